@@ -1,0 +1,54 @@
+"""The benchmark's four models, each with one loss that every JAX contender uses."""
+
+import dataclasses
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdp.models.classifiers import CNN, MLP, DeepCNN
+from jaxdp.models.gpt import GPT
+from jaxdp.models.losses import cross_entropy
+
+NAMES = ("mlp", "cnn", "deep_cnn", "gpt")
+LEARNING_RATE = 0.01
+NOISE_MULTIPLIER = 1.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    name: str
+    model: nn.Module
+    params: Any
+    batch: tuple[jax.Array, jax.Array]
+    max_norm: float = 1.0
+
+    @property
+    def batch_size(self) -> int:
+        return len(self.batch[0])
+
+    def loss(self, params: Any, examples: tuple[jax.Array, jax.Array]) -> jax.Array:
+        """The mean loss of one example or of a batch."""
+        inputs, labels = examples
+        return cross_entropy(self.model.apply({"params": params}, inputs), labels).mean()
+
+
+def build(name: str, smoke: bool = False) -> Workload:
+    """The named workload on random data; with `smoke`, a miniature of it."""
+    random = np.random.default_rng(0)
+    model: nn.Module
+    if name == "gpt":
+        model = GPT(64, 8, width=16, layers=1) if smoke else GPT(8192, 64, width=256, layers=4)
+        tokens = random.integers(model.vocabulary, size=(4 if smoke else 16, model.max_length + 1))
+        batch = jnp.asarray(tokens[:, :-1]), jnp.asarray(tokens[:, 1:])
+    else:
+        model, size, shape = {
+            "mlp": (MLP(10, widths=(16, 16) if smoke else (1024, 1024)), 256, (784,)),
+            "cnn": (CNN(10), 256, (28, 28, 1)),
+            "deep_cnn": (DeepCNN(10, widths=(4,)) if smoke else DeepCNN(10), 64, (32, 32, 3)),
+        }[name]
+        size = 4 if smoke else size
+        batch = jnp.asarray(random.random((size, *shape), np.float32)), jnp.asarray(random.integers(10, size=size))
+    return Workload(name, model, jax.jit(model.init)(jax.random.key(0), batch[0])["params"], batch)

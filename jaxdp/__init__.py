@@ -1,0 +1,61 @@
+"""Private training at the price of ordinary training, on any JAX model.
+
+Names load on first use, so that the gradient engine and the transforms need only jax and optax,
+and the command line's help needs neither.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+_EXPORTS = {
+    "Guarantee": "accounting.guarantee",
+    "InputError": "errors",
+    "PerExampleGrads": "gradients.per_example",
+    "Plan": "plan.plan",
+    "add_gaussian_noise": "transforms.noise",
+    "as_per_example": "gradients.per_example",
+    "calibrate_noise": "accounting.budget",
+    "clip_and_sum": "transforms.aggregate",
+    "dp_aggregate": "transforms.aggregate",
+    "epsilon": "accounting.budget",
+    "explain": "gradients.explanation",
+    "fit": "training.loop",
+    "make_step": "training.step",
+    "mean_over_examples": "transforms.aggregate",
+    "per_example_grad": "gradients.differentiate",
+    "per_example_value_and_grad": "gradients.differentiate",
+    "split_nnx": "gradients.adapters",
+}
+__all__ = list(_EXPORTS)
+
+if TYPE_CHECKING:
+    from jaxdp.accounting.budget import calibrate_noise as calibrate_noise
+    from jaxdp.accounting.budget import epsilon as epsilon
+    from jaxdp.accounting.guarantee import Guarantee as Guarantee
+    from jaxdp.errors import InputError as InputError
+    from jaxdp.gradients.adapters import split_nnx as split_nnx
+    from jaxdp.gradients.differentiate import per_example_grad as per_example_grad
+    from jaxdp.gradients.differentiate import per_example_value_and_grad as per_example_value_and_grad
+    from jaxdp.gradients.explanation import explain as explain
+    from jaxdp.gradients.per_example import PerExampleGrads as PerExampleGrads
+    from jaxdp.gradients.per_example import as_per_example as as_per_example
+    from jaxdp.plan.plan import Plan as Plan
+    from jaxdp.training.loop import fit as fit
+    from jaxdp.training.step import make_step as make_step
+    from jaxdp.transforms.aggregate import clip_and_sum as clip_and_sum
+    from jaxdp.transforms.aggregate import dp_aggregate as dp_aggregate
+    from jaxdp.transforms.aggregate import mean_over_examples as mean_over_examples
+    from jaxdp.transforms.noise import add_gaussian_noise as add_gaussian_noise
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _EXPORTS:
+        raise AttributeError(f"module 'jaxdp' has no attribute '{name}'")
+    globals()[name] = getattr(importlib.import_module(f"jaxdp.{_EXPORTS[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

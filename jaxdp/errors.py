@@ -1,0 +1,26 @@
+"""The one error that bad input raises, and the checks that every layer shares."""
+
+import math
+import numbers
+
+
+class InputError(ValueError):
+    """A setting or a file that cannot be used. The message names the cause and the fix."""
+
+
+def require_positive(**values: float) -> None:
+    for name, value in values.items():
+        if not 0 < value < math.inf:
+            raise InputError(f"{name}={value} is out of range. Use a finite number above 0.")
+
+
+def require_non_negative(**values: float) -> None:
+    for name, value in values.items():
+        if not 0 <= value < math.inf:
+            raise InputError(f"{name}={value} is out of range. Use a finite number, 0 or more.")
+
+
+def require_count(minimum: int, /, **values: int) -> None:
+    for name, value in values.items():
+        if not (isinstance(value, numbers.Real) and value >= minimum and value % 1 == 0):
+            raise InputError(f"{name}={value} is out of range. Use a whole number, {minimum} or more.")

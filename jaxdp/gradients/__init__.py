@@ -1,0 +1,1 @@
+"""Per-example gradients, held as the factors that the backward pass already has."""

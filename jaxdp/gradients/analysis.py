@@ -1,0 +1,74 @@
+"""Traces one example's gradient, and decides for each leaf what to keep of it."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdp.errors import InputError
+from jaxdp.gradients import routes
+from jaxdp.gradients.adapters import refusing_batch_statistics
+from jaxdp.gradients.products import NotFactoredError
+from jaxdp.gradients.program import Atom, Program
+from jaxdp.gradients.walk import Decomposition, Walker
+
+Loss: TypeAlias = Callable[..., Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class LeafAnalysis:
+    gradient: Atom
+    decomposition: Decomposition | None
+    choice: routes.Choice
+
+
+@dataclasses.dataclass(frozen=True)
+class Analysis:
+    program: Program
+    value: Any  # the atoms of the loss, or of (loss, aux)
+    leaves: list[LeafAnalysis]
+
+
+def _is_trainable(leaf: Any) -> bool:
+    if not isinstance(leaf, jax.Array | np.ndarray | np.generic):
+        return False
+    if jnp.issubdtype(leaf.dtype, jnp.complexfloating):
+        raise InputError("Complex parameters are not supported. Store their real and imaginary parts.")
+    return bool(jnp.issubdtype(leaf.dtype, jnp.floating))
+
+
+def trainable(params: Any) -> Any:
+    """`params` with None in place of every leaf that is not a floating-point array."""
+    kept = jax.tree.map(lambda leaf: jnp.asarray(leaf) if _is_trainable(leaf) else None, params)
+    if not jax.tree.leaves(kept):
+        raise InputError("params holds no floating-point array. Pass the trainable weights as the first argument.")
+    return kept
+
+
+def analyze(loss: Loss, has_aux: bool, params: Any, example: Any, shared: Sequence[Any], batch_size: int) -> Analysis:
+    leaves, structure = jax.tree.flatten(params)
+    weights = [leaf for leaf in leaves if _is_trainable(leaf)]
+
+    def loss_of_weights(weights: list[jax.Array], example: Any) -> Any:
+        remaining = iter(weights)
+        merged = structure.unflatten([next(remaining) if _is_trainable(leaf) else leaf for leaf in leaves])
+        return loss(merged, example, *shared)
+
+    with refusing_batch_statistics():
+        trace = jax.make_jaxpr(jax.value_and_grad(loss_of_weights, has_aux=has_aux), return_shape=True)
+        traced, shapes = trace(weights, example)
+    program = Program.flatten(traced, weights + jax.tree.leaves(example))
+    value, gradients = jax.tree.structure(shapes).unflatten(program.outputs)
+    walker = Walker(program, traced.jaxpr.invars[len(weights) :])
+    found: dict[int, Decomposition] = {}
+    choices: dict[int, routes.Choice] = {}
+    for index, gradient in enumerate(gradients):
+        try:
+            found[index] = walker.decompose(gradient)
+        except NotFactoredError as obstacle:
+            choices[index] = routes.dense(gradient.aval.size, str(obstacle))
+    choices.update(zip(found, routes.choose(list(found.values()), batch_size), strict=True))
+    return Analysis(program, value, [LeafAnalysis(g, found.get(i), choices[i]) for i, g in enumerate(gradients)])

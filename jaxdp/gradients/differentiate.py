@@ -1,0 +1,129 @@
+"""`per_example_grad`: one forward and one backward pass, cut short at the weights' products."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxdp.gradients.analysis import Analysis, LeafAnalysis, Loss, analyze, trainable
+from jaxdp.gradients.factors import Offset, Term
+from jaxdp.gradients.leaves import DenseLeaf, FactoredLeaf, Leaf
+from jaxdp.gradients.per_example import PerExampleGrads, assemble, count_rows
+from jaxdp.gradients.program import Atom
+from jaxdp.gradients.rounding import working_dtype
+from jaxdp.gradients.routes import Route
+from jaxdp.gradients.walk import Scalars
+
+
+def per_example_value_and_grad(loss: Loss, has_aux: bool = False) -> Callable[..., tuple[Any, PerExampleGrads]]:
+    """Like `per_example_grad`, but the function returns `(losses, grads)`.
+
+    With `has_aux`, `loss` returns `(value, aux)` and the function `((losses, aux), grads)`.
+    Losses are zero in masked rows. Neither they nor `aux` are private.
+    """
+
+    def value_and_grad(
+        params: Any, batch: Any, *shared: Any, mask: ArrayLike | None = None, ids: ArrayLike | None = None
+    ) -> tuple[Any, PerExampleGrads]:
+        size, like = count_rows(batch, "the batch"), trainable(params)
+        analyses: list[LeafAnalysis] = []
+
+        def one_example(example: Any) -> tuple[Any, Any, Any]:
+            analysis = analyze(loss, has_aux, params, example, shared, size)
+            analyses.extend(analysis.leaves)
+            return _run(analysis)
+
+        value, parts, matrices = jax.vmap(one_example, out_axes=(0, 0, None))(batch)
+        grads = assemble(list(map(_build_leaf, analyses, parts, matrices)), like, size, mask, ids)
+        losses = value[0] if has_aux else value
+        if mask is not None:
+            losses = jnp.where(jnp.asarray(mask).astype(bool), losses, 0)
+        return ((losses, value[1]) if has_aux else losses), grads
+
+    return value_and_grad
+
+
+def per_example_grad(loss: Loss) -> Callable[..., PerExampleGrads]:
+    """Turns the loss of one example into a function that gives a batch's per-example gradients.
+
+    Args:
+        loss: `loss(params, example, *shared)`, a scalar. The example has no batch axis. Only the
+            floating-point arrays in `params` are differentiated. Nothing in `shared`, or closed
+            over, may depend on the batch.
+
+    Returns:
+        `grad_fn(params, batch, *shared, mask=None, ids=None)`. Rows where `mask` is False count
+        as absent. `ids` names each row, and is carried along for whoever reads the gradients.
+
+    Example:
+        >>> loss = lambda w, x: jnp.sum(x @ w)
+        >>> per_example_grad(loss)(jnp.ones((2, 1)), jnp.array([[3.0, 4.0], [0.0, 2.0]])).norms()
+        Array([5., 2.], dtype=float32)
+    """
+    value_and_grad = per_example_value_and_grad(loss)
+
+    def grad(
+        params: Any, batch: Any, *shared: Any, mask: ArrayLike | None = None, ids: ArrayLike | None = None
+    ) -> PerExampleGrads:
+        return value_and_grad(params, batch, *shared, mask=mask, ids=ids)[1]
+
+    return grad
+
+
+def _run(analysis: Analysis) -> tuple[Any, Any, Any]:
+    """One example's loss, its parts of each leaf's gradient, and the parts all examples share."""
+    atoms, structure = jax.tree.flatten((analysis.value, [_wanted(leaf) for leaf in analysis.leaves]))
+    value, operands = structure.unflatten(analysis.program.evaluate(atoms))
+    parts, matrices = zip(*map(_read, analysis.leaves, operands), strict=True)
+    return value, parts, matrices
+
+
+def _wanted(leaf: LeafAnalysis) -> Any:
+    if leaf.decomposition is None:
+        return leaf.gradient
+
+    def atoms(scalars: Scalars) -> list[Atom]:
+        return [atom for atom, _ in scalars]
+
+    return (
+        [(product.operands, atoms(product.scalars)) for product in leaf.decomposition.products],
+        [(shared.atom, atoms(shared.scalars)) for shared in leaf.decomposition.shared],
+    )
+
+
+def _read(leaf: LeafAnalysis, values: Any) -> tuple[Any, Any]:
+    found = leaf.decomposition
+    if found is None:
+        return jnp.asarray(values), ()
+    dtype = working_dtype(leaf.gradient.aval.dtype)
+
+    def widen(value: ArrayLike) -> jax.Array:
+        value = jnp.asarray(value)
+        return value.astype(dtype) if jnp.issubdtype(value.dtype, jnp.floating) else value
+
+    def scale(scalars: Scalars, numbers: list[ArrayLike]) -> jax.Array:
+        result = jnp.ones((), dtype)
+        for (_, power), number in zip(scalars, numbers, strict=True):
+            result *= widen(number).reshape(()) ** power
+        return result
+
+    terms, scales, matrices = [], [], []
+    for product, (operands, numbers) in zip(found.products, values[0], strict=True):
+        terms.append(Term(*product.read(*map(widen, operands)), scale(product.scalars, numbers)))
+    for shared, (array, numbers) in zip(found.shared, values[1], strict=True):
+        scales.append(scale(shared.scalars, numbers))
+        matrices.append(found.layout.from_digits(widen(array), shared.digits))
+    if not terms and not matrices:  # an unused weight
+        scales, matrices = [jnp.zeros((), dtype)], [jnp.zeros(found.layout.shape, dtype)]
+    return (terms, scales), matrices
+
+
+def _build_leaf(analysis: LeafAnalysis, parts: Any, matrices: Any) -> Leaf:
+    if analysis.decomposition is None:
+        return DenseLeaf.of(parts)
+    (terms, scales), route = parts, analysis.choice.route
+    layout = analysis.decomposition.layout
+    leaf = FactoredLeaf(tuple(terms), tuple(map(Offset, matrices, scales)), layout, route is Route.CHUNKED)
+    return DenseLeaf.of(leaf.form(), layout) if route is Route.FORMED else leaf.normalized()

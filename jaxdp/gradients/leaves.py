@@ -1,0 +1,122 @@
+"""One parameter's gradients over a batch, held densely or as factors.
+
+Every stored array is finite with entries below 4 in size. Magnitudes live in per-example scales,
+and a scale of NaN marks an example whose gradient was not finite.
+"""
+
+import dataclasses
+import math
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from jaxdp.gradients import rounding
+from jaxdp.gradients.chunking import map_chunks
+from jaxdp.gradients.factors import Matrix, Offset, OneHot, Patches, Term, static
+from jaxdp.gradients.layout import Layout
+
+
+def weigh(scale: jax.Array, weights: jax.Array) -> jax.Array:
+    """`scale * weights`, where a weight of zero also removes a scale that is not finite."""
+    return jnp.where(weights == 0, 0, scale) * weights.astype(scale.dtype)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class DenseLeaf:
+    """Example b's gradient is scale[b] · values[b], in the order of `layout`."""
+
+    values: jax.Array  # (b, size)
+    scale: jax.Array
+    layout: Layout = static()
+
+    @classmethod
+    def of(cls, gradients: jax.Array, layout: Layout | None = None) -> "DenseLeaf":
+        size = math.prod(gradients.shape[1:])
+        values = gradients.reshape(len(gradients), size).astype(rounding.working_dtype(gradients.dtype))
+        return cls(*rounding.normalize(values), layout or Layout.flat(size))
+
+    def weighted(self, weights: jax.Array) -> "DenseLeaf":
+        return dataclasses.replace(self, scale=weigh(self.scale, weights))
+
+    def sum(self) -> jax.Array:
+        return rounding.einsum("b,bp->p", self.scale, self.values)
+
+    def form(self) -> jax.Array:
+        return self.scale[:, None] * self.values
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class FactoredLeaf:
+    """Each example's gradient is the sum of its terms and offsets."""
+
+    terms: tuple[Term, ...]
+    offsets: tuple[Offset, ...]
+    layout: Layout = static()
+    chunked: bool = static()
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self.scales()[0].dtype
+
+    def scales(self) -> list[jax.Array]:
+        return [term.scale for term in self.terms] + [offset.scale for offset in self.offsets]
+
+    def with_scales(self, scales: list[jax.Array]) -> "FactoredLeaf":
+        remaining = iter(scales)
+        terms = tuple(dataclasses.replace(term, scale=next(remaining)) for term in self.terms)
+        offsets = tuple(dataclasses.replace(offset, scale=next(remaining)) for offset in self.offsets)
+        return dataclasses.replace(self, terms=terms, offsets=offsets)
+
+    def normalized(self) -> "FactoredLeaf":
+        terms, offsets = tuple(map(_normalize_term, self.terms)), tuple(map(_normalize_offset, self.offsets))
+        return dataclasses.replace(self, terms=terms, offsets=offsets)
+
+    def weighted(self, weights: jax.Array) -> "FactoredLeaf":
+        return self.with_scales([weigh(scale, weights) for scale in self.scales()])
+
+    def sum(self) -> jax.Array:
+        parts = [_contract(term) for term in self.terms]
+        parts += [offset.scale.sum() * offset.matrices for offset in self.offsets]
+        return sum(parts[1:], parts[0])
+
+    def form(self) -> jax.Array:
+        parts = [offset.scale[:, None, None, None] * offset.matrices[None] for offset in self.offsets]
+        if self.terms:
+            parts.append(map_chunks(form_terms, self.terms, self.patch_elements()))
+        return sum(parts[1:], parts[0])
+
+    def patch_elements(self) -> int:
+        """The numbers that one example's convolution patches take once they are cut out."""
+        return sum(t.right.shape[2] * self.layout.shape[1] for t in self.terms if isinstance(t.left, Patches))
+
+
+Leaf: TypeAlias = DenseLeaf | FactoredLeaf
+
+
+def form_terms(terms: tuple[Term, ...]) -> jax.Array:
+    parts = [term.left.form(term.right) * term.scale[:, None, None, None] for term in terms]
+    return sum(parts[1:], parts[0])
+
+
+def _contract(term: Term) -> jax.Array:
+    left = term.left
+    if type(left) is Matrix and left.values.size < term.right.size:
+        # Scaling copies a factor, so scale the smaller one.
+        return Matrix(left.values * term.scale[:, None, None, None]).contract(term.right)
+    return left.contract(term.scaled_right())
+
+
+def _normalize_term(term: Term) -> Term:
+    right, scale = rounding.normalize(term.right)
+    if isinstance(term.left, OneHot):
+        return Term(term.left, right, scale * term.scale)
+    values, left_scale = rounding.normalize(term.left.values)
+    return Term(dataclasses.replace(term.left, values=values), right, left_scale * scale * term.scale)
+
+
+def _normalize_offset(offset: Offset) -> Offset:
+    matrices, scale = rounding.normalize(offset.matrices[None])
+    return Offset(matrices[0], scale * offset.scale)

@@ -1,0 +1,160 @@
+"""Per-example norms of one leaf, each with an upper bound that rounding cannot break.
+
+The bound covers two errors: that of the norm, and that of the weighted sum which will later
+multiply the same factors out in another order.
+"""
+
+import functools
+import itertools
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxdp.gradients import rounding
+from jaxdp.gradients.chunking import map_chunks
+from jaxdp.gradients.factors import Left, Matrix, Offset, OneHot, Term, position_gram
+from jaxdp.gradients.leaves import DenseLeaf, FactoredLeaf, Leaf, form_terms
+
+# A matrix product's worst-case error grows with its length, so longer ones are cut into pieces.
+_LONGEST_PRODUCT = 1024
+
+
+class Norms(NamedTuple):
+    value: jax.Array
+    bound: jax.Array
+
+
+class _Square(NamedTuple):
+    """A squared norm, a bound on its error, and the sum of the norms of its rank-one parts."""
+
+    value: jax.Array
+    error: jax.Array
+    mass: jax.Array
+
+
+def leaf_norms(leaf: Leaf) -> Norms:
+    if isinstance(leaf, DenseLeaf):
+        value = jnp.sqrt(jnp.square(leaf.values).sum(axis=1)) * leaf.scale
+        return Norms(value, value * (1 + rounding.reduction_error(leaf.values.shape[1], value.dtype)))
+    scales = leaf.scales()
+    unit = rounding.power_of_two(functools.reduce(jnp.maximum, map(jnp.abs, scales)))
+    leaf = leaf.with_scales([scale / unit for scale in scales])
+    positions = sum(term.right.shape[2] for term in leaf.terms)
+    square = _terms_square(leaf, positions)
+    if leaf.offsets:
+        square = _add_offsets(square, leaf, positions)
+    # Products too small for the format vanish. No sum of them, at these scales, exceeds this.
+    underflow = 2**12 * (positions + len(scales)) ** 2 * math.prod(leaf.layout.shape)
+    underflow *= float(jnp.finfo(leaf.dtype).tiny)
+    value = jnp.maximum(square.value, 0)
+    summing = rounding.chain_error(positions + len(scales) + 4, leaf.dtype) * square.mass
+    return Norms(jnp.sqrt(value) * unit, (jnp.sqrt(value + square.error + underflow) + summing) * unit)
+
+
+def _terms_square(leaf: FactoredLeaf, positions: int) -> _Square:
+    if not leaf.terms:
+        return _Square(*[jnp.zeros_like(leaf.offsets[0].scale)] * 3)
+    if leaf.chunked:
+        return map_chunks(_square_by_forming, leaf.terms, leaf.patch_elements() + math.prod(leaf.layout.shape))
+    return map_chunks(_square_by_pairing, leaf.terms, leaf.patch_elements() + 2 * leaf.layout.shape[0] * positions**2)
+
+
+def _square_by_forming(terms: tuple[Term, ...]) -> _Square:
+    terms = tuple(map(_explicit, terms))
+    formed = form_terms(terms)
+    value = _total(jnp.square(formed))
+    mass = sum(jnp.abs(t.scale) * _total(_lengths(t.left, t.right) * _lengths(Matrix(t.right), t.right)) for t in terms)
+    drift = rounding.chain_error(sum(term.right.shape[2] + 1 for term in terms), value.dtype) * mass
+    error = rounding.reduction_error(formed[0].size, value.dtype) * value + drift * (2 * jnp.sqrt(value) + drift)
+    return _Square(value, error, jnp.asarray(mass))
+
+
+class _Gram(NamedTuple):
+    """Inner products between positions, and their error relative to the positions' lengths."""
+
+    values: jax.Array
+    error: float
+
+
+def _square_by_pairing(terms: tuple[Term, ...]) -> _Square:
+    terms = tuple(map(_explicit, terms))
+    dtype = terms[0].right.dtype
+    pairs = list(itertools.combinations_with_replacement(range(len(terms)), 2))
+    lefts = {(u, v): _gram(terms[u].left, terms[v].left, dtype) for u, v in pairs}
+    rights = {(u, v): _gram(Matrix(terms[u].right), Matrix(terms[v].right), dtype) for u, v in pairs}
+    left_lengths = [_diagonal_lengths(lefts[u, u]) for u in range(len(terms))]
+    right_lengths = [_diagonal_lengths(rights[u, u]) for u in range(len(terms))]
+    value = error = mass = jnp.zeros_like(terms[0].scale)
+    for u, v in pairs:
+        left, right = lefts[u, v], rights[u, v]
+        left_error = left.error * left_lengths[u][..., :, None] * left_lengths[v][..., None, :]
+        right_error = right.error * right_lengths[u][..., :, None] * right_lengths[v][..., None, :]
+        summing = rounding.reduction_error(left.values[0].size, dtype) + rounding.chain_error(len(pairs) + 2, dtype)
+        left_size, right_size = jnp.abs(left.values), jnp.abs(right.values)
+        slack = left_error * (right_size + right_error) + left_size * (right_error + summing * right_size)
+        weight = terms[u].scale * terms[v].scale * (1 if u == v else 2)
+        value += weight * _total(left.values * right.values)
+        error += jnp.abs(weight) * _total(slack)
+        if u == v:
+            mass += jnp.abs(terms[u].scale) * _total(left_lengths[u] * right_lengths[u])
+    return _Square(value, error, mass)
+
+
+def _gram(first: Left, second: Left, dtype: jnp.dtype) -> _Gram:
+    if isinstance(first, OneHot) or isinstance(second, OneHot):
+        return _Gram(position_gram(first, second, dtype), 0.0)
+    width = first.values.shape[-1]
+    if first.values.shape[2] == second.values.shape[2] == 1:
+        return _Gram((first.values * second.values).sum(-1, keepdims=True), rounding.reduction_error(width, dtype))
+    pieces = [
+        position_gram(*(Matrix(x.values[..., start : start + _LONGEST_PRODUCT]) for x in (first, second)), dtype)
+        for start in range(0, width, _LONGEST_PRODUCT)
+    ]
+    return _Gram(sum(pieces[1:], pieces[0]), rounding.chain_error(min(width, _LONGEST_PRODUCT) + len(pieces), dtype))
+
+
+def _diagonal_lengths(gram: _Gram) -> jax.Array:
+    """Upper bounds on the positions' lengths, (b, g, t)."""
+    diagonal = jnp.where(jnp.eye(gram.values.shape[-1], dtype=bool)[None, None], gram.values, 0).sum(-1)
+    return jnp.sqrt(diagonal * (1 + 2 * gram.error))
+
+
+def _add_offsets(square: _Square, leaf: FactoredLeaf, positions: int) -> _Square:
+    value, spread = square.value, jnp.zeros_like(square.mass)
+    for offset in leaf.offsets:
+        spread += jnp.abs(offset.scale) * jnp.sqrt(jnp.square(offset.matrices).sum())
+        value += 2 * offset.scale * offset_products(leaf, offset)
+        for other in leaf.offsets:
+            value += offset.scale * other.scale * (offset.matrices * other.matrices).sum()
+    blocks, rows, columns = leaf.layout.shape
+    explicit = any(isinstance(term.left, Matrix) for term in leaf.terms)
+    summing = rounding.reduction_error(blocks * max(rows, positions) * columns, leaf.dtype)
+    summing += rounding.chain_error(len(leaf.scales()) ** 2 + 2, leaf.dtype)
+    projecting = rounding.chain_error(rows if explicit else 0, leaf.dtype)
+    error = 2 * (projecting + summing) * square.mass * spread + summing * jnp.square(spread)
+    return _Square(value, square.error + error, square.mass + spread)
+
+
+def offset_products(leaf: FactoredLeaf, offset: Offset) -> jax.Array:
+    """The inner product of each example's terms with the offset's matrices, (b,)."""
+
+    def products(terms: tuple[Term, ...]) -> jax.Array:
+        return jnp.asarray(sum(t.scale * _total(t.left.project(offset.matrices) * t.right) for t in terms))
+
+    return map_chunks(products, leaf.terms, leaf.patch_elements()) if leaf.terms else jnp.zeros_like(offset.scale)
+
+
+def _explicit(term: Term) -> Term:
+    return term if isinstance(term.left, OneHot) else Term(Matrix(term.left.explicit()), term.right, term.scale)
+
+
+def _lengths(factor: Left, right: jax.Array) -> jax.Array:
+    if isinstance(factor, OneHot):
+        return jnp.ones(right.shape[:-1], right.dtype)
+    return jnp.sqrt(jnp.square(factor.values).sum(-1))
+
+
+def _total(values: jax.Array) -> jax.Array:
+    return values.reshape(len(values), -1).sum(axis=1)

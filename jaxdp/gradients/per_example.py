@@ -1,0 +1,190 @@
+"""`PerExampleGrads`: a batch's gradients, with everything that can be asked of them."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.extend.random
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxdp.errors import InputError
+from jaxdp.gradients import rounding
+from jaxdp.gradients.factors import static
+from jaxdp.gradients.gram import leaf_gram
+from jaxdp.gradients.leaves import DenseLeaf, Leaf, weigh
+from jaxdp.gradients.norms import Norms, leaf_norms
+
+
+def _unusable(*_: Any) -> Any:
+    raise NotImplementedError
+
+
+# To pass through `jit` the class must be a pytree, yet `tree.map(lambda g: 2 * g, grads)` would
+# scale both factors. So its first leaf has a key dtype, which JAX carries through transformations
+# and refuses in all arithmetic. JAX's error quotes the tag.
+_SEAL = jax.extend.random.define_prng_impl(
+    key_shape=(1,),
+    seed=_unusable,
+    split=_unusable,
+    random_bits=_unusable,
+    fold_in=_unusable,
+    name="jaxdp_seal",
+    tag="PerExampleGrads has no leaf-wise arithmetic: put the aggregate first in the chain, or use grads.scale",
+)
+
+
+class Parameter(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: Any
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class PerExampleGrads:
+    """The gradients of a batch's examples, held as factors wherever that is cheaper.
+
+    Build one with `per_example_grad` or `as_per_example`. An example that is masked out, or whose
+    gradient is not finite, counts as a zero gradient in every method.
+
+    Attributes:
+        ids: the `ids` that were given with the batch, or None.
+    """
+
+    _seal: jax.Array
+    _leaves: tuple[Leaf, ...]
+    _norms: tuple[Norms, ...]
+    _weights: jax.Array  # zero for the examples that do not count
+    _present: jax.Array
+    _nonfinite: jax.Array
+    ids: jax.Array | None
+    _parameters: tuple[Parameter, ...] = static()
+    _structure: Any = static()
+    has_mask: bool = static()
+
+    def norms(self) -> jax.Array:
+        """Each example's gradient norm, (B,). To clip, use `norm_bounds`."""
+        return rounding.hypot([self._weigh(norms.value) for norms in self._norms])
+
+    def leaf_norms(self) -> Any:
+        """Each example's norm for each parameter: (B,) arrays in the structure of the parameters."""
+        return self._structure.unflatten([self._weigh(norms.value) for norms in self._norms])
+
+    def norm_bounds(self) -> jax.Array:
+        """The norms plus their worst-case rounding error, (B,).
+
+        Guarantee: example i adds a vector of norm at most `|w[i]| * norm_bounds()[i]` to
+        `weighted_sum(w)`, in floating point, whatever it holds.
+        """
+        bounds = rounding.hypot([self._weigh(norms.bound) for norms in self._norms])
+        # For the few roundings from here to the output: `hypot`, the weights and their product.
+        return bounds * (1 + rounding.reduction_error(len(self._norms), jnp.float32) + 2**-20)
+
+    def gram(self) -> jax.Array:
+        """Every pair of examples' inner product over all parameters, (B, B)."""
+        grams = [leaf_gram(leaf.weighted(self._weights)).astype(self._weights.dtype) for leaf in self._leaves]
+        return functools.reduce(jnp.add, grams)
+
+    def scale(self, weights: ArrayLike) -> "PerExampleGrads":
+        """Multiplies each example's gradient by its weight: the hook for a clipping rule.
+
+        `weights` is (B,) or a scalar. An example whose weight is not finite is dropped.
+        """
+        weights = jnp.asarray(weights, self._weights.dtype)
+        if weights.shape not in ((), self._weights.shape):
+            raise InputError(f"weights has shape {weights.shape}. Give one per example: {self._weights.shape}.")
+        scaled = dataclasses.replace(self, _weights=weigh(weights, self._weights))
+        return dataclasses.replace(scaled, _weights=jnp.where(jnp.isfinite(scaled._weights), scaled._weights, 0))
+
+    def weighted_sum(self, weights: ArrayLike) -> Any:
+        """Σᵢ weights[i] · gᵢ, shaped like the parameters, in float32 or wider."""
+        weights = self.scale(weights)._weights
+        return self._structure.unflatten(
+            leaf.layout.to_parameter(leaf.weighted(weights).sum(), parameter.shape)
+            for leaf, parameter in zip(self._leaves, self._parameters, strict=True)
+        )
+
+    def mean(self) -> Any:
+        """The mean over the rows that the mask keeps, in the parameters' dtypes. Not private."""
+        mean = self.weighted_sum(1 / jnp.maximum(self._present.sum(dtype=self._weights.dtype), 1))
+        dtypes = self._structure.unflatten(parameter.dtype for parameter in self._parameters)
+        return jax.tree.map(jnp.astype, mean, dtypes)
+
+    def materialize(self) -> Any:
+        """What `jax.vmap(jax.grad(loss))` gives: leaves of shape (B, *param.shape)."""
+        formed = []
+        for leaf, (shape, dtype) in zip(self._leaves, self._parameters, strict=True):
+            to_parameter = functools.partial(leaf.layout.to_parameter, shape=shape)
+            formed.append(jax.vmap(to_parameter)(leaf.weighted(self._weights).form()).astype(dtype))
+        return self._structure.unflatten(formed)
+
+    def nonfinite(self) -> jax.Array:
+        """Which rows were dropped because their gradient was not finite, (B,). Not private."""
+        return self._nonfinite
+
+    def __contains__(self, _: object) -> bool:
+        # flax's TrainState.apply_gradients asks whether the gradients hold a special collection.
+        return False
+
+    def __repr__(self) -> str:
+        return f"PerExampleGrads(rows={jnp.shape(self._weights)}, leaves={len(self._leaves)})"
+
+    def _weigh(self, norms: jax.Array) -> jax.Array:
+        return weigh(norms, jnp.abs(self._weights))
+
+
+def assemble(
+    leaves: Sequence[Leaf], like: Any, size: int, mask: ArrayLike | None, ids: ArrayLike | None
+) -> PerExampleGrads:
+    """Wraps `leaves`, which belong to the leaves of `like`, and finds the examples that count."""
+    for name, rows in (("mask", mask), ("ids", ids)):
+        if rows is not None and jnp.shape(rows) != (size,):
+            raise InputError(f"{name} has shape {jnp.shape(rows)}. Give one entry per example: ({size},).")
+    present = jnp.ones(size, bool) if mask is None else jnp.asarray(mask).astype(bool)
+    norms = tuple(map(leaf_norms, leaves))
+    total = rounding.hypot([leaf.bound for leaf in norms])
+    finite = jnp.isfinite(total)
+    parameters, structure = jax.tree.flatten(like)
+    return PerExampleGrads(
+        _seal=jax.random.wrap_key_data(jnp.zeros(1, jnp.uint32), impl=_SEAL),
+        _leaves=tuple(leaves),
+        _norms=norms,
+        _weights=(present & finite).astype(total.dtype),
+        _present=present,
+        _nonfinite=present & ~finite,
+        ids=None if ids is None else jnp.asarray(ids),
+        _parameters=tuple(Parameter(tuple(leaf.shape), leaf.dtype) for leaf in parameters),
+        _structure=structure,
+        has_mask=mask is not None,
+    )
+
+
+def count_rows(tree: Any, name: str) -> int:
+    """The length of the leading axis, which every leaf of `tree` must share."""
+    lengths = {jnp.shape(leaf)[:1] for leaf in jax.tree.leaves(tree)}
+    if len(lengths) != 1 or lengths == {()}:
+        shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(tree)]
+        raise InputError(f"The leaves of {name} have shapes {shapes}. Give each one row per example.")
+    (size,) = lengths.pop()
+    if size == 0:
+        raise InputError(f"There are no rows in {name}. Pad an empty batch with a row, and mask it out.")
+    return size
+
+
+def as_per_example(grads: Any, mask: ArrayLike | None = None, ids: ArrayLike | None = None) -> PerExampleGrads:
+    """Wraps a pytree whose leaves have shape (B, *param.shape). `PerExampleGrads` pass through."""
+    if isinstance(grads, PerExampleGrads):
+        if mask is not None or ids is not None:
+            raise InputError("These gradients are already per example. Give mask and ids to per_example_grad.")
+        return grads
+    if any(isinstance(x, PerExampleGrads) for x in jax.tree.leaves(grads, lambda x: isinstance(x, PerExampleGrads))):
+        raise InputError("PerExampleGrads sit inside another pytree. Differentiate all parameters in one call.")
+    grads = jax.tree.map(jnp.asarray, grads)
+    size = count_rows(grads, "the per-example gradients")
+    arrays = jax.tree.leaves(grads)
+    if not all(jnp.issubdtype(array.dtype, jnp.floating) for array in arrays):
+        raise InputError("Per-example gradients must be real floating-point arrays. Leave other leaves as None.")
+    like = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape[1:], array.dtype), grads)
+    return assemble([DenseLeaf.of(array) for array in arrays], like, size, mask, ids)

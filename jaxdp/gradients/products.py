@@ -1,0 +1,171 @@
+"""Recognises the equations that form a weight's gradient, and reads their operands as factors."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
+
+from jaxdp.gradients.factors import Left, Matrix, OneHot, Patches, Window
+from jaxdp.gradients.layout import Digits, Layout, join
+from jaxdp.gradients.program import Atom
+
+
+class NotFactoredError(Exception):
+    """A gradient has no factored form that we know. The message says what was in the way."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Product:
+    """A use of a weight, found in the program. `read` turns its operands' values into factors."""
+
+    kind: str
+    layout: Layout
+    positions: int
+    operands: tuple[Atom, ...]
+    read: Callable[..., tuple[Left, jax.Array]]
+    scalars: tuple[tuple[Atom, int], ...] = ()  # each multiplies the product, raised to ±1
+
+    def transposed(self) -> "Product":
+        """The same matrix product, with its factors' roles exchanged."""
+
+        def read(*operands: jax.Array) -> tuple[Left, jax.Array]:
+            left, right = self.read(*operands)
+            assert isinstance(left, Matrix)
+            return Matrix(right), left.values
+
+        return dataclasses.replace(self, layout=self.layout.transposed(), read=read)
+
+
+Recognizer: TypeAlias = Callable[[core.JaxprEqn, list[Digits]], Product]
+
+
+def _grouped(array: jax.Array, *groups: Sequence[int]) -> jax.Array:
+    """`array` with each group of axes merged into one."""
+    sizes = [math.prod(array.shape[axis] for axis in group) for group in groups]
+    return array.transpose([axis for group in groups for axis in group]).reshape(sizes)
+
+
+def _other_axes(rank: int, *taken: Sequence[int]) -> list[int]:
+    return [axis for axis in range(rank) if not any(axis in group for group in taken)]
+
+
+def matrix_product(equation: core.JaxprEqn, axes: list[Digits]) -> Product:
+    (left_summed, right_summed), (left_blocks, right_blocks) = equation.params["dimension_numbers"]
+    left, right = _avals(equation)
+    left_free = _other_axes(left.ndim, left_summed, left_blocks)
+    right_free = _other_axes(right.ndim, right_summed, right_blocks)
+    rows_start, columns_start = len(left_blocks), len(left_blocks) + len(left_free)
+
+    def read(left: jax.Array, right: jax.Array) -> tuple[Left, jax.Array]:
+        return (
+            Matrix(_grouped(left, left_blocks, left_summed, left_free)),
+            _grouped(right, right_blocks, right_summed, right_free),
+        )
+
+    layout = Layout(join(axes[:rows_start]), join(axes[rows_start:columns_start]), join(axes[columns_start:]))
+    positions = math.prod(left.shape[axis] for axis in left_summed)
+    return Product("matmul", layout, positions, tuple(equation.invars), read)
+
+
+def convolution(equation: core.JaxprEqn, axes: list[Digits]) -> Product:
+    params = equation.params
+    if params["feature_group_count"] != 1 or params["batch_group_count"] != 1:
+        raise NotFactoredError("it comes from a grouped convolution")
+    input_spec, cotangent_spec, kernel_spec = params["dimension_numbers"]
+    if len(kernel_spec) == 2:
+        raise NotFactoredError("it comes from a convolution with no spatial axis")
+    cotangent = _avals(equation)[1]
+    window = Window(
+        kernel=tuple(math.prod(digit.size for digit in axes[axis]) for axis in kernel_spec[2:]),
+        positions=tuple(cotangent.shape[axis] for axis in cotangent_spec[2:]),
+        kernel_dilation=tuple(params["window_strides"]),
+        position_stride=tuple(params["rhs_dilation"]),
+        input_dilation=tuple(params["lhs_dilation"]),
+        padding=tuple((int(low), int(high)) for low, high in params["padding"]),
+    )
+
+    def read(inputs: jax.Array, cotangents: jax.Array) -> tuple[Left, jax.Array]:
+        patches = Patches(inputs.transpose(*input_spec[1:], input_spec[0]), window)
+        return patches, _grouped(cotangents, (), cotangent_spec[1:], cotangent_spec[:1])
+
+    layout = Layout((), join(axes[axis] for axis in (*kernel_spec[2:], kernel_spec[0])), axes[kernel_spec[1]])
+    positions = cotangent.shape[cotangent_spec[1]] * math.prod(window.positions)
+    return Product("convolution", layout, positions, tuple(equation.invars), read)
+
+
+def scatter(equation: core.JaxprEqn, axes: list[Digits]) -> Product:
+    """The gradient of indexing by an array."""
+    numbers = equation.params["dimension_numbers"]
+    table, _, updates = _avals(equation)
+    indexed = numbers.scatter_dims_to_operand_dims
+    whole = _other_axes(table.ndim, indexed)
+    window_axes = dict(
+        zip(_other_axes(table.ndim, numbers.inserted_window_dims), numbers.update_window_dims, strict=False)
+    )
+    window = [updates.shape[window_axes[axis]] if axis in window_axes else 1 for axis in range(table.ndim)]
+    if numbers.operand_batching_dims or window != [1 if a in indexed else n for a, n in enumerate(table.shape)]:
+        raise NotFactoredError("it comes from a lookup of partial rows")
+    lookups = _other_axes(updates.ndim, numbers.update_window_dims)
+    lengths = tuple(table.shape[axis] for axis in indexed)
+
+    def read(indices: jax.Array, rows: jax.Array) -> tuple[Left, jax.Array]:
+        rows = _grouped(rows, (), lookups, numbers.update_window_dims)
+        indices = indices.reshape(rows.shape[1], len(indexed)).astype(int)
+        if equation.params["mode"] != lax.GatherScatterMode.CLIP:
+            in_range = ((indices >= 0) & (indices < jnp.array([lengths]))).all(axis=1)
+            rows = jnp.where(in_range[None, :, None], rows, 0)
+        return OneHot(jnp.ravel_multi_index(tuple(indices.T), lengths, mode="clip"), math.prod(lengths)), rows
+
+    positions = math.prod(updates.shape[axis] for axis in lookups)
+    return Product("embedding", _table_layout(axes, indexed, whole), positions, tuple(equation.invars[1:]), read)
+
+
+def dynamic_rows(equation: core.JaxprEqn, axes: list[Digits]) -> Product:
+    """The gradient of indexing by a scalar, or of a dynamic slice."""
+    table, update = _avals(equation)[:2]
+    axis, whole = _sliced_axis(table.shape, update.shape)
+    count, length = update.shape[axis], table.shape[axis]
+
+    def read(rows: jax.Array, start: jax.Array) -> tuple[Left, jax.Array]:
+        ids = jnp.clip(start.astype(int), 0, length - count) + jnp.arange(count)
+        return OneHot(ids, length), _grouped(rows, (), [axis], whole)
+
+    operands = (equation.invars[1], equation.invars[2 + axis])
+    return Product("embedding", _table_layout(axes, [axis], whole), count, operands, read)
+
+
+def static_rows(equation: core.JaxprEqn, axes: list[Digits]) -> Product:
+    """The gradient of a static slice, such as the first positions of a position embedding."""
+    part, table = _avals(equation)[0], equation.outvars[0].aval
+    assert isinstance(table, jax.core.ShapedArray)
+    axis, whole = _sliced_axis(table.shape, part.shape)
+    edges = equation.params["padding_config"]
+    if any(min(edge) < 0 for edge in edges):
+        raise NotFactoredError("it comes from a crop")
+    low, _, gap = edges[axis]
+
+    def read(rows: jax.Array) -> tuple[Left, jax.Array]:
+        ids = int(low) + jnp.arange(part.shape[axis]) * (int(gap) + 1)
+        return OneHot(ids, table.shape[axis]), _grouped(rows, (), [axis], whole)
+
+    return Product("embedding", _table_layout(axes, [axis], whole), part.shape[axis], (equation.invars[0],), read)
+
+
+def _avals(equation: core.JaxprEqn) -> list[Any]:
+    return [atom.aval for atom in equation.invars]
+
+
+def _sliced_axis(table: Sequence[int], part: Sequence[int]) -> tuple[int, list[int]]:
+    cut = [axis for axis, length in enumerate(table) if part[axis] != length]
+    if len(cut) != 1:
+        raise NotFactoredError("it comes from a slice that is not of whole rows")
+    return cut[0], _other_axes(len(table), cut)
+
+
+def _table_layout(axes: list[Digits], indexed: Sequence[int], whole: Sequence[int]) -> Layout:
+    return Layout((), join(axes[axis] for axis in indexed), join(axes[axis] for axis in whole))

@@ -1,0 +1,62 @@
+"""Exact rescaling, and worst-case bounds on rounding error.
+
+The bounds are the classical ones: a sum in which each term passes through at most k roundings
+errs by at most k·u times the sum of the terms' magnitudes, for unit roundoff u.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+# Accelerators otherwise multiply float32 matrices in a narrower format.
+einsum = functools.partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
+
+_REDUCTION_FAN_IN = 32
+
+
+def working_dtype(*dtypes: DTypeLike) -> jnp.dtype:
+    """float32, or float64 if any of `dtypes` is."""
+    return jnp.dtype(jnp.float64 if any(jnp.dtype(dtype) == jnp.float64 for dtype in dtypes) else jnp.float32)
+
+
+def chain_error(roundings: int, dtype: DTypeLike) -> float:
+    """The relative error of `roundings` operations in a row, such as a matrix product's sum."""
+    return math.expm1(roundings * float(jnp.finfo(dtype).eps) / 2)
+
+
+def reduction_error(terms: int, dtype: DTypeLike) -> float:
+    """The relative error of `jnp.sum` over products. XLA reduces as a tree, not in a row."""
+    levels = math.ceil(math.log(max(terms, 1), _REDUCTION_FAN_IN))
+    return chain_error(min(terms, levels * _REDUCTION_FAN_IN) + 1, dtype)
+
+
+def power_of_two(magnitude: jax.Array) -> jax.Array:
+    """The power of two at or below `magnitude`, kept where it and its inverse are normal."""
+    info = jnp.finfo(magnitude.dtype)
+    magnitude = jnp.clip(jax.lax.stop_gradient(magnitude), info.tiny, 1 / info.tiny)
+    bits = jax.lax.bitcast_convert_type(magnitude, jnp.dtype(f"int{info.bits}"))
+    return jax.lax.bitcast_convert_type(bits >> info.nmant << info.nmant, magnitude.dtype)
+
+
+def normalize(values: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Splits each example exactly into entries below 4 in size and a power of two.
+
+    An example with an entry that is not finite gets zeros, and NaN as its power.
+    """
+    axes = tuple(range(1, values.ndim))
+    largest = jnp.max(jnp.abs(values), axes, keepdims=True, initial=0)
+    finite, unit = jnp.isfinite(largest), power_of_two(largest)
+    scale = jnp.where(finite, jnp.where(largest > 0, unit, 0), jnp.nan)
+    return jnp.where(finite, values * (1 / unit), 0), scale.reshape(-1)
+
+
+def hypot(parts: Sequence[jax.Array]) -> jax.Array:
+    """The elementwise root of the sum of squares, with no overflow or underflow on the way."""
+    dtype = working_dtype(*(part.dtype for part in parts))
+    stacked = jnp.stack([part.astype(dtype) for part in parts], axis=-1)
+    unit = power_of_two(stacked.max(axis=-1, keepdims=True))
+    return jnp.sqrt(jnp.square(stacked / unit).sum(axis=-1)) * unit[..., 0]

@@ -1,0 +1,77 @@
+"""Chooses how each leaf's norms and Gram matrix are computed, from static shapes alone."""
+
+import dataclasses
+import enum
+import math
+from collections.abc import Sequence
+
+from jaxdp.gradients.walk import Decomposition
+
+# Writing a number to memory and reading it back costs about as much as this many multiply-adds.
+_MEMORY_COST = 40
+# What the whole model may spend, in numbers, on formed gradients larger than their factors.
+_SPARE_ELEMENTS = 2**22
+
+
+class Route(enum.Enum):
+    FACTORED = "factored"  # kept as factors; norms from inner products between positions
+    CHUNKED = "chunked"  # kept as factors; norms by forming a few examples' gradients at a time
+    FORMED = "formed"  # multiplied out once, because that is about as small as the factors
+    DENSE = "dense"  # no factors were found
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """A leaf's route, with its cost in multiply-adds and the numbers it keeps, per example."""
+
+    route: Route
+    cost: int
+    elements: int
+    reason: str
+
+
+def pairing_cost(shape: Sequence[int], positions: int, explicit_positions: int) -> int:
+    """The cost of one inner product taken from factors. One-hot positions need no product."""
+    blocks, rows, columns = shape
+    return blocks * (explicit_positions**2 * rows + positions**2 * (columns + _MEMORY_COST))
+
+
+def forming_cost(shape: Sequence[int], positions: int, explicit_positions: int) -> int:
+    """The cost of multiplying out one example's factors."""
+    blocks, rows, columns = shape
+    return blocks * columns * (explicit_positions * rows + positions + _MEMORY_COST * rows)
+
+
+def dense(size: int, obstacle: str) -> Choice:
+    return Choice(Route.DENSE, _MEMORY_COST * size, size, obstacle)
+
+
+def choose(leaves: Sequence[Decomposition], batch_size: int) -> list[Choice]:
+    """The cheapest route for each leaf that keeps memory near that of the factors."""
+    options = [_options(leaf) for leaf in leaves]
+    choices = [factors for factors, _ in options]
+    spare = _SPARE_ELEMENTS
+    for index in sorted(range(len(leaves)), key=lambda i: options[i][1].elements - options[i][0].elements):
+        factors, formed = options[index]
+        extra = max(0, batch_size * (formed.elements - factors.elements))
+        if formed.cost < factors.cost and extra <= spare:
+            choices[index], spare = formed, spare - extra
+    return choices
+
+
+def _options(leaf: Decomposition) -> tuple[Choice, Choice]:
+    """The better route that keeps the factors, and the route that does not."""
+    shape, size = leaf.layout.shape, math.prod(leaf.layout.shape)
+    positions = sum(product.positions for product in leaf.products)
+    explicit = sum(product.positions for product in leaf.products if product.kind != "embedding")
+    stored = sum(atom.aval.size for product in leaf.products for atom in product.operands)
+    pairing, forming = pairing_cost(shape, positions, explicit), forming_cost(shape, positions, explicit)
+    # Kept factors are read again for the weighted sum; a formed gradient is all but summed.
+    summing = explicit * size + _MEMORY_COST * stored
+    uses = " + ".join([product.kind for product in leaf.products] + ["shared term"] * len(leaf.shared)) or "unused"
+    uses = f"{uses}, T={positions}"
+    if pairing <= forming:
+        factors = Choice(Route.FACTORED, pairing + summing, stored, f"{uses}: few positions for its size")
+    else:
+        factors = Choice(Route.CHUNKED, forming + summing, stored, f"{uses}: many positions, too large to keep")
+    return factors, Choice(Route.FORMED, forming, size, f"{uses}: small enough to multiply out")

@@ -1,0 +1,172 @@
+"""Walks back from a leaf's gradient, through linear steps, to the products that formed it."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import NamedTuple, TypeAlias
+
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from jaxdp.gradients import products
+from jaxdp.gradients.layout import Digits, Layout, join, split
+from jaxdp.gradients.products import NotFactoredError, Product
+from jaxdp.gradients.program import Atom, Program
+
+Scalars: TypeAlias = tuple[tuple[Atom, int], ...]
+
+# These keep every element in its row-major place, provided that the size is unchanged.
+_KEEP_ORDER = {
+    "broadcast_in_dim",
+    "convert_element_type",
+    "copy",
+    "name",
+    "reduce_sum",
+    "reshape",
+    "sharding_constraint",
+    "squeeze",
+}
+# Sums of uses can branch at every step. Past this many, the dense gradient is the cheaper one.
+_MOST_USES = 64
+
+
+class Shared(NamedTuple):
+    """A share of the gradient that is the same array for every example, up to `scalars`."""
+
+    atom: Atom
+    digits: Digits
+    scalars: Scalars
+
+
+@dataclasses.dataclass(frozen=True)
+class Decomposition:
+    """A leaf's gradient as a sum of products and shared arrays, all under one layout."""
+
+    layout: Layout
+    products: tuple[Product, ...]
+    shared: tuple[Shared, ...]
+
+
+class Walker:
+    """Decomposes the gradients that `program` computes, given its per-example inputs."""
+
+    def __init__(self, program: Program, example: list[core.Var]) -> None:
+        self._per_example = program.reached_from(example)
+        self._makers = {out: equation for equation in program.equations for out in equation.outvars}
+
+    def decompose(self, gradient: Atom) -> Decomposition:
+        """Raises NotFactoredError unless every share of `gradient` is recognised."""
+        flat = Layout.flat(gradient.aval.size)
+        if gradient.aval.size == 0:
+            raise NotFactoredError("it is empty")
+        shares = []
+        for share in self._walk(gradient, flat.columns, ()):
+            shares.append(share)
+            if len(shares) > _MOST_USES:
+                raise NotFactoredError(f"it has more than {_MOST_USES} uses")
+        found = [share for share in shares if isinstance(share, Product)]
+        shared = tuple(share for share in shares if isinstance(share, Shared))
+        # Only a matrix product can swap its factors, so any other kind sets the layout.
+        layout = min(found, key=lambda product: product.kind == "matmul").layout if found else flat
+        return Decomposition(layout, tuple(_align(product, layout) for product in found), shared)
+
+    def _walk(self, atom: Atom, digits: Digits, scalars: Scalars) -> Iterator[Product | Shared]:
+        if self._is_zero(atom):
+            return
+        if isinstance(atom, core.Literal) or atom not in self._per_example:
+            yield Shared(atom, digits, scalars)
+            return
+        if atom not in self._makers:
+            raise NotFactoredError("it is part of the example itself")
+        equation = self._makers[atom]
+        name, operands = equation.primitive.name, equation.invars
+        if name in ("add_any", "add", "sub") and all(_shape(x) == _shape(atom) for x in operands):
+            yield from self._walk(operands[0], digits, scalars)
+            yield from self._walk(operands[1], digits, _negated(scalars, atom) if name == "sub" else scalars)
+        elif name == "neg":
+            yield from self._walk(operands[0], digits, _negated(scalars, atom))
+        elif name in ("mul", "div") and (scaling := self._scaling(equation)):
+            yield from self._walk(scaling[0], digits, (*scalars, scaling[1]))
+        elif name in _KEEP_ORDER and _keeps_order(equation):
+            yield from self._walk(operands[0], digits, scalars)
+        elif name == "transpose":
+            moved = dict(zip(equation.params["permutation"], _axes(digits, atom), strict=True))
+            yield from self._walk(operands[0], join(moved[axis] for axis in range(len(moved))), scalars)
+        else:
+            if name == "scatter-add":
+                yield from self._walk(operands[0], digits, scalars)
+            product = self._recognizer(equation)(equation, _axes(digits, atom))
+            if product.positions:
+                yield dataclasses.replace(product, scalars=scalars)
+
+    def _recognizer(self, equation: core.JaxprEqn) -> products.Recognizer:
+        name, operands = equation.primitive.name, equation.invars
+        if name == "dot_general" and all(map(_is_real, operands)):
+            return products.matrix_product
+        if name == "conv_general_dilated" and all(map(_is_real, operands)):
+            return products.convolution
+        if name == "scatter-add":
+            return products.scatter
+        if name == "dynamic_update_slice" and self._is_zero(operands[0]):
+            return products.dynamic_rows
+        if name == "pad" and self._is_zero(operands[1]):
+            return products.static_rows
+        raise NotFactoredError(f"it comes from {name}")
+
+    def _scaling(self, equation: core.JaxprEqn) -> tuple[Atom, tuple[Atom, int]] | None:
+        """For an array multiplied or divided by one number: the array, and the number's power."""
+        first, second = equation.invars
+        orders = [(first, second, -1)] if equation.primitive.name == "div" else [(first, second, 1), (second, first, 1)]
+        for array, other, power in orders:
+            scalar = self._scalar(other)
+            if scalar is not None and _shape(array) == _shape(equation.outvars[0]):
+                return array, (scalar, power)
+        return None
+
+    def _scalar(self, atom: Atom) -> Atom | None:
+        """The number that fills `atom`, if one does."""
+        if isinstance(atom, core.Var) and (equation := self._makers.get(atom)):
+            if equation.primitive.name == "broadcast_in_dim":
+                return self._scalar(equation.invars[0])
+        return atom if atom.aval.size == 1 else None
+
+    def _is_zero(self, atom: Atom) -> bool:
+        scalar = self._scalar(atom)
+        return isinstance(scalar, core.Literal) and not np.any(scalar.val)
+
+
+def _shape(atom: Atom) -> tuple[int, ...]:
+    return tuple(atom.aval.shape)
+
+
+def _is_real(atom: Atom) -> bool:
+    return bool(jnp.issubdtype(atom.aval.dtype, jnp.floating))
+
+
+def _negated(scalars: Scalars, like: Atom) -> Scalars:
+    return (*scalars, (core.Literal(np.array(-1, like.aval.dtype), like.aval.update(shape=())), 1))
+
+
+def _keeps_order(equation: core.JaxprEqn) -> bool:
+    source = equation.invars[0]
+    if equation.primitive.name == "reshape" and equation.params["dimensions"] is not None:
+        return False
+    if sorted(kept := equation.params.get("broadcast_dimensions", ())) != list(kept):
+        return False
+    return _is_real(source) and math.prod(_shape(source)) == math.prod(_shape(equation.outvars[0]))
+
+
+def _axes(digits: Digits, atom: Atom) -> list[Digits]:
+    axes = split(digits, _shape(atom))
+    if axes is None:
+        raise NotFactoredError("a reshape cuts across its transposed axes")
+    return axes
+
+
+def _align(product: Product, layout: Layout) -> Product:
+    if product.layout == layout:
+        return product
+    if product.kind == "matmul" and product.layout.transposed() == layout:
+        return product.transposed()
+    raise NotFactoredError("its uses split it into rows and columns in different ways")

@@ -1,0 +1,1 @@
+"""flax models. Each takes one example or any number of leading batch axes."""

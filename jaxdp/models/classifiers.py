@@ -1,0 +1,90 @@
+"""Classifiers: linear, MLP, two tanh CNNs and a group-norm ResNet."""
+
+import math
+from collections.abc import Sequence
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from jaxdp.models.pooling import max_pool
+
+
+def _flatten(x: jax.Array, rank: int) -> jax.Array:
+    return x.reshape(*x.shape[: x.ndim - rank], -1)
+
+
+class Linear(nn.Module):
+    """Logistic regression on the last `input_rank` axes."""
+
+    num_classes: int
+    input_rank: int = 1
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return nn.Dense(self.num_classes, kernel_init=nn.initializers.zeros)(_flatten(x, self.input_rank))
+
+
+class MLP(nn.Module):
+    """Dense layers with ReLU between them, on the last `input_rank` axes."""
+
+    num_classes: int
+    input_rank: int = 1
+    widths: Sequence[int] = (128,)
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = _flatten(x, self.input_rank)
+        for width in self.widths:
+            x = nn.relu(nn.Dense(width)(x))
+        return nn.Dense(self.num_classes)(x)
+
+
+class CNN(nn.Module):
+    """Tramèr and Boneh's (2021) tanh network for 28×28 images. It needs at least 16×16."""
+
+    num_classes: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = max_pool(jnp.tanh(nn.Conv(16, (8, 8), strides=2, padding=2)(x)), 1)
+        x = max_pool(jnp.tanh(nn.Conv(32, (4, 4), strides=2, padding="VALID")(x)), 1)
+        return nn.Dense(self.num_classes)(jnp.tanh(nn.Dense(32)(_flatten(x, 3))))
+
+
+class DeepCNN(nn.Module):
+    """Their six-layer tanh network for 32×32 images. It needs at least 8×8."""
+
+    num_classes: int
+    widths: Sequence[int] = (32, 64, 128)
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        for width in self.widths:
+            x = jnp.tanh(nn.Conv(width, (3, 3))(x))
+            x = max_pool(jnp.tanh(nn.Conv(width, (3, 3))(x)), 2)
+        return nn.Dense(self.num_classes)(jnp.tanh(nn.Dense(128)(_flatten(x, 3))))
+
+
+class ResNet(nn.Module):
+    """A pre-activation ResNet with group norm, which unlike batch norm keeps examples apart."""
+
+    num_classes: int
+    widths: Sequence[int] = (16, 32, 64)
+    blocks_per_stage: int = 1
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        batch_shape = x.shape[:-3]
+        x = nn.Conv(self.widths[0], (3, 3), use_bias=False)(x.reshape(-1, *x.shape[-3:]))
+        for stage, width in enumerate(self.widths):
+            for block in range(self.blocks_per_stage):
+                stride = 2 if stage > 0 and block == 0 else 1
+                y = nn.Conv(width, (3, 3), stride, use_bias=False)(self._activate(x))
+                y = nn.Conv(width, (3, 3), use_bias=False)(self._activate(y))
+                x = y + (x if x.shape == y.shape else nn.Conv(width, (1, 1), stride, use_bias=False)(x))
+        return nn.Dense(self.num_classes)(self._activate(x).mean(axis=(1, 2))).reshape(*batch_shape, -1)
+
+    @nn.nowrap
+    def _activate(self, x: jax.Array) -> jax.Array:
+        return nn.relu(nn.GroupNorm(math.gcd(x.shape[-1], 8))(x))

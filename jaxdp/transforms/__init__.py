@@ -1,0 +1,1 @@
+"""optax transforms that clip, sum and add noise."""

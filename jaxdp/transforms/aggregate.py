@@ -1,0 +1,96 @@
+"""Transforms that reduce per-example gradients to one update."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxdp.errors import InputError, require_non_negative, require_positive
+from jaxdp.gradients.per_example import PerExampleGrads, as_per_example
+from jaxdp.transforms.checks import check_placement, check_settings
+from jaxdp.transforms.keys import Key
+from jaxdp.transforms.noise import NoiseState, add_gaussian_noise
+
+
+def clipped_sum(grads: PerExampleGrads, max_norm: float) -> Any:
+    bounds = grads.norm_bounds()
+    limit = jnp.asarray(max_norm, bounds.dtype)
+    return grads.weighted_sum(jnp.where(bounds <= limit, 1, limit / bounds))
+
+
+def clip_and_sum(max_norm: float) -> optax.GradientTransformation:
+    """Sums per-example gradients, each scaled down to at most `max_norm`: Σᵢ gᵢ · min(1, C/‖gᵢ‖).
+
+    Guarantee: one example adds a vector of norm at most `max_norm` to the sum, whatever that
+    example holds. The sum is float32 or wider, since rounding it further could break the bound.
+
+    Example:
+        >>> clip = clip_and_sum(max_norm=1.0)
+        >>> total, _ = clip.update(jnp.array([[3.0, 4.0], [0.1, 0.0]]), clip.init(jnp.zeros(2)))
+        >>> print(total.round(4))
+        [0.7 0.8]
+    """
+    check_settings(require_positive, max_norm=max_norm)
+    return _reduction(lambda grads: clipped_sum(grads, max_norm))
+
+
+def mean_over_examples() -> optax.GradientTransformation:
+    """Averages per-example gradients over the rows that the mask keeps. Not private."""
+    return _reduction(PerExampleGrads.mean)
+
+
+def noisy_mean(stddev: float, expected_batch_size: float, key: Key | None) -> optax.GradientTransformation:
+    """Noises a clipped sum, and divides it by a public number: the realised size is private."""
+    noise = add_gaussian_noise(stddev, key)
+
+    def update(total: Any, state: NoiseState, params: optax.Params | None = None) -> tuple[Any, NoiseState]:
+        noisy, state = noise.update(total, state)
+        return jax.tree.map(lambda leaf: leaf / jnp.asarray(expected_batch_size, leaf.dtype), noisy), state
+
+    return optax.GradientTransformation(noise.init, update)
+
+
+def dp_aggregate(
+    max_norm: float, noise_multiplier: float, expected_batch_size: float, key: Key | None = None
+) -> optax.GradientTransformation:
+    """DP-SGD's gradient (Abadi et al. 2016): (Σᵢ clip(gᵢ) + N(0, (z·C)²)) / expected_batch_size.
+
+    Guarantee: each update is a Gaussian mechanism with noise multiplier z, for adding or removing
+    one example of the batch. A run's ε also depends on how batches are drawn: `Plan` ties the two.
+
+    Args:
+        max_norm: C, the largest norm that one example's gradient keeps.
+        noise_multiplier: z.
+        expected_batch_size: the public divisor.
+        key: as for `add_gaussian_noise`.
+    """
+    check_settings(require_positive, max_norm=max_norm, expected_batch_size=expected_batch_size)
+    check_settings(require_non_negative, noise_multiplier=noise_multiplier)
+    stddev = noise_multiplier * max_norm
+    return optax.chain(clip_and_sum(max_norm), noisy_mean(stddev, expected_batch_size, key))
+
+
+def _reduction(reduce: Callable[[PerExampleGrads], Any]) -> optax.GradientTransformation:
+    def init(params: optax.Params) -> optax.EmptyState:
+        check_placement(params)
+        return optax.EmptyState()
+
+    def update(grads: Any, state: optax.EmptyState, params: optax.Params | None = None) -> tuple[Any, optax.EmptyState]:
+        if params is not None and not isinstance(grads, PerExampleGrads):
+            _check_batch_axis(grads, params)
+        return reduce(as_per_example(grads)), state
+
+    return optax.GradientTransformation(init, update)
+
+
+def _check_batch_axis(grads: Any, params: optax.Params) -> None:
+    """Catches a gradient that is already summed, whose first axis would pass for examples."""
+    shapes = {path: jnp.shape(leaf) for path, leaf in jax.tree.leaves_with_path(params) if hasattr(leaf, "shape")}
+    for path, leaf in jax.tree.leaves_with_path(grads):
+        if path in shapes and (jnp.ndim(leaf) == 0 or jnp.shape(leaf)[1:] != shapes[path]):
+            raise InputError(
+                f"A gradient of shape {jnp.shape(leaf)} is not per example for a parameter of shape {shapes[path]}. "
+                "Use jaxdp.per_example_grad, and put the aggregate first in the chain."
+            )

@@ -1,0 +1,54 @@
+"""Gaussian noise as an optax transform."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxdp.errors import InputError, require_non_negative
+from jaxdp.gradients.per_example import PerExampleGrads
+from jaxdp.gradients.rounding import working_dtype
+from jaxdp.transforms.checks import check_settings
+from jaxdp.transforms.gaussian import standard_normal, threefry
+from jaxdp.transforms.keys import Key, Stream, stream_key
+
+
+class NoiseState(NamedTuple):
+    """Secret: whoever holds `key` can subtract the noise."""
+
+    key: jax.Array
+    count: jax.Array
+
+
+def add_gaussian_noise(stddev: float, key: Key | None = None) -> optax.GradientTransformation:
+    """Adds N(0, stddev²) to every element, and returns float32 or wider.
+
+    Guarantee: the noise is independent between elements, leaves and steps and, without a `key`,
+    between calls of `init`.
+
+    Args:
+        stddev: the noise's standard deviation.
+        key: a JAX key or an integer seed, for a repeatable run. Whoever knows it can remove the
+            noise. By default `init` takes a key from the operating system.
+    """
+    check_settings(require_non_negative, stddev=stddev)
+
+    def init(params: optax.Params) -> NoiseState:
+        return NoiseState(stream_key(key, Stream.NOISE), jnp.zeros((), jnp.int32))
+
+    def update(updates: Any, state: NoiseState, params: optax.Params | None = None) -> tuple[Any, NoiseState]:
+        if isinstance(updates, PerExampleGrads):
+            raise InputError("Noise belongs on the sum. Put clip_and_sum before add_gaussian_noise in the chain.")
+        step_key = jnp.stack(threefry(state.key, state.count.astype(jnp.uint32), jnp.uint32(0)))
+        leaves, structure = jax.tree.flatten(updates)
+        noisy = []
+        for index, leaf in enumerate(map(jnp.asarray, leaves)):
+            if not jnp.issubdtype(leaf.dtype, jnp.floating):
+                raise InputError(f"Cannot add noise to a {leaf.dtype} leaf. Leave constant leaves as None.")
+            dtype = working_dtype(leaf.dtype)
+            noise = standard_normal(step_key, index, leaf.shape).astype(dtype)
+            noisy.append(leaf.astype(dtype) + jnp.asarray(stddev, dtype) * noise)
+        return structure.unflatten(noisy), NoiseState(state.key, state.count + 1)
+
+    return optax.GradientTransformation(init, update)
