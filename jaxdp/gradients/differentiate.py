@@ -125,5 +125,5 @@ def _build_leaf(analysis: LeafAnalysis, parts: Any, matrices: Any) -> Leaf:
         return DenseLeaf.of(parts)
     (terms, scales), route = parts, analysis.choice.route
     layout = analysis.decomposition.layout
-    leaf = FactoredLeaf(tuple(terms), tuple(map(Offset, matrices, scales)), layout, route is Route.CHUNKED)
-    return DenseLeaf.of(leaf.form(), layout) if route is Route.FORMED else leaf.normalized()
+    leaf = FactoredLeaf(tuple(terms), tuple(map(Offset.of, matrices, scales)), layout, route is Route.CHUNKED)
+    return DenseLeaf.of(leaf.form(), layout) if route is Route.FORMED else leaf

@@ -5,15 +5,13 @@ Example b's gradient is leftᵀ · right. Throughout, axes are b (example), g (b
 """
 
 import dataclasses
-import math
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
-from jaxdp.gradients.rounding import einsum
+from jaxdp.gradients.rounding import einsum, normalize
 
 
 def static() -> Any:
@@ -36,7 +34,11 @@ class Matrix:
 
     def contract(self, right: jax.Array) -> jax.Array:
         """The sum of the examples' products, (g, m, n)."""
-        return einsum("bgtm,bgtn->gmn", self.explicit(), right)
+        if right.shape[1] == 1:
+            # XLA multiplies two plain matrices as they lie; with more axes it transposes one first.
+            left = self.values.reshape(-1, self.values.shape[-1])
+            return einsum("tm,tn->mn", left, right.reshape(len(left), -1))[None]
+        return einsum("bgtm,bgtn->gmn", self.values, right)
 
     def project(self, matrices: jax.Array) -> jax.Array:
         """This factor times (g, m, n) matrices, (b, g, t, n)."""
@@ -64,16 +66,28 @@ class Patches(Matrix):
     window: Window = static()
 
     def explicit(self) -> jax.Array:
-        window, (size, images, *_, channels) = self.window, self.values.shape
-        edges = [(*pad, gap - 1) for pad, gap in zip(window.padding, window.input_dilation, strict=True)]
-        padded = lax.pad(self.values, jnp.zeros((), self.values.dtype), [(0, 0, 0), (0, 0, 0), *edges, (0, 0, 0)])
-        rank = len(window.kernel)
-        starts = np.indices(window.positions, np.int32).reshape(rank, -1).T * np.int32(window.position_stride)
-        spans = [(length - 1) * gap + 1 for length, gap in zip(window.kernel, window.kernel_dilation, strict=True)]
-        numbers = lax.GatherDimensionNumbers((0, 1, *range(3, rank + 4)), (), tuple(range(2, rank + 2)))
-        patches = lax.gather(padded, starts, numbers, (size, images, *spans, channels), mode="promise_in_bounds")
-        patches = lax.slice(patches, (0,) * patches.ndim, patches.shape, (1, 1, 1, *window.kernel_dilation, 1))
-        return patches.reshape(size, 1, -1, math.prod(window.kernel) * channels)
+        patches = self._cut(self.values, first_spatial=2, channels=-1)
+        return patches.reshape(len(patches), 1, -1, patches.shape[-1])
+
+    def form(self, right: jax.Array) -> jax.Array:
+        # Channels first is the order that the product wants, so only the small input is transposed.
+        patches = self._cut(jnp.moveaxis(self.values, -1, 1), first_spatial=3, channels=1)
+        return einsum("bmt,btn->bmn", patches.reshape(*patches.shape[:2], -1), right[:, 0])[:, None]
+
+    def _cut(self, inputs: jax.Array, first_spatial: int, channels: int) -> jax.Array:
+        """Stacks shifted slices along the channels, one spatial axis at a time."""
+        window = self.window
+        edges = [(0, 0, 0)] * inputs.ndim
+        for axis, (pad, gap) in enumerate(zip(window.padding, window.input_dilation, strict=True)):
+            edges[first_spatial + axis] = (*pad, gap - 1)
+        inputs = lax.pad(inputs, jnp.zeros((), inputs.dtype), edges)
+        for axis in reversed(range(len(window.kernel))):
+            stride = window.position_stride[axis]
+            span = (window.positions[axis] - 1) * stride + 1
+            starts = [tap * window.kernel_dilation[axis] for tap in range(window.kernel[axis])]
+            shifted = [lax.slice_in_dim(inputs, start, start + span, stride, first_spatial + axis) for start in starts]
+            inputs = jnp.concatenate(shifted, channels)
+        return inputs
 
     def contract(self, right: jax.Array) -> jax.Array:
         window, rank = self.window, len(self.window.kernel)
@@ -134,8 +148,13 @@ class Term:
 class Offset:
     """A share that differs between examples only by a number, as weight decay's does."""
 
-    matrices: jax.Array  # (g, m, n)
+    matrices: jax.Array  # (g, m, n), with entries below 4 in size
     scale: jax.Array  # (b,)
+
+    @classmethod
+    def of(cls, matrices: jax.Array, scale: jax.Array) -> "Offset":
+        normalized, power = normalize(matrices[None], jnp.ones(1, bool))
+        return cls(normalized[0], power * scale)
 
 
 def position_gram(first: Left, second: Left, dtype: jnp.dtype) -> jax.Array:

@@ -1,8 +1,4 @@
-"""One parameter's gradients over a batch, held densely or as factors.
-
-Every stored array is finite with entries below 4 in size. Magnitudes live in per-example scales,
-and a scale of NaN marks an example whose gradient was not finite.
-"""
+"""One parameter's gradients over a batch, held densely or as factors."""
 
 import dataclasses
 import math
@@ -31,11 +27,19 @@ class DenseLeaf:
     scale: jax.Array
     layout: Layout = static()
 
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self.scale.dtype
+
     @classmethod
     def of(cls, gradients: jax.Array, layout: Layout | None = None) -> "DenseLeaf":
         size = math.prod(gradients.shape[1:])
         values = gradients.reshape(len(gradients), size).astype(rounding.working_dtype(gradients.dtype))
-        return cls(*rounding.normalize(values), layout or Layout.flat(size))
+        return cls(values, jnp.ones(len(values), values.dtype), layout or Layout.flat(size))
+
+    def normalized(self, rows: jax.Array) -> "DenseLeaf":
+        values, scale = rounding.normalize(self.values, rows)
+        return DenseLeaf(values, scale * self.scale, self.layout)
 
     def weighted(self, weights: jax.Array) -> "DenseLeaf":
         return dataclasses.replace(self, scale=weigh(self.scale, weights))
@@ -70,9 +74,8 @@ class FactoredLeaf:
         offsets = tuple(dataclasses.replace(offset, scale=next(remaining)) for offset in self.offsets)
         return dataclasses.replace(self, terms=terms, offsets=offsets)
 
-    def normalized(self) -> "FactoredLeaf":
-        terms, offsets = tuple(map(_normalize_term, self.terms)), tuple(map(_normalize_offset, self.offsets))
-        return dataclasses.replace(self, terms=terms, offsets=offsets)
+    def normalized(self, rows: jax.Array) -> "FactoredLeaf":
+        return dataclasses.replace(self, terms=tuple(_normalize_term(term, rows) for term in self.terms))
 
     def weighted(self, weights: jax.Array) -> "FactoredLeaf":
         return self.with_scales([weigh(scale, weights) for scale in self.scales()])
@@ -109,14 +112,9 @@ def _contract(term: Term) -> jax.Array:
     return left.contract(term.scaled_right())
 
 
-def _normalize_term(term: Term) -> Term:
-    right, scale = rounding.normalize(term.right)
+def _normalize_term(term: Term, rows: jax.Array) -> Term:
+    right, scale = rounding.normalize(term.right, rows)
     if isinstance(term.left, OneHot):
         return Term(term.left, right, scale * term.scale)
-    values, left_scale = rounding.normalize(term.left.values)
+    values, left_scale = rounding.normalize(term.left.values, rows)
     return Term(dataclasses.replace(term.left, values=values), right, left_scale * scale * term.scale)
-
-
-def _normalize_offset(offset: Offset) -> Offset:
-    matrices, scale = rounding.normalize(offset.matrices[None])
-    return Offset(matrices[0], scale * offset.scale)

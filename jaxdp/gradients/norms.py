@@ -14,61 +14,82 @@ import jax.numpy as jnp
 
 from jaxdp.gradients import rounding
 from jaxdp.gradients.chunking import map_chunks
-from jaxdp.gradients.factors import Left, Matrix, Offset, OneHot, Term, position_gram
+from jaxdp.gradients.factors import Left, Matrix, Offset, OneHot, Patches, Term, position_gram
 from jaxdp.gradients.leaves import DenseLeaf, FactoredLeaf, Leaf, form_terms
 
-# A matrix product's worst-case error grows with its length, so longer ones are cut into pieces.
-_LONGEST_PRODUCT = 1024
+# A matrix product's worst-case error grows with its length, so long ones are cut into pieces.
+_PIECE = 512
 
 
 class Norms(NamedTuple):
     value: jax.Array
     bound: jax.Array
+    underflow: jax.Array  # how much of the norm may have been lost to underflow; `bound` includes it
 
 
 class _Square(NamedTuple):
-    """A squared norm, a bound on its error, and the sum of the norms of its rank-one parts."""
-
-    value: jax.Array
-    error: jax.Array
-    mass: jax.Array
+    value: jax.Array  # the squared norm
+    error: jax.Array  # a bound on its rounding error
+    mass: jax.Array  # the sum of the norms of the gradient's rank-one parts
+    reach: jax.Array  # at least the squared length of any position of any factor
 
 
 def leaf_norms(leaf: Leaf) -> Norms:
+    """Safe for any leaf, but accurate only where squares neither overflow nor underflow."""
     if isinstance(leaf, DenseLeaf):
+        size, dtype = leaf.values.shape[1], leaf.values.dtype
         value = jnp.sqrt(jnp.square(leaf.values).sum(axis=1)) * leaf.scale
-        return Norms(value, value * (1 + rounding.reduction_error(leaf.values.shape[1], value.dtype)))
+        underflow = math.sqrt(2 * size * float(jnp.finfo(dtype).tiny)) * leaf.scale
+        return Norms(value, value * (1 + rounding.reduction_error(size, dtype)) + underflow, underflow)
     scales = leaf.scales()
-    unit = rounding.power_of_two(functools.reduce(jnp.maximum, map(jnp.abs, scales)))
+    largest = functools.reduce(jnp.maximum, map(jnp.abs, scales))
+    unit = rounding.power_of_two(largest)
     leaf = leaf.with_scales([scale / unit for scale in scales])
     positions = sum(term.right.shape[2] for term in leaf.terms)
     square = _terms_square(leaf, positions)
     if leaf.offsets:
         square = _add_offsets(square, leaf, positions)
-    # Products too small for the format vanish. No sum of them, at these scales, exceeds this.
-    underflow = 2**12 * (positions + len(scales)) ** 2 * math.prod(leaf.layout.shape)
-    underflow *= float(jnp.finfo(leaf.dtype).tiny)
+    # Each product may lose `tiny`, and that loss is then multiplied by the other factor's square.
+    blocks, rows, columns = leaf.layout.shape
+    loss = 64 * (positions + len(leaf.offsets)) ** 2 * blocks * float(jnp.finfo(leaf.dtype).tiny)
+    underflow = jnp.sqrt(loss * (rows + columns) * (1 + square.reach) + loss * rows * columns)
     value = jnp.maximum(square.value, 0)
     summing = rounding.chain_error(positions + len(scales) + 4, leaf.dtype) * square.mass
-    return Norms(jnp.sqrt(value) * unit, (jnp.sqrt(value + square.error + underflow) + summing) * unit)
+    unit = jnp.where(largest == 0, 0, unit)
+    return Norms(
+        jnp.sqrt(value) * unit, (jnp.sqrt(value + square.error) + summing + underflow) * unit, underflow * unit
+    )
 
 
 def _terms_square(leaf: FactoredLeaf, positions: int) -> _Square:
     if not leaf.terms:
-        return _Square(*[jnp.zeros_like(leaf.offsets[0].scale)] * 3)
+        return _Square(*[jnp.zeros_like(leaf.offsets[0].scale)] * 4)
     if leaf.chunked:
-        return map_chunks(_square_by_forming, leaf.terms, leaf.patch_elements() + math.prod(leaf.layout.shape))
-    return map_chunks(_square_by_pairing, leaf.terms, leaf.patch_elements() + 2 * leaf.layout.shape[0] * positions**2)
+        square = map_chunks(_square_by_forming, leaf.terms, leaf.patch_elements() + math.prod(leaf.layout.shape))
+    else:
+        grams = 2 * leaf.layout.shape[0] * positions**2
+        square = map_chunks(_square_by_pairing, leaf.terms, leaf.patch_elements() + grams)
+    # A strided convolution skips inputs that the weighted sum may still multiply by zero.
+    inputs = [_total(jnp.square(term.left.values)) for term in leaf.terms if isinstance(term.left, Patches)]
+    return square._replace(reach=sum(inputs, square.reach))
 
 
 def _square_by_forming(terms: tuple[Term, ...]) -> _Square:
-    terms = tuple(map(_explicit, terms))
     formed = form_terms(terms)
     value = _total(jnp.square(formed))
-    mass = sum(jnp.abs(t.scale) * _total(_lengths(t.left, t.right) * _lengths(Matrix(t.right), t.right)) for t in terms)
+    lengths = [(_lengths(term.left, term.right), _lengths(Matrix(term.right), term.right)) for term in terms]
+    mass, reach = _mass_and_reach(terms, lengths)
     drift = rounding.chain_error(sum(term.right.shape[2] + 1 for term in terms), value.dtype) * mass
     error = rounding.reduction_error(formed[0].size, value.dtype) * value + drift * (2 * jnp.sqrt(value) + drift)
-    return _Square(value, error, jnp.asarray(mass))
+    return _Square(value, error, mass, reach)
+
+
+def _mass_and_reach(terms: tuple[Term, ...], lengths: list[tuple[jax.Array, jax.Array]]) -> tuple[jax.Array, jax.Array]:
+    mass = reach = jnp.zeros_like(terms[0].scale)
+    for term, (left, right) in zip(terms, lengths, strict=True):
+        mass += jnp.abs(term.scale) * _total(left * right)
+        reach += _total(jnp.square(left) + jnp.square(right))
+    return mass, reach
 
 
 class _Gram(NamedTuple):
@@ -86,7 +107,7 @@ def _square_by_pairing(terms: tuple[Term, ...]) -> _Square:
     rights = {(u, v): _gram(Matrix(terms[u].right), Matrix(terms[v].right), dtype) for u, v in pairs}
     left_lengths = [_diagonal_lengths(lefts[u, u]) for u in range(len(terms))]
     right_lengths = [_diagonal_lengths(rights[u, u]) for u in range(len(terms))]
-    value = error = mass = jnp.zeros_like(terms[0].scale)
+    value = error = jnp.zeros_like(terms[0].scale)
     for u, v in pairs:
         left, right = lefts[u, v], rights[u, v]
         left_error = left.error * left_lengths[u][..., :, None] * left_lengths[v][..., None, :]
@@ -94,25 +115,29 @@ def _square_by_pairing(terms: tuple[Term, ...]) -> _Square:
         summing = rounding.reduction_error(left.values[0].size, dtype) + rounding.chain_error(len(pairs) + 2, dtype)
         left_size, right_size = jnp.abs(left.values), jnp.abs(right.values)
         slack = left_error * (right_size + right_error) + left_size * (right_error + summing * right_size)
-        weight = terms[u].scale * terms[v].scale * (1 if u == v else 2)
-        value += weight * _total(left.values * right.values)
-        error += jnp.abs(weight) * _total(slack)
-        if u == v:
-            mass += jnp.abs(terms[u].scale) * _total(left_lengths[u] * right_lengths[u])
-    return _Square(value, error, mass)
+        # One scale at a time: their product could underflow.
+        first, second = terms[u].scale * (1 if u == v else 2), terms[v].scale
+        value += first * (second * _total(left.values * right.values))
+        error += jnp.abs(first * (second * _total(slack)))
+    return _Square(value, error, *_mass_and_reach(terms, list(zip(left_lengths, right_lengths, strict=True))))
 
 
 def _gram(first: Left, second: Left, dtype: jnp.dtype) -> _Gram:
     if isinstance(first, OneHot) or isinstance(second, OneHot):
         return _Gram(position_gram(first, second, dtype), 0.0)
-    width = first.values.shape[-1]
+    factors, width = (first.values, second.values), first.values.shape[-1]
     if first.values.shape[2] == second.values.shape[2] == 1:
         return _Gram((first.values * second.values).sum(-1, keepdims=True), rounding.reduction_error(width, dtype))
-    pieces = [
-        position_gram(*(Matrix(x.values[..., start : start + _LONGEST_PRODUCT]) for x in (first, second)), dtype)
-        for start in range(0, width, _LONGEST_PRODUCT)
-    ]
-    return _Gram(sum(pieces[1:], pieces[0]), rounding.chain_error(min(width, _LONGEST_PRODUCT) + len(pieces), dtype))
+    if width <= 2 * _PIECE:
+        return _Gram(position_gram(first, second, dtype), rounding.chain_error(width, dtype))
+
+    def piece(start: jax.Array | int, length: int) -> jax.Array:
+        left, right = (Matrix(jax.lax.dynamic_slice_in_dim(factor, start, length, 3)) for factor in factors)
+        return position_gram(left, right, dtype)
+
+    pieces, rest = divmod(width, _PIECE)
+    values = jax.lax.fori_loop(0, pieces, lambda i, sum_: sum_ + piece(i * _PIECE, _PIECE), piece(width - rest, rest))
+    return _Gram(values, rounding.chain_error(_PIECE + pieces, dtype))
 
 
 def _diagonal_lengths(gram: _Gram) -> jax.Array:
@@ -134,7 +159,7 @@ def _add_offsets(square: _Square, leaf: FactoredLeaf, positions: int) -> _Square
     summing += rounding.chain_error(len(leaf.scales()) ** 2 + 2, leaf.dtype)
     projecting = rounding.chain_error(rows if explicit else 0, leaf.dtype)
     error = 2 * (projecting + summing) * square.mass * spread + summing * jnp.square(spread)
-    return _Square(value, square.error + error, square.mass + spread)
+    return _Square(value, square.error + error, square.mass + spread, square.reach)
 
 
 def offset_products(leaf: FactoredLeaf, offset: Offset) -> jax.Array:
@@ -153,7 +178,7 @@ def _explicit(term: Term) -> Term:
 def _lengths(factor: Left, right: jax.Array) -> jax.Array:
     if isinstance(factor, OneHot):
         return jnp.ones(right.shape[:-1], right.dtype)
-    return jnp.sqrt(jnp.square(factor.values).sum(-1))
+    return jnp.sqrt(jnp.square(factor.explicit()).sum(-1))
 
 
 def _total(values: jax.Array) -> jax.Array:

@@ -12,10 +12,11 @@ from jax.typing import ArrayLike
 
 from jaxdp.errors import InputError
 from jaxdp.gradients import rounding
+from jaxdp.gradients.conditioning import measure
 from jaxdp.gradients.factors import static
 from jaxdp.gradients.gram import leaf_gram
 from jaxdp.gradients.leaves import DenseLeaf, Leaf, weigh
-from jaxdp.gradients.norms import Norms, leaf_norms
+from jaxdp.gradients.norms import Norms
 
 
 def _unusable(*_: Any) -> Any:
@@ -34,6 +35,10 @@ _SEAL = jax.extend.random.define_prng_impl(
     name="jaxdp_seal",
     tag="PerExampleGrads has no leaf-wise arithmetic: put the aggregate first in the chain, or use grads.scale",
 )
+
+
+def seal() -> jax.Array:
+    return jax.random.wrap_key_data(jnp.zeros(1, jnp.uint32), impl=_SEAL)
 
 
 class Parameter(NamedTuple):
@@ -143,13 +148,13 @@ def assemble(
         if rows is not None and jnp.shape(rows) != (size,):
             raise InputError(f"{name} has shape {jnp.shape(rows)}. Give one entry per example: ({size},).")
     present = jnp.ones(size, bool) if mask is None else jnp.asarray(mask).astype(bool)
-    norms = tuple(map(leaf_norms, leaves))
+    leaves, norms = measure(tuple(leaves), present)
     total = rounding.hypot([leaf.bound for leaf in norms])
     finite = jnp.isfinite(total)
     parameters, structure = jax.tree.flatten(like)
     return PerExampleGrads(
-        _seal=jax.random.wrap_key_data(jnp.zeros(1, jnp.uint32), impl=_SEAL),
-        _leaves=tuple(leaves),
+        _seal=seal(),
+        _leaves=leaves,
         _norms=norms,
         _weights=(present & finite).astype(total.dtype),
         _present=present,

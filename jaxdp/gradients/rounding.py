@@ -37,21 +37,21 @@ def reduction_error(terms: int, dtype: DTypeLike) -> float:
 def power_of_two(magnitude: jax.Array) -> jax.Array:
     """The power of two at or below `magnitude`, kept where it and its inverse are normal."""
     info = jnp.finfo(magnitude.dtype)
-    magnitude = jnp.clip(jax.lax.stop_gradient(magnitude), info.tiny, 1 / info.tiny)
+    magnitude = jnp.clip(magnitude, info.tiny, 1 / info.tiny)
     bits = jax.lax.bitcast_convert_type(magnitude, jnp.dtype(f"int{info.bits}"))
     return jax.lax.bitcast_convert_type(bits >> info.nmant << info.nmant, magnitude.dtype)
 
 
-def normalize(values: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Splits each example exactly into entries below 4 in size and a power of two.
+def normalize(values: jax.Array, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Splits each of the chosen `rows` exactly into entries below 4 in size and a power of two.
 
-    An example with an entry that is not finite gets zeros, and NaN as its power.
+    A row with an entry that is not finite gets zeros, and NaN as its power. Other rows get 1.
     """
-    axes = tuple(range(1, values.ndim))
-    largest = jnp.max(jnp.abs(values), axes, keepdims=True, initial=0)
+    largest = jnp.where(rows, jnp.max(jnp.abs(values), tuple(range(1, values.ndim)), initial=0), 1)
     finite, unit = jnp.isfinite(largest), power_of_two(largest)
-    scale = jnp.where(finite, jnp.where(largest > 0, unit, 0), jnp.nan)
-    return jnp.where(finite, values * (1 / unit), 0), scale.reshape(-1)
+    column = (-1,) + (1,) * (values.ndim - 1)
+    values = jnp.where(finite.reshape(column), values * (1 / unit).reshape(column), 0)
+    return values, jnp.where(finite, jnp.where(largest > 0, unit, 0), jnp.nan)
 
 
 def hypot(parts: Sequence[jax.Array]) -> jax.Array:

@@ -24,8 +24,8 @@ def check_settings(require: Callable[..., None], /, **settings: Any) -> None:
             )
         if not isinstance(value, jax.core.Tracer):
             require(**{name: float(value)})
-            if value != 0 and not 1e-20 <= float(value) <= 1e30:
-                raise InputError(f"{name}={value} is too extreme for float32. Use a value from 1e-20 to 1e30.")
+            if value != 0 and not 1e-15 <= float(value) <= 1e30:
+                raise InputError(f"{name}={value} is too extreme for float32. Use a value from 1e-15 to 1e30.")
 
 
 def check_placement(params: optax.Params) -> None:

@@ -5,14 +5,19 @@ its Threefry rounds as a loop over whole arrays. This is the same cipher (Salmon
 unrolled, followed by the Box-Muller transform. Its tails reach 6.7 standard deviations.
 """
 
+import functools
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxdp.errors import InputError
+
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+_SMALL_LEAF = 2**14
 _KEY_PARITY = np.uint32(0x1BD11BDA)
 
 
@@ -40,18 +45,33 @@ def box_muller(first: jax.Array, second: jax.Array) -> tuple[jax.Array, jax.Arra
     return radius * _series(angle * angle, 12), radius * angle * _series(angle * angle, 11)
 
 
-@jax.jit
-def _pairs(key: jax.Array, stream: jax.Array, counters: jax.Array) -> tuple[jax.Array, jax.Array]:
-    return box_muller(*threefry(key, counters, stream))
+def standard_normals(key: jax.Array, shapes: Sequence[tuple[int, ...]]) -> list[jax.Array]:
+    """Independent float32 noise of each shape. `key` is two words, and must not be used again."""
+    sizes = [math.prod(shape) for shape in shapes]
+    if max(sizes, default=0) > 2**33:
+        raise InputError(f"A leaf of {max(sizes):,} elements would repeat its noise. Split it below 2**33.")
+    # Each draw is a kernel to compile, so the small leaves share one.
+    small = [size for size in sizes if size < _SMALL_LEAF]
+    pooled = iter(jnp.split(_draw(key, 0, sum(small)), np.cumsum(small[:-1], dtype=int)))
+    return [
+        (next(pooled) if size < _SMALL_LEAF else _draw(key, stream, size)).reshape(shape)
+        for stream, (size, shape) in enumerate(zip(sizes, shapes, strict=True), start=1)
+    ]
 
 
-def standard_normal(key: jax.Array, stream: int, shape: tuple[int, ...]) -> jax.Array:
-    """float32 noise. Draws under one key are independent as long as their `stream`s differ."""
-    size = math.prod(shape)
-    if size > 2**33:
-        raise ValueError(f"A leaf of {size:,} elements would repeat its noise. Split it into leaves of 2**33 at most.")
-    pairs = _pairs(key, jnp.uint32(stream), lax.iota(jnp.uint32, (size + 1) // 2))
-    return jnp.concatenate(pairs)[:size].reshape(shape)
+@functools.partial(jax.jit, static_argnames="size")
+def _draw(key: jax.Array, stream: int, size: int) -> jax.Array:
+    def pairs() -> jax.Array:
+        counters = lax.iota(jnp.uint32, (size + 1) // 2)
+        return lax.complex(*box_muller(*threefry(key, counters, jnp.asarray(stream, jnp.uint32))))
+
+    def unfused_pairs() -> jax.Array:
+        # Fused into its consumer, the cipher would run once for each half of a pair, and often not
+        # vectorise. A branch that is always taken stops that on a CPU, where a barrier does not.
+        return lax.cond(key[0] | 1 > 0, pairs, lambda: jnp.full((size + 1) // 2, jnp.nan, jnp.complex64))
+
+    drawn = lax.platform_dependent(cpu=unfused_pairs, default=pairs)
+    return jnp.where(np.array([[True], [False]]), drawn.real[None], drawn.imag[None]).reshape(-1)[:size]
 
 
 def _signed(words: jax.Array) -> jax.Array:

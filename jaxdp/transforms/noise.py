@@ -10,7 +10,7 @@ from jaxdp.errors import InputError, require_non_negative
 from jaxdp.gradients.per_example import PerExampleGrads
 from jaxdp.gradients.rounding import working_dtype
 from jaxdp.transforms.checks import check_settings
-from jaxdp.transforms.gaussian import standard_normal, threefry
+from jaxdp.transforms.gaussian import standard_normals, threefry
 from jaxdp.transforms.keys import Key, Stream, stream_key
 
 
@@ -41,14 +41,13 @@ def add_gaussian_noise(stddev: float, key: Key | None = None) -> optax.GradientT
         if isinstance(updates, PerExampleGrads):
             raise InputError("Noise belongs on the sum. Put clip_and_sum before add_gaussian_noise in the chain.")
         step_key = jnp.stack(threefry(state.key, state.count.astype(jnp.uint32), jnp.uint32(0)))
-        leaves, structure = jax.tree.flatten(updates)
+        leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, updates))
         noisy = []
-        for index, leaf in enumerate(map(jnp.asarray, leaves)):
+        for leaf, noise in zip(leaves, standard_normals(step_key, [leaf.shape for leaf in leaves]), strict=True):
             if not jnp.issubdtype(leaf.dtype, jnp.floating):
                 raise InputError(f"Cannot add noise to a {leaf.dtype} leaf. Leave constant leaves as None.")
             dtype = working_dtype(leaf.dtype)
-            noise = standard_normal(step_key, index, leaf.shape).astype(dtype)
-            noisy.append(leaf.astype(dtype) + jnp.asarray(stddev, dtype) * noise)
+            noisy.append(leaf.astype(dtype) + jnp.asarray(stddev, dtype) * noise.astype(dtype))
         return structure.unflatten(noisy), NoiseState(state.key, state.count + 1)
 
     return optax.GradientTransformation(init, update)

@@ -1,0 +1,69 @@
+"""Compares candidates for each model's default settings at ε = 3, on validation rows only.
+
+python experiments/tune_defaults.py --size=cpu --study=cnn --data=MNIST_FOLDER,FASHION_MNIST_FOLDER
+"""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from absl import app, flags
+
+from jaxdp.data.dataset import Dataset, Split
+from jaxdp.data.load import load
+from jaxdp.reports.experiment import Row, save
+from jaxdp.training.run import Run
+from jaxdp.training.settings import Settings
+
+
+def rates(model: str, *learning_rates: float, **others: Any) -> list[Settings]:
+    return [Settings(model=model, learning_rate=rate, **others) for rate in learning_rates]
+
+
+STUDIES = {
+    "dense": rates("linear", 2, 4, 8, 16) + rates("mlp", 1, 2, 4, 8),
+    "cnn": rates("cnn", 2, 4) + rates("cnn", 1.5, schedule="constant"),
+    "deep": rates("deep_cnn", 1e-3, 3e-3, 1e-2) + rates("resnet", 1e-2, 3e-2, 1e-1),
+    "gpt": rates("gpt", 1e-3, 3e-3, 1e-2),
+}
+SEEDS = {"smoke": 1, "cpu": 1, "paper": 5}
+
+SIZE = flags.DEFINE_enum("size", "smoke", list(SEEDS), "smoke: one epoch of one candidate; paper: five seeds.")
+STUDY = flags.DEFINE_enum("study", "dense", list(STUDIES), "Which models to tune.")
+DATA = flags.DEFINE_list("data", "digits", "Values of `jaxdp train --data`, or a .txt file for the gpt study.")
+OUT = flags.DEFINE_string("out", "runs/experiments", "The folder for the results.")
+
+
+def characters(path: Path, rows: int = 6000, length: int = 32) -> Dataset:
+    """The start of an ASCII text, cut into rows of characters."""
+    tokens = np.frombuffer(path.read_bytes()[: rows * (length + 1)], np.uint8).reshape(rows, length + 1)
+    split = Split(tokens[:, :-1], tokens[:, 1:])
+    return Dataset.checked(str(path), split, split)
+
+
+def run(size: str, study: str, sources: list[str]) -> list[Row]:
+    rows: list[Row] = []
+    for source in sources:
+        dataset = characters(Path(source)) if source.endswith(".txt") else load(source)
+        dataset = dataset.with_validation(len(dataset.train.labels) // 6)
+        for settings in [Settings(epochs=1, noise_multiplier=1)] if size == "smoke" else STUDIES[study]:
+            outcomes = [Run(settings, dataset, seed).train() for seed in range(100, 100 + SEEDS[size])]
+            shown = ("model", "batch_size", "epochs", "optimizer", "schedule", "learning_rate")
+            accuracies = [100 * outcome.curve[-1].accuracy for outcome in outcomes]
+            rows.append(
+                {"data": Path(source).name}
+                | {name: getattr(outcomes[0].settings, name) for name in shown}
+                | {"seeds": len(outcomes), "validation_accuracy": float(np.mean(accuracies))}
+            )
+            print(rows[-1], flush=True)
+    return rows
+
+
+def main(_: list[str]) -> None:
+    rows = run(SIZE.value, STUDY.value, DATA.value)
+    stem = Path(OUT.value) / f"tune_{STUDY.value}"
+    print(save(stem, rows, panels="data", labels=("model", "schedule", "learning_rate"), bars="validation_accuracy"))
+
+
+if __name__ == "__main__":
+    app.run(main)

@@ -1,0 +1,1 @@
+"""What a run costs in privacy, for each way of drawing batches."""

@@ -1,0 +1,74 @@
+"""Picks the command, parses its flags, and turns bad input into one line on standard error."""
+
+import difflib
+import re
+import sys
+from collections.abc import Sequence
+from types import ModuleType
+
+from absl import flags
+
+import jaxdp
+from jaxdp.cli import epsilon, train
+from jaxdp.errors import InputError
+
+COMMANDS = {"train": train, "epsilon": epsilon}
+_HELP = {"-h", "--help", "-help"}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if name in _HELP | {"help", "--version"}:
+        print(jaxdp.__version__ if name == "--version" else _overview())
+        return 0
+    if name not in COMMANDS:
+        return _fail("jaxdp", f"'{name}' is not a command. Use one of: {', '.join(COMMANDS)}.")
+    command, values = COMMANDS[name], flags.FlagValues()
+    command.define_flags(values)
+    if _HELP.intersection(rest):
+        print(_help(name, command, values))
+        return 0
+    try:
+        _parse(name, values, rest)
+        command.run(values)
+    except InputError as error:
+        # The library names a setting as `batch_size=4096`; here it is a flag.
+        return _fail(f"jaxdp {name}", re.sub(rf"(?<![\w/=-])({'|'.join(values)})=", r"--\1=", str(error)))
+    except OSError as error:
+        return _fail(f"jaxdp {name}", f"{error}. Check the path, its permissions and the free space.")
+    except KeyboardInterrupt:
+        return _fail(f"jaxdp {name}", "interrupted.", status=130)
+    return 0
+
+
+def _parse(name: str, values: flags.FlagValues, arguments: list[str]) -> None:
+    hint = f"See `jaxdp {name} --help`."
+    try:
+        _, *extra = values([name, *arguments])
+    except flags.UnrecognizedFlagError as error:
+        close = difflib.get_close_matches(error.flagname.lower(), list(values), n=1)
+        raise InputError(f"--{error.flagname} is not a flag. {f'Use --{close[0]}.' if close else hint}") from error
+    except (flags.Error, UnicodeError) as error:
+        raise InputError(f"{str(error).rstrip('.')}. {hint}") from error
+    if extra:
+        raise InputError(f"'{extra[0]}' is not a flag. Write flags as --name=value. {hint}")
+
+
+def _overview() -> str:
+    lines = [f"  {name:<9}{command.__doc__}" for name, command in COMMANDS.items()]
+    return "\n".join(
+        ["usage: jaxdp COMMAND [--flag=value ...]", "", *lines, "", "`jaxdp COMMAND --help` lists its flags."]
+    )
+
+
+def _help(name: str, command: ModuleType, values: flags.FlagValues) -> str:
+    lines = [f"usage: jaxdp {name} [--flag=value ...] [--flagfile=FILE]", "", str(command.__doc__), ""]
+    for flag in map(values.__getitem__, values):
+        default = f" Default: {flag.default}." if flag.default else ""
+        lines.append(flags.text_wrap(f"--{flag.name:<18}{flag.help}{default}", 100, " " * 22, "  "))
+    return "\n".join(lines)
+
+
+def _fail(program: str, message: str, status: int = 2) -> int:
+    print(f"{program}: {' '.join(message.splitlines())}", file=sys.stderr)
+    return status

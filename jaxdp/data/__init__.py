@@ -1,0 +1,1 @@
+"""Data sets, read whole into memory."""

@@ -1,0 +1,65 @@
+"""Finds a batch's norms, after rescaling the examples that floating point cannot square.
+
+Rescaling every factor would cost more than the norms do. So the norms are taken first, and only a
+batch that holds an extreme or non-finite example is rescaled and measured again.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxdp.gradients import rounding
+from jaxdp.gradients.leaves import Leaf
+from jaxdp.gradients.norms import Norms, leaf_norms
+
+# Underflow that reaches this comes from factors so large that the weighted sum would suffer too.
+_MOST_UNDERFLOW = 1e-6
+
+
+class _Attempt(NamedTuple):
+    arrays: list[jax.Array]
+    norms: tuple[Norms, ...]
+    extreme: jax.Array
+    count: jax.Array
+
+
+def measure(leaves: tuple[Leaf, ...], present: jax.Array) -> tuple[tuple[Leaf, ...], tuple[Norms, ...]]:
+    """The same gradients with every stored factor finite, and their norms.
+
+    An example that was not finite has a scale and norms that are not finite either.
+    """
+    originals, structure = jax.tree.flatten(leaves)
+
+    def unpack(arrays: list[jax.Array]) -> tuple[Leaf, ...]:
+        return structure.unflatten(array.reshape(like.shape) for array, like in zip(arrays, originals, strict=True))
+
+    def attempt(state: _Attempt) -> _Attempt:
+        # Loops that run at most once stand in for conditionals, which would copy every factor.
+        arrays, _ = jax.lax.while_loop(
+            lambda carry: carry[1],
+            lambda carry: (_pack([leaf.normalized(state.extreme) for leaf in unpack(carry[0])]), False),
+            (state.arrays, state.extreme.any()),
+        )
+        norms = tuple(map(leaf_norms, unpack(arrays)))
+        return _Attempt(arrays, norms, _is_extreme(norms, present), state.count + 1)
+
+    def unfinished(state: _Attempt) -> jax.Array:
+        return (state.count == 0) | ((state.count == 1) & state.extreme.any())
+
+    blank = tuple(Norms(*[jnp.zeros(present.shape, leaf.dtype)] * 3) for leaf in leaves)
+    first = _Attempt(_pack(leaves), blank, jnp.zeros_like(present), jnp.int32(0))
+    final = jax.lax.while_loop(unfinished, attempt, first)
+    return unpack(final.arrays), final.norms
+
+
+def _pack(leaves: Sequence[Leaf]) -> list[jax.Array]:
+    """The arrays as the plain matrices that XLA already holds, which enter a loop without a copy."""
+    return [jax.lax.collapse(array, 0, -1) if array.ndim > 2 else array for array in jax.tree.leaves(leaves)]
+
+
+def _is_extreme(norms: tuple[Norms, ...], present: jax.Array) -> jax.Array:
+    value, bound, underflow = map(rounding.hypot, zip(*norms, strict=True))
+    accurate = (underflow <= 2**-16 * value) | ~present
+    return ~(jnp.isfinite(bound) & accurate & (underflow <= _MOST_UNDERFLOW))

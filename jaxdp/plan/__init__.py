@@ -1,0 +1,1 @@
+"""Binds a sampler to its noise and its ledger."""

@@ -1,0 +1,1 @@
+"""Which examples each step sees, and how they become a padded batch."""

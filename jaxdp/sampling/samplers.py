@@ -1,0 +1,62 @@
+"""Samplers. Each is a pure function from a secret key and a step to the examples' indices."""
+
+import dataclasses
+import functools
+import math
+
+import numpy as np
+
+
+def _generator(key: tuple[int, ...], position: int) -> np.random.Generator:
+    """The counter-based generator's stream at `position`, which overlaps no other position's."""
+    return np.random.Generator(np.random.Philox(key=np.array(key, np.uint64), counter=[0, 0, 0, position]))
+
+
+@dataclasses.dataclass(frozen=True)
+class FixedSizeSampler:
+    """Draws `batch_size` distinct examples, afresh at each step."""
+
+    num_examples: int
+    batch_size: int
+    key: tuple[int, ...] = dataclasses.field(repr=False)
+
+    def indices(self, step: int) -> np.ndarray:
+        return _generator(self.key, step).choice(self.num_examples, self.batch_size, replace=False)
+
+    def padded_size(self, size: int) -> int:
+        """The number of rows in a batch that holds `size` examples."""
+        return self.batch_size
+
+
+class PoissonSampler(FixedSizeSampler):
+    """Takes each example independently, with probability `batch_size / num_examples`."""
+
+    def indices(self, step: int) -> np.ndarray:
+        # A binomial count and then a uniform subset have the law of one coin per example.
+        generator = _generator(self.key, step)
+        size = generator.binomial(self.num_examples, self.batch_size / self.num_examples)
+        return generator.choice(self.num_examples, size, replace=False)
+
+    def padded_size(self, size: int) -> int:
+        # Each size is a compilation. The first fits 5 batches in 6, the second all but 1 in 30,000.
+        deviation = math.sqrt(self.batch_size * (1 - self.batch_size / self.num_examples))
+        margin = max(deviation, 1.0)
+        while (rows := 8 * math.ceil((self.batch_size + margin) / 8)) < size:
+            margin *= 4
+        return min(rows, self.num_examples)
+
+
+class ShuffleSampler(FixedSizeSampler):
+    """Visits every example once an epoch, in a new order. An epoch's last batch may be short."""
+
+    def indices(self, step: int) -> np.ndarray:
+        epoch, batch = divmod(step, math.ceil(self.num_examples / self.batch_size))
+        return _order(self, epoch)[batch * self.batch_size : (batch + 1) * self.batch_size].copy()
+
+
+@functools.lru_cache(maxsize=2)
+def _order(sampler: ShuffleSampler, epoch: int) -> np.ndarray:
+    return _generator(sampler.key, epoch).permutation(sampler.num_examples)
+
+
+SAMPLERS = {"poisson": PoissonSampler, "fixed": FixedSizeSampler, "shuffle": ShuffleSampler}

@@ -1,0 +1,1 @@
+"""One step, one loop, and the run that `jaxdp train` makes of them."""

@@ -1,0 +1,80 @@
+"""The training step."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxdp.gradients.analysis import Loss
+from jaxdp.gradients.differentiate import per_example_value_and_grad
+from jaxdp.gradients.per_example import PerExampleGrads
+
+State: TypeAlias = tuple[Any, optax.OptState]  # the parameters and the optimizer's state
+
+
+class StepInfo(NamedTuple):
+    """Totals over a batch. They have no noise, so they are not private."""
+
+    loss: jax.Array
+    examples: jax.Array
+    nonfinite: jax.Array
+
+
+Step: TypeAlias = Callable[..., tuple[State, StepInfo]]
+
+
+def make_step(loss: Loss, optimizer: optax.GradientTransformation) -> Step:
+    """A pure, jitted `step((params, opt_state), batch, mask, *shared) -> (state, info)`.
+
+    `loss` is as for `per_example_grad`. `optimizer` starts with an aggregate, which alone decides
+    whether the step is private.
+    """
+
+    @jax.jit
+    def step(state: State, batch: Any, mask: jax.Array, *shared: Any) -> tuple[State, StepInfo]:
+        grads, info = _differentiate(loss, state[0], batch, mask, shared)
+        return _update(optimizer, state, grads), info
+
+    return step
+
+
+def make_microbatch_step(loss: Loss, optimizer: optax.GradientTransformation, accumulate: Callable[..., Any]) -> Step:
+    """`step(state, *pieces)`, for `Plan.microbatches` and `Plan.accumulate`.
+
+    The loop over pieces runs on the host, since their number varies from step to step.
+    """
+
+    @jax.jit
+    def add(params: Any, total: Any, seen: StepInfo | None, batch: Any, mask: jax.Array) -> tuple[Any, StepInfo]:
+        grads, info = _differentiate(loss, params, batch, mask, ())
+        return accumulate(total, grads), info if seen is None else jax.tree.map(jnp.add, seen, info)
+
+    update = jax.jit(lambda state, total: _update(optimizer, state, total))
+
+    def step(state: State, *pieces: tuple[Any, jax.Array]) -> tuple[State, StepInfo]:
+        total, info = add(state[0], None, None, *pieces[0])
+        for piece in pieces[1:]:
+            total, info = add(state[0], total, info, *piece)
+        return update(state, total), info
+
+    return step
+
+
+def _differentiate(
+    loss: Loss, params: Any, batch: Any, mask: jax.Array, shared: Iterable[Any]
+) -> tuple[PerExampleGrads, StepInfo]:
+    losses, grads = per_example_value_and_grad(loss)(params, batch, *shared, mask=mask)
+    total = jnp.where(grads.nonfinite(), 0, losses).sum()
+    return grads, StepInfo(total, jnp.sum(mask), grads.nonfinite().sum())
+
+
+def _update(optimizer: optax.GradientTransformation, state: State, grads: Any) -> State:
+    params, opt_state = state
+    updates, opt_state = optimizer.update(grads, opt_state, params)
+
+    def apply(update: Any, param: Any) -> Any:
+        return param if update is None else optax.apply_updates(param, update)
+
+    return jax.tree.map(apply, updates, params, is_leaf=lambda update: update is None), opt_state

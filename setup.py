@@ -1,0 +1,35 @@
+"""Packaging. The distribution is `jaxdp-privacy`: the name `jaxdp` on PyPI is someone else's."""
+
+from setuptools import find_packages, setup
+
+# tensorflow-datasets imports the last two without declaring them.
+TFDS = ["tensorflow-datasets>=4.9.9", "importlib_resources", "pillow"]
+
+setup(
+    name="jaxdp-privacy",
+    description="Private training at the price of ordinary training, on any JAX model",
+    python_requires=">=3.11",
+    packages=find_packages(include=["jaxdp", "jaxdp.*"]),
+    package_data={"jaxdp": ["py.typed"]},
+    install_requires=[
+        "absl-py>=2.1",
+        "dp-accounting>=0.6,<0.7",
+        "flax>=0.12",
+        "jax>=0.10,<0.13",
+        "matplotlib>=3.8",
+        "numpy>=2",
+        "optax>=0.2.6",
+        "safetensors>=0.4",
+        "scikit-learn>=1.5",
+        "scipy>=1.13",
+        "tqdm>=4.66",
+    ],
+    extras_require={
+        "tfds": TFDS,
+        "all": TFDS,
+        "test": [*TFDS, "equinox>=0.13", "pytest>=8", "pytest-xdist>=3.6"],
+        "lint": ["import-linter>=2.1", "mypy>=1.15", "ruff>=0.12"],
+        "bench": ["jax-privacy>=2,<3", "opacus>=1.6,<2"],
+    },
+    entry_points={"console_scripts": ["jaxdp = jaxdp.cli.main:main"]},
+)
