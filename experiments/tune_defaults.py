@@ -22,7 +22,7 @@ def rates(model: str, *learning_rates: float, **others: Any) -> list[Settings]:
 
 STUDIES = {
     "dense": rates("linear", 2, 4, 8, 16) + rates("mlp", 1, 2, 4, 8),
-    "cnn": rates("cnn", 2, 4) + rates("cnn", 1.5, schedule="constant"),
+    "cnn": rates("cnn", 3, 4.5),
     "deep": rates("deep_cnn", 1e-3, 3e-3, 1e-2) + rates("resnet", 1e-2, 3e-2, 1e-1),
     "gpt": rates("gpt", 1e-3, 3e-3, 1e-2),
 }

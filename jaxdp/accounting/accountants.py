@@ -36,9 +36,8 @@ def poisson(noise_multiplier: float, sampling_rate: float, steps: int, delta: fl
 def fixed(noise_multiplier: float, sampling_rate: float, steps: int, delta: float) -> dict[str, float]:
     sigma = noise_multiplier / 2  # replacing an example moves the sum by twice the clip norm
     rate = fractions.Fraction(sampling_rate)
-    event = dp_accounting.SampledWithoutReplacementDpEvent(
-        rate.denominator, rate.numerator, dp_accounting.GaussianDpEvent(sigma)
-    )
+    gaussian = dp_accounting.GaussianDpEvent(min(sigma, 1e6))  # dp-accounting's series fails on more noise
+    event = dp_accounting.SampledWithoutReplacementDpEvent(rate.denominator, rate.numerator, gaussian)
     return {
         "gdp": _gaussian(math.sqrt(steps) / sigma, delta),
         "rdp": _renyi(event, steps, delta, _RELATION.REPLACE_ONE),

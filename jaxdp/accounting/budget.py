@@ -7,11 +7,11 @@ from scipy import optimize
 
 from jaxdp.accounting import accountants
 from jaxdp.accounting.guarantee import SAMPLINGS, Guarantee
+from jaxdp.accounting.schedule import MOST_STEPS
 from jaxdp.errors import InputError, require_count, require_non_negative, require_positive
 
 _ACCOUNTANTS = {"poisson": accountants.poisson, "fixed": accountants.fixed, "shuffle": accountants.shuffle}
 _LEAST_NOISE, _MOST_NOISE = 1e-6, 1e12
-_MOST_STEPS = 10**8
 
 
 @functools.lru_cache(maxsize=1024)
@@ -82,6 +82,12 @@ def calibrate_noise(
     return min(enough)
 
 
+def require_noise(noise_multiplier: float) -> None:
+    require_positive(noise_multiplier=noise_multiplier)
+    if noise_multiplier < _LEAST_NOISE:
+        raise InputError(f"noise_multiplier={noise_multiplier} gives no privacy at all. Use more noise, such as 1.")
+
+
 def choose_delta(delta: float | None, num_examples: int) -> float:
     """`delta`, which must be under 1/N. By default 1e-5, or 1/(10N) where that is not."""
     if delta is None:
@@ -96,8 +102,8 @@ def choose_delta(delta: float | None, num_examples: int) -> float:
 
 def check_run(sampling_rate: float, steps: int, delta: float, sampling: str) -> None:
     require_count(0, steps=steps)
-    if steps > _MOST_STEPS:
-        raise InputError(f"steps={steps} is past the accountant's limit. Use at most {_MOST_STEPS}.")
+    if steps > MOST_STEPS:
+        raise InputError(f"steps={steps} is past the accountant's limit. Use at most {MOST_STEPS}.")
     if not 0 < sampling_rate <= 1:
         raise InputError(f"sampling_rate={sampling_rate} is out of range. Use a number above 0, up to 1.")
     if not 0 < delta < 1:

@@ -4,10 +4,15 @@ import math
 
 from jaxdp.errors import InputError, require_count, require_positive
 
+MOST_STEPS = 10**8
 
-def count_steps(num_examples: int, batch_size: int, epochs: float | None, steps: int | None, sampling: str) -> int:
+
+def count_steps(num_examples: int, batch_size: float, epochs: float | None, steps: int | None, sampling: str) -> int:
     """`steps`, or else the whole number of steps nearest to `epochs`. Exactly one must be given."""
-    require_count(1, num_examples=num_examples, batch_size=batch_size)
+    require_count(1, num_examples=num_examples)
+    require_positive(batch_size=batch_size)
+    if sampling != "poisson":  # whose batch size is only an expectation
+        require_count(1, batch_size=batch_size)
     if batch_size > num_examples:
         raise InputError(
             f"batch_size={batch_size} exceeds the {num_examples:,} training examples. Use at most {num_examples}."
@@ -19,4 +24,7 @@ def count_steps(num_examples: int, batch_size: int, epochs: float | None, steps:
         raise InputError("The run's length is unclear. Give either epochs or steps, and not both.")
     require_positive(epochs=epochs)
     per_epoch = num_examples / batch_size
-    return max(1, round(epochs * (math.ceil(per_epoch) if sampling == "shuffle" else per_epoch)))
+    exact = epochs * (math.ceil(per_epoch) if sampling == "shuffle" else per_epoch)
+    if exact > MOST_STEPS:
+        raise InputError(f"epochs={epochs} makes {exact:.3g} steps. Use at most {MOST_STEPS:,} steps.")
+    return max(1, round(exact))

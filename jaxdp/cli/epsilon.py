@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import json
-import math
 
 from absl import flags
 
@@ -42,9 +41,8 @@ def run(values: flags.FlagValues) -> None:
         noise = budget.calibrate_noise(
             epsilon=values.epsilon, sampling_rate=rate, steps=steps, delta=delta, sampling=sampling
         )
+    budget.require_noise(noise)
     guarantee = budget.account(noise, rate, steps, delta, sampling)
-    if math.isinf(guarantee.epsilon):
-        raise InputError(f"noise_multiplier={noise} gives no privacy at all. Use more noise, such as 1.")
     print(json.dumps({"format_version": 1} | dataclasses.asdict(guarantee)) if values.json else guarantee)
 
 

@@ -35,9 +35,9 @@ def reduction_error(terms: int, dtype: DTypeLike) -> float:
 
 
 def power_of_two(magnitude: jax.Array) -> jax.Array:
-    """The power of two at or below `magnitude`, kept where it and its inverse are normal."""
+    """The power of two at or below `magnitude`, kept where it and its inverse are normal; 1 for 0."""
     info = jnp.finfo(magnitude.dtype)
-    magnitude = jnp.clip(magnitude, info.tiny, 1 / info.tiny)
+    magnitude = jnp.clip(jnp.where(magnitude == 0, 1, magnitude), info.tiny, 1 / info.tiny)
     bits = jax.lax.bitcast_convert_type(magnitude, jnp.dtype(f"int{info.bits}"))
     return jax.lax.bitcast_convert_type(bits >> info.nmant << info.nmant, magnitude.dtype)
 
@@ -47,7 +47,9 @@ def normalize(values: jax.Array, rows: jax.Array) -> tuple[jax.Array, jax.Array]
 
     A row with an entry that is not finite gets zeros, and NaN as its power. Other rows get 1.
     """
-    largest = jnp.where(rows, jnp.max(jnp.abs(values), tuple(range(1, values.ndim)), initial=0), 1)
+    # XLA's maximum over an axis can skip a NaN.
+    sizes = jnp.where(jnp.isnan(values), jnp.inf, jnp.abs(values))
+    largest = jnp.where(rows, jnp.max(sizes, tuple(range(1, values.ndim)), initial=0), 1)
     finite, unit = jnp.isfinite(largest), power_of_two(largest)
     column = (-1,) + (1,) * (values.ndim - 1)
     values = jnp.where(finite.reshape(column), values * (1 / unit).reshape(column), 0)

@@ -13,8 +13,8 @@ from jaxdp.models.gpt import GPT
 from jaxdp.models.losses import cross_entropy
 
 # Each image model, with the shortest side that it accepts.
-_IMAGE_MODELS = {"cnn": (CNN, 16), "deep_cnn": (DeepCNN, 8), "resnet": (ResNet, 2)}
-NAMES = ("linear", "mlp", *_IMAGE_MODELS, "gpt")
+IMAGE_MODELS = {"cnn": (CNN, 16), "deep_cnn": (DeepCNN, 8), "resnet": (ResNet, 2)}
+NAMES = ("linear", "mlp", *IMAGE_MODELS, "gpt")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,9 +51,9 @@ def build(name: str, shape: tuple[int, ...], num_classes: int, is_text: bool) ->
         if not is_text:
             raise InputError("model=gpt needs rows of tokens, with the next tokens as labels. Use model=mlp.")
         return Model(GPT(num_classes, shape[0]))
-    if name not in _IMAGE_MODELS:
+    if name not in IMAGE_MODELS:
         return Model((Linear if name == "linear" else MLP)(num_classes, len(shape)))
-    module, side = _IMAGE_MODELS[name]
+    module, side = IMAGE_MODELS[name]
     if len(shape) not in (2, 3) or min(shape[:2]) < side:
         raise InputError(
             f"model={name} needs images of at least {side}×{side}, as (height, width[, channels]), "

@@ -49,7 +49,8 @@ class CNN(nn.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         x = max_pool(jnp.tanh(nn.Conv(16, (8, 8), strides=2, padding=2)(x)), 1)
         x = max_pool(jnp.tanh(nn.Conv(32, (4, 4), strides=2, padding="VALID")(x)), 1)
-        return nn.Dense(self.num_classes)(jnp.tanh(nn.Dense(32)(_flatten(x, 3))))
+        x = jnp.tanh(nn.Dense(32)(_flatten(x, 3)))
+        return nn.Dense(self.num_classes)(x)
 
 
 class DeepCNN(nn.Module):
@@ -63,7 +64,8 @@ class DeepCNN(nn.Module):
         for width in self.widths:
             x = jnp.tanh(nn.Conv(width, (3, 3))(x))
             x = max_pool(jnp.tanh(nn.Conv(width, (3, 3))(x)), 2)
-        return nn.Dense(self.num_classes)(jnp.tanh(nn.Dense(128)(_flatten(x, 3))))
+        x = jnp.tanh(nn.Dense(128)(_flatten(x, 3)))
+        return nn.Dense(self.num_classes)(x)
 
 
 class ResNet(nn.Module):

@@ -9,9 +9,11 @@ class Block(nn.Module):
     heads: int
 
     @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
-        *batch, length, width = x.shape
-        packed = nn.Dense(3 * width, name="qkv")(nn.LayerNorm()(x)).reshape(*batch, length, 3 * self.heads, -1)
+    def __call__(self, x: jax.Array, length: int) -> jax.Array:
+        width = x.shape[-1]
+        packed = nn.Dense(3 * width, name="qkv")(nn.LayerNorm()(x)).reshape(
+            -1, length, 3 * self.heads, width // self.heads
+        )
         queries, keys, values = jnp.split(packed.swapaxes(-2, -3), 3, axis=-3)
         scores = queries @ keys.swapaxes(-1, -2) * queries.shape[-1] ** -0.5
         causal = jnp.broadcast_to(jnp.tri(length, dtype=bool), scores.shape)
@@ -34,8 +36,9 @@ class GPT(nn.Module):
         initializer = nn.initializers.normal(0.02)
         embedding = nn.Embed(self.vocabulary, self.width, embedding_init=initializer, name="tokens")
         positions = self.param("positions", initializer, (self.max_length, self.width))
-        x = embedding(tokens)
-        x += jnp.broadcast_to(positions[: tokens.shape[-1]], x.shape)
+        x, length = embedding(tokens), tokens.shape[-1]
+        x += jnp.broadcast_to(positions[:length], x.shape)
+        x = x.reshape(-1, self.width)  # with a row per token, XLA needs no transpose for the weights' gradients
         for _ in range(self.layers):
-            x = Block(self.heads)(x)
-        return embedding.attend(nn.LayerNorm()(x))
+            x = Block(self.heads)(x, length)
+        return embedding.attend(nn.LayerNorm()(x)).reshape(*tokens.shape, self.vocabulary)

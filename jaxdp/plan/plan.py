@@ -47,7 +47,7 @@ class Plan:
         self,
         *,
         num_examples: int,
-        batch_size: int,
+        batch_size: float,
         noise_multiplier: float,
         max_norm: float,
         epochs: float | None = None,
@@ -57,8 +57,9 @@ class Plan:
         key: Key | None = None,
     ) -> None:
         check_settings(require_positive, noise_multiplier=noise_multiplier, max_norm=max_norm)
+        budget.require_noise(noise_multiplier)
         self.steps = count_steps(num_examples, batch_size, epochs, steps, sampling)
-        self.num_examples, self.batch_size = int(num_examples), int(batch_size)
+        self.num_examples, self.batch_size = int(num_examples), float(batch_size) if batch_size % 1 else int(batch_size)
         self.noise_multiplier, self.max_norm = float(noise_multiplier), float(max_norm)
         self.delta = budget.choose_delta(delta, num_examples)
         self.sampling, self.sampling_rate = sampling, self.batch_size / self.num_examples
@@ -73,7 +74,7 @@ class Plan:
         cls,
         *,
         num_examples: int,
-        batch_size: int,
+        batch_size: float,
         epsilon: float,
         max_norm: float,
         epochs: float | None = None,

@@ -17,15 +17,15 @@ class FixedSizeSampler:
     """Draws `batch_size` distinct examples, afresh at each step."""
 
     num_examples: int
-    batch_size: int
+    batch_size: float  # whole, except as a Poisson batch's expectation
     key: tuple[int, ...] = dataclasses.field(repr=False)
 
     def indices(self, step: int) -> np.ndarray:
-        return _generator(self.key, step).choice(self.num_examples, self.batch_size, replace=False)
+        return _generator(self.key, step).choice(self.num_examples, int(self.batch_size), replace=False)
 
     def padded_size(self, size: int) -> int:
         """The number of rows in a batch that holds `size` examples."""
-        return self.batch_size
+        return int(self.batch_size)
 
 
 class PoissonSampler(FixedSizeSampler):
@@ -51,7 +51,8 @@ class ShuffleSampler(FixedSizeSampler):
 
     def indices(self, step: int) -> np.ndarray:
         epoch, batch = divmod(step, math.ceil(self.num_examples / self.batch_size))
-        return _order(self, epoch)[batch * self.batch_size : (batch + 1) * self.batch_size].copy()
+        size = int(self.batch_size)
+        return _order(self, epoch)[batch * size : (batch + 1) * size].copy()
 
 
 @functools.lru_cache(maxsize=2)

@@ -92,7 +92,7 @@ class Run:
 
     def start(self) -> tuple[Step, State, Iterable[Iterable[Any]]]:
         """The arguments of `fit`."""
-        plan, data, pieces = self.plan, self.dataset.train, self.settings.microbatch_size
+        plan, data, pieces = self.plan, self.dataset.train, self.microbatch_size()
         optimizer = optax.chain(plan.aggregate() if plan else mean_over_examples(), self._optimizer())
         params = jax.jit(self.model.init)(self._model_key, data.inputs[:1])
         state = params, optimizer.init(params)
@@ -100,6 +100,14 @@ class Run:
             step = make_microbatch_step(self.model.loss, optimizer, plan.accumulate)
             return step, state, plan.microbatches(data, min(pieces, self._size))
         return make_step(self.model.loss, optimizer), state, plan.batches(data) if plan else self._shuffled_batches()
+
+    def microbatch_size(self) -> int | None:
+        """On a CPU, convolutions run a quarter faster in pieces of about 256 rows."""
+        pieces = round(self._batch_size / 256)
+        images = self.settings.model in catalog.IMAGE_MODELS
+        if self.settings.microbatch_size or pieces < 2 or not images or jax.default_backend() != "cpu":
+            return self.settings.microbatch_size
+        return math.ceil((self._batch_size + 1.5 * math.sqrt(self._batch_size)) / pieces)  # room for most Poisson draws
 
     def _plan(self) -> Plan:
         given = vars(self.settings)

@@ -7,7 +7,8 @@ unrolled, followed by the Box-Muller transform. Its tails reach 6.7 standard dev
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from jax import lax
 from jaxdp.errors import InputError
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
+_ROOT_HALF_BITS = np.float32(math.sqrt(0.5)).view(np.int32)
 _SMALL_LEAF = 2**14
 _KEY_PARITY = np.uint32(0x1BD11BDA)
 
@@ -34,15 +36,29 @@ def threefry(key: jax.Array, first: jax.Array, second: jax.Array) -> tuple[jax.A
     return first, second
 
 
+def _polynomial(function: Callable[..., Any], degree: int, low: float, high: float) -> Callable[..., jax.Array]:
+    """`function` on [low, high], as its Chebyshev interpolant."""
+    fitted = np.polynomial.Chebyshev.interpolate(function, degree, (low, high)).convert(kind=np.polynomial.Polynomial)
+    return lambda x: functools.reduce(lambda total, term: total * x + term, fitted.coef[::-1].tolist())
+
+
+# Accurate to float32 on the ranges used. XLA's own spend time on the rest, or do not vectorise.
+_log1p_over_x = _polynomial(lambda x: np.log1p(x) / x, 8, math.sqrt(0.5) - 1, math.sqrt(2) - 1)
+_cos_of_root = _polynomial(lambda x: np.cos(np.sqrt(x)), 4, 0, (math.pi / 2) ** 2)
+_sinc_of_root = _polynomial(lambda x: np.sinc(np.sqrt(x) / np.pi), 4, 0, (math.pi / 2) ** 2)
+
+
 def box_muller(first: jax.Array, second: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Two independent standard normals from two uniform words."""
-    uniform = (_signed(first >> 1) + 0.5) * 2.0**-31
-    radius = jnp.sqrt(-2 * jnp.log(uniform))
-    radius = jnp.where(first & 1 == 1, radius, -radius)
-    # The sign above covers the other half circle. On this half, short series are exact to
-    # float32, and unlike XLA's sine and cosine they vectorise.
-    angle = _signed(second | 1) * (math.pi * 2.0**-32)
-    return radius * _series(angle * angle, 12), radius * angle * _series(angle * angle, 11)
+    # 31 bits make a uniform number, written as 2**(exponent - 31) · (1 + x) with x near 0.
+    bits = lax.bitcast_convert_type(_signed(first >> 1) + 0.5, jnp.int32)
+    exponent = (bits - _ROOT_HALF_BITS) >> 23
+    x = lax.bitcast_convert_type(bits - (exponent << 23), jnp.float32) - 1
+    radius = jnp.sqrt(2 * ((31 - exponent).astype(jnp.float32) * math.log(2) - x * _log1p_over_x(x)))
+    # The last bit is the radius's sign, so the angle needs only half a circle.
+    radius = lax.bitcast_convert_type(lax.bitcast_convert_type(radius, jnp.uint32) | first << 31, jnp.float32)
+    angle = _signed(second) * (math.pi * 2.0**-32)
+    return radius * _cos_of_root(angle * angle), radius * angle * _sinc_of_root(angle * angle)
 
 
 def standard_normals(key: jax.Array, shapes: Sequence[tuple[int, ...]]) -> list[jax.Array]:
@@ -71,16 +87,10 @@ def _draw(key: jax.Array, stream: int, size: int) -> jax.Array:
         return lax.cond(key[0] | 1 > 0, pairs, lambda: jnp.full((size + 1) // 2, jnp.nan, jnp.complex64))
 
     drawn = lax.platform_dependent(cpu=unfused_pairs, default=pairs)
-    return jnp.where(np.array([[True], [False]]), drawn.real[None], drawn.imag[None]).reshape(-1)[:size]
+    # Laying the halves out in alternate rows reads each pair twice while it is still in the cache.
+    drawn = drawn.reshape(-1, 1, 1024) if size and size % 2048 == 0 else drawn[None, None]
+    return jnp.where(np.array([[[True], [False]]]), drawn.real, drawn.imag).reshape(-1)[:size]
 
 
 def _signed(words: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(words, jnp.int32).astype(jnp.float32)
-
-
-def _series(square: jax.Array, degree: int) -> jax.Array:
-    """The Taylor series of cos(x) for an even degree, and of sin(x)/x for an odd one."""
-    total = jnp.zeros_like(square)
-    for power in range(degree, -1, -2):
-        total = total * square + (-1) ** (power // 2) / math.factorial(power)
-    return total

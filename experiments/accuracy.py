@@ -1,0 +1,58 @@
+"""Runs `jaxdp train --epsilon=3` with its defaults over several seeds, and reports test accuracy.
+
+python experiments/accuracy.py --size=cpu --data=MNIST_FOLDER --model=cnn
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+from absl import app, flags
+
+from jaxdp.reports.experiment import Row, save
+
+SEEDS = {"smoke": 1, "cpu": 3, "paper": 5}
+
+SIZE = flags.DEFINE_enum("size", "smoke", list(SEEDS), "smoke: one epoch of one seed; cpu: 3 seeds; paper: 5.")
+DATA = flags.DEFINE_string("data", "digits", "As for `jaxdp train`.")
+MODELS = flags.DEFINE_list("model", "linear", "One or more models.")
+OUT = flags.DEFINE_string("out", "runs/experiments", "The folder for the results.")
+
+
+def run(size: str, data: str, model: str) -> Row:
+    command = [sys.executable, "-m", "jaxdp", "train", f"--data={data}", f"--model={model}", "--epsilon=3", "--json"]
+    command += ["--epochs=1"] if size == "smoke" else []
+    accuracies, seconds = [], []
+    for seed in range(SEEDS[size]):
+        started = time.perf_counter()
+        with tempfile.TemporaryDirectory() as folder:
+            finished = subprocess.run(
+                [*command, f"--seed={seed}", f"--out={folder}"], stdout=subprocess.PIPE, check=False
+            )
+        if finished.returncode:
+            sys.exit(finished.returncode)
+        result = json.loads(finished.stdout)
+        accuracies.append(100 * result["test_accuracy"])
+        seconds.append(round(time.perf_counter() - started))
+    return {
+        "data": Path(data).name,
+        "model": model,
+        **{name: result["privacy"][name] for name in ("epsilon", "delta", "neighbouring", "noise_multiplier", "steps")},
+        "test_accuracy": float(np.mean(accuracies)),
+        "by_seed": accuracies,
+        "seconds": seconds,
+    }
+
+
+def main(_: list[str]) -> None:
+    rows = [run(SIZE.value, DATA.value, model) for model in MODELS.value]
+    stem = Path(OUT.value) / f"accuracy_{Path(DATA.value).stem}"
+    print(save(stem, rows, panels="data", labels=["model"], bars="test_accuracy"))
+
+
+if __name__ == "__main__":
+    app.run(main)

@@ -1,0 +1,88 @@
+"""The JAX contenders. All differentiate `Workload.loss`, and end in the same SGD update."""
+
+import dataclasses
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from patch_gradients import with_patch_gradients
+from workloads import LEARNING_RATE, NOISE_MULTIPLIER, Workload
+
+import jaxdp
+
+
+@dataclasses.dataclass(frozen=True)
+class Contender:
+    """A prepared step. `run` takes one and waits for it."""
+
+    run: Callable[[], None]
+    compile_seconds: float | None
+    temporary_bytes: int | None
+    clipped_sum: Callable[[], Any] | None = None  # without noise, in the structure of the flax parameters
+    note: str | None = None
+
+
+def _compile(work: Workload, gradient: Callable[..., Any], *transforms: optax.GradientTransformation) -> Contender:
+    optimizer = optax.chain(*transforms, optax.sgd(LEARNING_RATE))
+
+    def step(state: tuple[Any, Any], batch: Any) -> tuple[Any, Any]:
+        params, opt_state = state
+        updates, opt_state = optimizer.update(gradient(params, batch), opt_state, params)
+        return optax.apply_updates(params, updates), opt_state
+
+    state = jax.tree.map(jnp.copy, (work.params, optimizer.init(work.params)))
+    started = time.perf_counter()
+    compiled = jax.jit(step, donate_argnums=0).lower(state, work.batch).compile()
+    seconds = time.perf_counter() - started
+
+    def run() -> None:
+        nonlocal state
+        state = jax.block_until_ready(compiled(state, work.batch))
+
+    memory: Any = compiled.memory_analysis()
+    return Contender(run, seconds, memory.temp_size_in_bytes)
+
+
+def _checked(contender: Contender, work: Workload, clipped_sum: Callable[..., Any]) -> Contender:
+    return dataclasses.replace(contender, clipped_sum=lambda: jax.jit(clipped_sum)(work.params, work.batch))
+
+
+def plain(work: Workload) -> dict[str, Contender]:
+    """Ways to take `jax.grad` of the mean loss. The fastest is the baseline."""
+    losses = {"batched": work.loss, "vmapped": lambda p, batch: jax.vmap(work.loss, (None, 0))(p, batch).mean()}
+    if "cnn" in work.name:
+        losses["patch gradients"] = with_patch_gradients(work.loss)
+    return {f"plain, {name}": _compile(work, jax.grad(loss)) for name, loss in losses.items()}
+
+
+def ours(work: Workload) -> Contender:
+    gradient, clip = jaxdp.per_example_grad(work.loss), jaxdp.clip_and_sum(work.max_norm)
+    contender = _compile(work, gradient, jaxdp.dp_aggregate(work.max_norm, NOISE_MULTIPLIER, work.batch_size))
+    return _checked(contender, work, lambda p, batch: clip.update(gradient(p, batch), optax.EmptyState())[0])
+
+
+def optax_contrib(work: Workload) -> Contender:
+    gradient = jax.vmap(jax.grad(work.loss), (None, 0))
+
+    def aggregate(noise_multiplier: float) -> optax.GradientTransformation:
+        return optax.contrib.differentially_private_aggregate(work.max_norm, noise_multiplier, 0)
+
+    def clipped_sum(params: Any, batch: Any) -> Any:
+        mean, _ = aggregate(0).update(gradient(params, batch), aggregate(0).init(params))
+        return optax.tree.scale(work.batch_size, mean)
+
+    return _checked(_compile(work, gradient, aggregate(NOISE_MULTIPLIER)), work, clipped_sum)
+
+
+def jax_privacy(work: Workload, microbatch_size: int | None) -> Contender:
+    from jax_privacy import clipped_grad, noise_addition
+
+    gradient = clipped_grad(
+        work.loss, l2_clip_norm=work.max_norm, keep_batch_dim=False, microbatch_size=microbatch_size
+    )
+    noise = noise_addition.gaussian_privatizer(stddev=NOISE_MULTIPLIER * work.max_norm, prng_key=jax.random.key(0))
+    contender = _compile(work, gradient, noise, optax.scale(1 / work.batch_size))
+    return _checked(dataclasses.replace(contender, note=f"microbatch_size={microbatch_size}"), work, gradient)

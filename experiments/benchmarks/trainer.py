@@ -1,0 +1,73 @@
+"""Compares the trainer's steps per second, with everything around the step, to the bare step's.
+
+python experiments/benchmarks/trainer.py --size=cpu --data=MNIST_FOLDER
+"""
+
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+from absl import app, flags
+
+from jaxdp.data.load import load
+from jaxdp.reports.experiment import Row, save
+from jaxdp.training.run import Progress, Run
+from jaxdp.training.settings import Settings
+
+RUNS = {"smoke": [("linear", 4)], "cpu": [("cnn", 20), ("mlp", 40)], "paper": [("cnn", 40), ("mlp", 40)]}
+PAUSES = 40
+
+SIZE = flags.DEFINE_enum("size", "smoke", list(RUNS), "Which models, and for how many epochs.")
+DATA = flags.DEFINE_string("data", "digits", "As for `jaxdp train`.")
+OUT = flags.DEFINE_string("out", "runs/experiments", "The folder for the results.")
+
+
+def run(data: str, model: str, epochs: int) -> Row:
+    """Pauses a real run now and then to time the bare step, so that drift hits both alike.
+
+    The bare step gets exactly one batch's rows, without padding and already on the device.
+    """
+    training = Run(Settings(model=model, epochs=epochs), load(data), seed=0)
+    step, state, _ = training.start()
+    size = training.settings.batch_size or 0
+    batch = jax.device_put((jax.tree.map(lambda rows: rows[:size], training.dataset.train), np.ones(size, bool)))
+    if piece := training.microbatch_size():
+        pieces = round(size / piece)
+        batch = [jax.tree.map(lambda rows: rows[: size // pieces], batch)] * pieces
+    jax.block_until_ready(step(state, *batch))
+    stretch = max(1, training.steps // PAUSES)
+    trainer_seconds, bare_seconds = [], []
+    resumed = time.perf_counter()
+
+    def pause(progress: Progress) -> None:
+        nonlocal state, resumed
+        if progress.step % stretch == 0:
+            jax.block_until_ready(jax.live_arrays())
+            paused = time.perf_counter()
+            for _ in range(stretch):
+                state, _ = step(state, *batch)
+            jax.block_until_ready(state)
+            trainer_seconds.append(paused - resumed)
+            resumed = time.perf_counter()
+            bare_seconds.append(resumed - paused)
+
+    training.train(pause)
+    return {
+        "data": Path(data).name,
+        "model": model,
+        "steps": training.steps,
+        "bare_steps_per_s": stretch / float(np.mean(bare_seconds)),
+        # Most stretches hold only sampling, reading and steps; the rest also compile, evaluate or account.
+        "loop_share": float(np.median(np.divide(bare_seconds, trainer_seconds))),
+        "whole_run_share": float(np.sum(bare_seconds) / np.sum(trainer_seconds)),
+    }
+
+
+def main(_: list[str]) -> None:
+    rows = [run(DATA.value, model, epochs) for model, epochs in RUNS[SIZE.value]]
+    print(save(Path(OUT.value) / "trainer", rows, panels="data", labels=["model"], bars="whole_run_share"))
+
+
+if __name__ == "__main__":
+    app.run(main)

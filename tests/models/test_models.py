@@ -1,0 +1,53 @@
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxdp.errors import InputError
+from jaxdp.models import catalog
+from jaxdp.models.gpt import GPT
+from jaxdp.models.pooling import max_pool
+from tests.brute_force import assert_close, flat
+from tests.gradients.zoo import normal, random_params, score, tokens
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("shape", [(2, 2, 1), (2, 5, 6, 3)])
+@pytest.mark.parametrize("ties", [False, True])
+def test_pooling_and_its_gradient_match_reduce_window(stride, shape, ties):
+    images = normal(*shape).round() if ties else normal(*shape)
+    found = jax.jit(jax.value_and_grad(lambda x: score(max_pool(x, stride))))(images)
+    expected = jax.jit(jax.value_and_grad(lambda x: score(nn.max_pool(x, (2, 2), (stride, stride)))))(images)
+    assert_close(flat(found), flat(expected), 1e-6)
+
+
+@pytest.mark.parametrize(("name", "shape", "count"), [("cnn", (28, 28), 26_010), ("deep_cnn", (32, 32, 3), 550_570)])
+def test_the_cnns_have_the_published_sizes(name, shape, count):
+    params = jax.eval_shape(catalog.build(name, shape, 10, False).init, jax.random.key(0), jnp.zeros(shape))
+    assert sum(leaf.size for leaf in jax.tree.leaves(params)) == count
+
+
+@pytest.mark.parametrize("name", catalog.NAMES)
+def test_an_examples_logits_do_not_depend_on_its_batch(name):
+    inputs = tokens(5, 3, 6) if name == "gpt" else normal(3, 16, 16)
+    model = catalog.build(name, inputs.shape[1:], 5, name == "gpt")
+    params, logits = random_params(model.init, inputs), jax.jit(model.logits)
+    assert_close(logits(params, inputs)[1], logits(params, inputs[1]))
+
+
+def test_the_gpt_is_causal_so_padding_contributes_nothing():
+    model, inputs = catalog.Model(GPT(7, 6, width=8, layers=1)), tokens(7, 6)
+    params, gradient = random_params(model.init, inputs), jax.jit(jax.grad(model.loss))
+    labels = jnp.array([1, 2, 3, -1, -1, -1])
+    assert_close(flat(gradient(params, (inputs, labels))), flat(gradient(params, (inputs[:3], labels[:3]))))
+    assert not np.any(flat(gradient(params, (inputs, jnp.full(6, -1)))))
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "is_text", "message"),
+    [("cnn", (15, 28), False, "at least 16×16"), ("resnet", (9,), False, "needs images"), ("gpt", (9,), False, "tokens"), ("mlp", (9,), True, "model=gpt"), ("vgg", (9,), False, "one of")],
+)
+def test_a_model_that_does_not_fit_the_data_is_an_error(name, shape, is_text, message):
+    with pytest.raises(InputError, match=message):
+        catalog.build(name, shape, 3, is_text)

@@ -1,0 +1,77 @@
+"""Runs the code in the README and the recipes as it is printed, and checks what it trained."""
+
+import re
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import jaxdp
+from tests.brute_force import flat
+
+ROOT = Path(__file__).parent.parent
+
+
+def python_blocks(text):
+    return "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL))
+
+
+def run_recipe(heading):
+    setup, *sections = (ROOT / "docs/recipes.md").read_text().split("\n## ")
+    (section,) = (section for section in sections if section.startswith(heading))
+    names = {"__name__": "recipe"}
+    exec(python_blocks(setup + section), names)
+    return names
+
+
+# For each recipe: the arguments of its loss, its predictions, and its frozen weights before and after.
+RECIPES = {
+    "Plain JAX": ("loss, params, [frozen]", "predict(params, frozen, x)", "frozen, initial"),
+    "flax linen": (
+        "loss, state.params, [frozen]",
+        "model.apply({'params': state.params | frozen}, x, False)",
+        "frozen['first'], model.init(jax.random.key(0), x[0], False)['params']['first']",
+    ),
+    "flax nnx": (
+        "pure_loss, nnx.state(model, trained), [frozen]",
+        "model(x)",
+        "nnx.state(model.first), nnx.state(Net(nnx.Rngs(0)).first)",
+    ),
+    "equinox": (
+        "loss, params, [frozen]",
+        "jax.vmap(eqx.nn.inference_mode(eqx.combine(params, frozen)))(x)",
+        "eqx.combine(params, frozen).layers[0], model.layers[0]",
+    ),
+}
+
+
+@pytest.mark.parametrize("heading", RECIPES)
+def test_a_recipe_trains_privately_with_dropout_and_frozen_weights(heading):
+    names = run_recipe(heading)
+    (loss, params, shared), logits, (frozen, initial) = (eval(code, names) for code in RECIPES[heading])
+    assert np.mean(logits.argmax(axis=1) == names["y"]) > 0.85
+    assert 2.9 < names["guarantee"].epsilon <= 3
+    np.testing.assert_array_equal(flat(frozen), flat(initial))
+
+    twins = names["x"][np.zeros(4, int)], names["y"][np.zeros(4, int)], jax.random.split(jax.random.key(0), 4)
+    assert len(set(jaxdp.per_example_grad(loss)(params, twins, *shared).norms().tolist())) == 4  # a dropout mask each
+    routes = sorted(row.route for row in jaxdp.explain(loss, params, twins, *shared).rows)
+    assert routes == ["dense", "factored"]  # the last layer's bias and kernel, and nothing frozen
+
+
+@pytest.mark.parametrize("heading", ["Large batches", "Your own clipping rule"])
+def test_a_variation_trains_privately(heading):
+    names = run_recipe(heading)
+    assert np.mean((names["x"] @ names["params"]).argmax(axis=1) == names["y"]) > 0.85
+    assert 2.9 < names["guarantee"].epsilon <= 3
+
+
+def test_the_readmes_example_runs(capsys):
+    exec(python_blocks((ROOT / "README.md").read_text()), {})
+    assert "differential privacy for adding or removing one example" in capsys.readouterr().out
+
+
+def test_the_api_page_lists_every_export():
+    page = (ROOT / "docs/api.md").read_text()
+    assert [name for name in jaxdp.__all__ if f"`{name}" not in page] == []
