@@ -28,7 +28,7 @@ setup(
         "tfds": TFDS,
         "all": TFDS,
         "test": [*TFDS, "equinox>=0.13", "pytest>=8", "pytest-xdist>=3.6"],
-        "lint": ["import-linter>=2.1", "mypy>=1.15", "ruff>=0.12"],
+        "lint": ["import-linter>=2.18", "mypy>=1.15", "ruff>=0.12"],
         "bench": ["jax-privacy>=2,<3", "opacus>=1.6,<2"],
     },
     entry_points={"console_scripts": ["jaxdp = jaxdp.cli.main:main"]},

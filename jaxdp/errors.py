@@ -20,7 +20,7 @@ def require_non_negative(**values: float) -> None:
             raise InputError(f"{name}={value} is out of range. Use a finite number, 0 or more.")
 
 
-def require_count(minimum: int, /, **values: int) -> None:
+def require_count(minimum: int, /, **values: float) -> None:
     for name, value in values.items():
         if not (isinstance(value, numbers.Real) and value >= minimum and value % 1 == 0):
             raise InputError(f"{name}={value} is out of range. Use a whole number, {minimum} or more.")

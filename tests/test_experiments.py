@@ -9,7 +9,8 @@ EXPERIMENTS = Path(__file__).parent.parent / "experiments"
 # The step benchmark has to run on an image that lacks these.
 WITHOUT_ACCOUNTING = (
     "import runpy, sys, os; sys.modules.update(dp_accounting=None, tensorflow_datasets=None, jax_privacy=None);"
-    "sys.argv.pop(0); sys.path.insert(0, os.path.dirname(sys.argv[0])); runpy.run_path(sys.argv[0], run_name='__main__')"
+    "sys.argv.pop(0); sys.path.insert(0, os.path.dirname(sys.argv[0]));"
+    "runpy.run_path(sys.argv[0], run_name='__main__')"
 )
 
 
@@ -28,7 +29,11 @@ def test_the_step_benchmark_checks_and_times_its_contenders(tmp_path):
 
 @pytest.mark.parametrize(
     ("script", "column"),
-    [("accuracy.py", "test_accuracy"), ("tune_defaults.py", "validation_accuracy"), ("benchmarks/trainer.py", "loop_share")],
+    [
+        ("accuracy.py", "test_accuracy"),
+        ("tune_defaults.py", "validation_accuracy"),
+        ("benchmarks/trainer.py", "loop_share"),
+    ],
 )
 def test_an_experiment_writes_its_results(tmp_path, script, column):
     (row,) = smoke(tmp_path, EXPERIMENTS / script)

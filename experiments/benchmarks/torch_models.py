@@ -57,7 +57,8 @@ class Twin(nn.Module):
         x = layers["tokens"](tokens) + layers["positions"](torch.arange(length, device=tokens.device).expand(size, -1))
         for block in (f"Block_{index}/" for index in range(model.layers)):
             packed = layers[block + "qkv"](layers[block + "LayerNorm_0"](x)).view(size, length, 3 * model.heads, -1)
-            attended = functional.scaled_dot_product_attention(*packed.transpose(1, 2).chunk(3, 1), is_causal=True)
+            queries, keys, values = packed.transpose(1, 2).chunk(3, 1)
+            attended = functional.scaled_dot_product_attention(queries, keys, values, is_causal=True)
             x = x + layers[block + "out"](attended.transpose(1, 2).flatten(2))
             hidden = functional.gelu(layers[block + "up"](layers[block + "LayerNorm_1"](x)), approximate="tanh")
             x = x + layers[block + "down"](hidden)

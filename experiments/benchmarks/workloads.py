@@ -32,7 +32,7 @@ class Workload:
     def loss(self, params: Any, examples: tuple[jax.Array, jax.Array]) -> jax.Array:
         """The mean loss of one example or of a batch."""
         inputs, labels = examples
-        return cross_entropy(self.model.apply({"params": params}, inputs), labels).mean()
+        return cross_entropy(jnp.asarray(self.model.apply({"params": params}, inputs)), labels).mean()
 
 
 def build(name: str, smoke: bool = False) -> Workload:

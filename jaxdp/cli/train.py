@@ -37,7 +37,7 @@ def define_flags(values: flags.FlagValues) -> None:
 
 
 def run(values: flags.FlagValues) -> None:
-    settings = Settings(**{field.name: values[field.name].value for field in dataclasses.fields(Settings)})
+    settings = Settings(**{field.name: getattr(values, field.name) for field in dataclasses.fields(Settings)})
     folder = Path(values.out or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}").expanduser()
 
     from jaxdp.data.load import load

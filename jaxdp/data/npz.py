@@ -1,8 +1,6 @@
 """An `.npz` archive of x_train, y_train, x_test and y_test."""
 
-import tokenize
 import zipfile
-import zlib
 from pathlib import Path
 
 import numpy as np
@@ -18,14 +16,22 @@ def load_npz(path: Path) -> Dataset:
         with zipfile.ZipFile(path) as archive:
             members = [_member(path, archive, name) for name in _NAMES]
             check_size(str(path), sum(member.file_size for member in members))
-            arrays = [np.lib.format.read_array(archive.open(member), allow_pickle=False) for member in members]
-    except InputError:
+            arrays = [_read(archive, member) for member in members]
+    except (InputError, PermissionError):
         raise
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, MemoryError, tokenize.TokenError) as error:
+    except Exception as error:  # zipfile, zlib and numpy's header parser raise a dozen kinds between them
         raise InputError(
             f"{path} is truncated, or is not an archive of numeric arrays ({error}). Save it again with numpy.savez."
         ) from error
     return Dataset.checked(str(path), Split(*arrays[:2]), Split(*arrays[2:]))
+
+
+def _read(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray:
+    with archive.open(member) as file:
+        array = np.lib.format.read_array(file, allow_pickle=False)
+        if file.read(1):  # reaching the end is also what verifies the checksum
+            raise ValueError(f"{member.filename} is longer than its header says")
+    return array
 
 
 def _member(path: Path, archive: zipfile.ZipFile, name: str) -> zipfile.ZipInfo:

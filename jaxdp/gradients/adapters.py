@@ -54,7 +54,8 @@ def split_nnx(model: Any, loss: Callable[..., Any], wrt: Any = None) -> tuple[Ca
     """
     from flax import nnx
 
-    graph, params, frozen = nnx.split(model, nnx.Param if wrt is None else wrt, ...)
+    parts: Any = nnx.split(model, nnx.Param if wrt is None else wrt, ...)
+    graph, params, frozen = parts
 
     def pure_loss(params: Any, example: Any, frozen: Any, *shared: Any) -> Any:
         merged = nnx.merge(graph, params, frozen, copy=True)

@@ -54,14 +54,14 @@ def analyze(loss: Loss, has_aux: bool, params: Any, example: Any, shared: Sequen
 
     def loss_of_weights(weights: list[jax.Array], example: Any) -> Any:
         remaining = iter(weights)
-        merged = structure.unflatten([next(remaining) if _is_trainable(leaf) else leaf for leaf in leaves])
+        merged = jax.tree.unflatten(structure, [next(remaining) if _is_trainable(leaf) else leaf for leaf in leaves])
         return loss(merged, example, *shared)
 
     with refusing_batch_statistics():
         trace = jax.make_jaxpr(jax.value_and_grad(loss_of_weights, has_aux=has_aux), return_shape=True)
         traced, shapes = trace(weights, example)
     program = Program.flatten(traced, weights + jax.tree.leaves(example))
-    value, gradients = jax.tree.structure(shapes).unflatten(program.outputs)
+    value, gradients = jax.tree.unflatten(jax.tree.structure(shapes), program.outputs)
     walker = Walker(program, traced.jaxpr.invars[len(weights) :])
     found: dict[int, Decomposition] = {}
     choices: dict[int, routes.Choice] = {}

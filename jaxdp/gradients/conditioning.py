@@ -22,9 +22,10 @@ class _Attempt(NamedTuple):
     arrays: list[jax.Array]
     norms: tuple[Norms, ...]
     extreme: jax.Array
-    count: jax.Array
+    number: jax.Array
 
 
+@jax.jit  # or each eager call would compile its loops again
 def measure(leaves: tuple[Leaf, ...], present: jax.Array) -> tuple[tuple[Leaf, ...], tuple[Norms, ...]]:
     """The same gradients with every stored factor finite, and their norms.
 
@@ -33,20 +34,22 @@ def measure(leaves: tuple[Leaf, ...], present: jax.Array) -> tuple[tuple[Leaf, .
     originals, structure = jax.tree.flatten(leaves)
 
     def unpack(arrays: list[jax.Array]) -> tuple[Leaf, ...]:
-        return structure.unflatten(array.reshape(like.shape) for array, like in zip(arrays, originals, strict=True))
+        return jax.tree.unflatten(
+            structure, [array.reshape(like.shape) for array, like in zip(arrays, originals, strict=True)]
+        )
 
     def attempt(state: _Attempt) -> _Attempt:
         # Loops that run at most once stand in for conditionals, which would copy every factor.
         arrays, _ = jax.lax.while_loop(
             lambda carry: carry[1],
-            lambda carry: (_pack([leaf.normalized(state.extreme) for leaf in unpack(carry[0])]), False),
+            lambda carry: (_pack([leaf.normalized(state.extreme) for leaf in unpack(carry[0])]), jnp.bool_(False)),
             (state.arrays, state.extreme.any()),
         )
         norms = tuple(map(leaf_norms, unpack(arrays)))
-        return _Attempt(arrays, norms, _is_extreme(norms, present), state.count + 1)
+        return _Attempt(arrays, norms, _is_extreme(norms, present), state.number + 1)
 
     def unfinished(state: _Attempt) -> jax.Array:
-        return (state.count == 0) | ((state.count == 1) & state.extreme.any())
+        return (state.number == 0) | ((state.number == 1) & state.extreme.any())
 
     blank = tuple(Norms(*[jnp.zeros(present.shape, leaf.dtype)] * 3) for leaf in leaves)
     first = _Attempt(_pack(leaves), blank, jnp.zeros_like(present), jnp.int32(0))

@@ -75,7 +75,7 @@ def per_example_grad(loss: Loss) -> Callable[..., PerExampleGrads]:
 def _run(analysis: Analysis) -> tuple[Any, Any, Any]:
     """One example's loss, its parts of each leaf's gradient, and the parts all examples share."""
     atoms, structure = jax.tree.flatten((analysis.value, [_wanted(leaf) for leaf in analysis.leaves]))
-    value, operands = structure.unflatten(analysis.program.evaluate(atoms))
+    value, operands = jax.tree.unflatten(structure, analysis.program.evaluate(atoms))
     parts, matrices = zip(*map(_read, analysis.leaves, operands), strict=True)
     return value, parts, matrices
 

@@ -14,6 +14,7 @@ from jaxdp.gradients.norms import offset_products
 from jaxdp.gradients.rounding import einsum
 
 
+@jax.jit
 def leaf_gram(leaf: Leaf) -> jax.Array:
     if isinstance(leaf, DenseLeaf):
         return leaf.scale[:, None] * einsum("ip,jp->ij", leaf.values, leaf.values) * leaf.scale[None, :]

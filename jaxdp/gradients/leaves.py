@@ -85,6 +85,7 @@ class FactoredLeaf:
         parts += [offset.scale.sum() * offset.matrices for offset in self.offsets]
         return sum(parts[1:], parts[0])
 
+    @jax.jit
     def form(self) -> jax.Array:
         parts = [offset.scale[:, None, None, None] * offset.matrices[None] for offset in self.offsets]
         if self.terms:

@@ -126,9 +126,9 @@ class Walker:
 
     def _scalar(self, atom: Atom) -> Atom | None:
         """The number that fills `atom`, if one does."""
-        if isinstance(atom, core.Var) and (equation := self._makers.get(atom)):
-            if equation.primitive.name == "broadcast_in_dim":
-                return self._scalar(equation.invars[0])
+        maker = self._makers.get(atom) if isinstance(atom, core.Var) else None
+        if maker and maker.primitive.name == "broadcast_in_dim":
+            return self._scalar(maker.invars[0])
         return atom if atom.aval.size == 1 else None
 
     def _is_zero(self, atom: Atom) -> bool:

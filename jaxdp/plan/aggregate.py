@@ -23,6 +23,7 @@ class ClippedSum:
 
     _seal: jax.Array
     total: Any
+    merges: jax.Array  # how many microbatches it holds beyond the first
     max_norm: float = static()
 
     def __contains__(self, _: object) -> bool:
@@ -31,6 +32,7 @@ class ClippedSum:
 
 class AggregateState(NamedTuple):
     noise: Any  # a NoiseState, which is secret
+    merges: jax.Array  # summed over all updates, for the plan to compare with the pieces it made
     settings: jax.Array  # a checksum of the plan that made this state
 
 
@@ -43,7 +45,9 @@ def accumulate(total: ClippedSum | None, grads: PerExampleGrads, max_norm: float
     if not grads.has_mask:
         raise InputError("These gradients were built without a mask, so padding counts as data. Pass mask=mask.")
     part = clipped_sum(grads, max_norm)
-    return ClippedSum(seal(), part if total is None else jax.tree.map(jnp.add, _open(total, max_norm), part), max_norm)
+    if total is None:
+        return ClippedSum(seal(), part, jnp.int32(0), max_norm)
+    return ClippedSum(seal(), jax.tree.map(jnp.add, _open(total, max_norm), part), total.merges + 1, max_norm)
 
 
 def aggregate(
@@ -54,13 +58,14 @@ def aggregate(
         noise: Any = noisy_mean.init(params)
         # A state made afresh in the middle of a seeded run must not replay the earlier noise.
         key = jnp.stack(threefry(noise.key, jnp.uint32(drawn()), jnp.uint32(1)))
-        return AggregateState(noise._replace(key=key), jnp.int32(settings))
+        return AggregateState(noise._replace(key=key), jnp.int32(0), jnp.int32(settings))
 
     def update(grads: Any, state: AggregateState, params: optax.Params | None = None) -> tuple[Any, AggregateState]:
         total = grads if isinstance(grads, ClippedSum) else accumulate(None, grads, max_norm)
         mean, noise = noisy_mean.update(_open(total, max_norm), state.noise)
         # A state that another plan's aggregate has touched belongs to neither.
-        return mean, AggregateState(noise, jnp.where(state.settings == settings, state.settings, -1))
+        owner = jnp.where(state.settings == settings, state.settings, -1)
+        return mean, AggregateState(noise, state.merges + total.merges, owner)
 
     return optax.GradientTransformation(init, update)
 

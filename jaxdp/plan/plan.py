@@ -67,7 +67,7 @@ class Plan:
         sampling_key = tuple(stream_key(key, Stream.SAMPLING).tolist())
         self._sampler = SAMPLERS[sampling](self.num_examples, self.batch_size, sampling_key)
         self._key = key
-        self._drawn = 0
+        self._drawn = self._merges = 0
 
     @classmethod
     def calibrate(
@@ -116,7 +116,9 @@ class Plan:
         read = open_reader(data, self.num_examples)
 
         def pieces(indices: np.ndarray) -> Iterator[Batch]:
-            return (read(indices[start : start + size], size) for start in range(0, max(len(indices), 1), size))
+            starts = range(0, max(len(indices), 1), size)
+            self._merges += len(starts) - 1
+            return (read(indices[start : start + size], size) for start in starts)
 
         return map(pieces, self._draws())
 
@@ -135,7 +137,8 @@ class Plan:
     def guarantee(self, state: Any) -> Guarantee:
         """The guarantee for the batches drawn so far. `state` is, or holds, the optimizer's state.
 
-        Guarantee: raises unless the noise came from this plan, at most once for each batch.
+        Guarantee: raises unless the noise came from this plan, at most once for each batch, and
+        each sum held the pieces of one batch.
         """
         nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, AggregateState))
         states = [node for node in nodes if isinstance(node, AggregateState)]
@@ -146,6 +149,11 @@ class Plan:
             raise InputError(
                 f"Noise was drawn {draws:,} times for {self._drawn:,} batches, so no guarantee holds. "
                 "Take every batch from this plan, and make one update with each."
+            )
+        if sum(int(np.sum(found.merges)) for found in states) > self._merges:
+            raise InputError(
+                "One draw of noise covered more than one batch, so no guarantee holds. Accumulate only the "
+                "pieces of one step of plan.microbatches, starting from None each step."
             )
         return self.guarantee_after(self._drawn)
 

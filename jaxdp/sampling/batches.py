@@ -24,8 +24,8 @@ def open_reader(data: Any, num_examples: int) -> Reader:
         read = functools.partial(_read_records, data)
     else:
         raise InputError(
-            f"Cannot sample from a {type(data).__name__}: an iterator or loader has its own order, which the accounting "
-            "does not cover. Pass arrays, or a source of single examples with __len__ and __getitem__."
+            f"Cannot sample from a {type(data).__name__}: an iterator or loader has its own order, which the "
+            "accounting does not cover. Pass arrays, or a source of single examples with __len__ and __getitem__."
         )
     if lengths != {num_examples}:
         found = " and ".join(f"{length:,}" for length in sorted(lengths))

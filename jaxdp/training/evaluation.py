@@ -26,7 +26,7 @@ def evaluate(model: Model, params: Any, split: Split, num_classes: int) -> tuple
 
 
 @functools.partial(jax.jit, static_argnames="model")
-def _totals(model: Model, params: Any, batch: Split, mask: jax.Array) -> tuple[jax.Array, ...]:
+def _totals(model: Model, params: Any, batch: Any, mask: jax.Array) -> tuple[jax.Array, ...]:
     logits = model.logits(params, batch.inputs)
     counted = (batch.labels >= 0) & mask.reshape((-1,) + (1,) * (batch.labels.ndim - 1))
     correct = logits.argmax(axis=-1) == batch.labels

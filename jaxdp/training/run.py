@@ -79,7 +79,7 @@ class Run:
             upcoming = stops[len(curve) - 1]
             if done == upcoming:
                 curve.append(self._evaluate(done, state))
-            report(Progress(done, self.steps, self.plan and self.plan.guarantee_after(upcoming), curve[-1]))
+            report(Progress(done, self.steps, self.plan.guarantee_after(upcoming) if self.plan else None, curve[-1]))
 
         params, opt_state = fit(step, state, batches, [observe])
         private = {"seed": self.seed, "seconds": time.perf_counter() - started} | _statistics(infos)
@@ -132,7 +132,7 @@ class Run:
         if not math.isfinite(loss):
             rate = self.settings.learning_rate
             raise InputError(f"The model diverged by step {step}. Lower learning_rate={rate}, or scale the inputs.")
-        return Point(step, self.plan and self.plan.guarantee_after(step).epsilon, accuracy, loss)
+        return Point(step, self.plan.guarantee_after(step).epsilon if self.plan else None, accuracy, loss)
 
 
 def _statistics(infos: list[StepInfo]) -> dict[str, Any]:

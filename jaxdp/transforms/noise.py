@@ -18,7 +18,7 @@ class NoiseState(NamedTuple):
     """Secret: whoever holds `key` can subtract the noise."""
 
     key: jax.Array
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]  # optax's usual name, though tuples have a `count`
 
 
 def add_gaussian_noise(stddev: float, key: Key | None = None) -> optax.GradientTransformation:
@@ -48,6 +48,6 @@ def add_gaussian_noise(stddev: float, key: Key | None = None) -> optax.GradientT
                 raise InputError(f"Cannot add noise to a {leaf.dtype} leaf. Leave constant leaves as None.")
             dtype = working_dtype(leaf.dtype)
             noisy.append(leaf.astype(dtype) + jnp.asarray(stddev, dtype) * noise.astype(dtype))
-        return structure.unflatten(noisy), NoiseState(state.key, state.count + 1)
+        return jax.tree.unflatten(structure, noisy), NoiseState(state.key, state.count + 1)
 
     return optax.GradientTransformation(init, update)

@@ -66,13 +66,27 @@ def test_a_run_without_a_mechanism_claims_nothing_and_is_never_overwritten(tmp_p
 
 def test_tokens_train_a_gpt(tmp_path, capsys):
     counting = (np.arange(64)[:, None] + np.arange(6)) % 9
-    data = write_npz(tmp_path, x_train=counting[:, :-1], y_train=counting[:, 1:], x_test=counting[:9, :-1], y_test=counting[:9, 1:])
+    data = write_npz(
+        tmp_path, x_train=counting[:, :-1], y_train=counting[:, 1:], x_test=counting[:9, :-1], y_test=counting[:9, 1:]
+    )
     result = result_of(capsys, "train", f"--data={data}", "--epsilon=50", "--sampling=shuffle", "--seed=0")
     assert result["test_perplexity"] < result["initial_test_perplexity"] / 2
 
 
 def test_a_run_that_diverges_says_so_and_frees_its_folder(tmp_path, capsys):
-    assert main(["train", f"--data={write_npz(tmp_path)}", "--learning_rate=1e38", "--max_norm=100", "--epochs=1", "--out=run"]) == 2
+    assert (
+        main(
+            [
+                "train",
+                f"--data={write_npz(tmp_path)}",
+                "--learning_rate=1e38",
+                "--max_norm=100",
+                "--epochs=1",
+                "--out=run",
+            ]
+        )
+        == 2
+    )
     assert "Lower --learning_rate" in capsys.readouterr().err
     assert not any((tmp_path / "run").iterdir())
 
@@ -107,7 +121,7 @@ def test_epsilon_works_in_both_directions(capsys):
         ("train --data=missing.npz", "--data=missing.npz does not exist"),
         ("train --model=cnn", "Use --model=mlp"),
         ("train --delta=0.001", "not under 1/N for 1,437 examples"),
-        ("train --delta=0", "between 0 and 1"),
+        ("train --delta=0", "above 0"),
         ("train --validation_size=1437", "Use 1 to 1436"),
         ("train --batch_size=4096", "--batch_size=4096 exceeds the 1,437 training examples. Use at most 1437."),
         ("epsilon", "either --noise_multiplier"),
@@ -127,7 +141,9 @@ def test_bad_input_gets_one_line_and_leaves_nothing(tmp_path, capsys, arguments,
 def test_a_truncated_file_gets_one_line_from_the_real_process(tmp_path):
     folder = write_idx(tmp_path)
     (tmp_path / IDX_NAMES[1]).write_bytes((tmp_path / IDX_NAMES[1]).read_bytes()[:-3])
-    finished = subprocess.run([sys.executable, "-m", "jaxdp", "train", f"--data={folder}"], capture_output=True, text=True)
+    finished = subprocess.run(
+        [sys.executable, "-m", "jaxdp", "train", f"--data={folder}"], capture_output=True, text=True
+    )
     (line,) = finished.stderr.splitlines()
     assert finished.returncode == 2
     assert line.endswith("is truncated: its header promises 48 bytes. Download it again.")

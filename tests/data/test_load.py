@@ -63,7 +63,11 @@ def test_an_idx_file_cut_anywhere_is_named(tmp_path, suffix):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(None, "has no train-images"), (b"<html>Not found</html>", "not an IDX file"), (struct.pack(">4B3I", 0, 0, 8, 3, 2**31, 999, 999), "past the limit")],
+    [
+        (None, "has no train-images"),
+        (b"<html>Not found</html>", "not an IDX file"),
+        (struct.pack(">4B3I", 0, 0, 8, 3, 2**31, 999, 999), "past the limit"),
+    ],
 )
 def test_a_missing_foreign_or_huge_idx_file_is_named(tmp_path, content, message):
     folder, path = write_idx(tmp_path), tmp_path / IDX_NAMES[0]
@@ -138,8 +142,16 @@ def test_tfds_loads_through_the_real_library(tmp_path, monkeypatch):
         VERSION = tfds.core.Version("1.0.0")
 
         def _info(self):
-            features = {"image": tfds.features.Tensor(shape=(16, 16), dtype=np.uint8), "label": tfds.features.ClassLabel(num_classes=3)}
-            return tfds.core.DatasetInfo(builder=self, features=tfds.features.FeaturesDict(features), supervised_keys=("image", "label"), disable_shuffling=True)
+            features = {
+                "image": tfds.features.Tensor(shape=(16, 16), dtype=np.uint8),
+                "label": tfds.features.ClassLabel(num_classes=3),
+            }
+            return tfds.core.DatasetInfo(
+                builder=self,
+                features=tfds.features.FeaturesDict(features),
+                supervised_keys=("image", "label"),
+                disable_shuffling=True,
+            )
 
         def _split_generators(self, _):
             return {"train": self._generate_examples(range(48)), "test": self._generate_examples(range(48, 60))}

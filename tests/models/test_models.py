@@ -46,7 +46,13 @@ def test_the_gpt_is_causal_so_padding_contributes_nothing():
 
 @pytest.mark.parametrize(
     ("name", "shape", "is_text", "message"),
-    [("cnn", (15, 28), False, "at least 16×16"), ("resnet", (9,), False, "needs images"), ("gpt", (9,), False, "tokens"), ("mlp", (9,), True, "model=gpt"), ("vgg", (9,), False, "one of")],
+    [
+        ("cnn", (15, 28), False, "at least 16×16"),
+        ("resnet", (9,), False, "needs images"),
+        ("gpt", (9,), False, "tokens"),
+        ("mlp", (9,), True, "model=gpt"),
+        ("vgg", (9,), False, "one of"),
+    ],
 )
 def test_a_model_that_does_not_fit_the_data_is_an_error(name, shape, is_text, message):
     with pytest.raises(InputError, match=message):

@@ -202,6 +202,16 @@ def test_guarantee_raises_if_noise_was_drawn_more_often_than_batches():
         plan.guarantee(state)
 
 
+@pytest.mark.parametrize("draw", [lambda plan: [plan.batches(DATA)], lambda plan: plan.microbatches(DATA, 4)])
+def test_guarantee_raises_if_several_batches_shared_one_draw_of_noise(draw):
+    plan, total = make_plan(), None
+    for batch, mask in itertools.chain.from_iterable(draw(plan)):
+        total = plan.accumulate(total, grads_of(batch, mask))
+    _, state = plan.aggregate().update(total, plan.aggregate().init(PARAMS))
+    with pytest.raises(jaxdp.InputError, match="more than one batch"):
+        plan.guarantee(state)
+
+
 def test_guarantee_raises_for_a_state_from_elsewhere():
     plan = make_plan()
     run(plan)

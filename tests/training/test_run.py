@@ -40,7 +40,9 @@ def test_evaluation_matches_numpy_across_uneven_batches():
 
 @pytest.mark.parametrize("model", ["mlp", "cnn", "resnet"])
 def test_each_kind_of_model_learns(model):
-    settings = Settings(model, noise_multiplier=0.05, sampling="shuffle", epochs=15, optimizer="adam", learning_rate=0.01)
+    settings = Settings(
+        model, noise_multiplier=0.05, sampling="shuffle", epochs=15, optimizer="adam", learning_rate=0.01
+    )
     assert Run(settings, STRIPES, seed=0).train().curve[-1].accuracy > 0.9
 
 
