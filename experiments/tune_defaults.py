@@ -1,6 +1,6 @@
 """Compares candidates for each model's default settings at ε = 3, on validation rows only.
 
-python experiments/tune_defaults.py --size=cpu --study=cnn --data=MNIST_FOLDER,FASHION_MNIST_FOLDER
+python experiments/tune_defaults.py --size=cpu --study=cnn --data=MNIST_FOLDER
 """
 
 from pathlib import Path
@@ -21,8 +21,8 @@ def rates(model: str, *learning_rates: float, **others: Any) -> list[Settings]:
 
 
 STUDIES = {
-    "dense": rates("linear", 2, 4, 8, 16) + rates("mlp", 1, 2, 4, 8),
-    "cnn": rates("cnn", 3, 4.5),
+    "dense": rates("linear", 1, 2, 4, 8) + rates("mlp", 0.5, 1, 2, 4),
+    "cnn": rates("cnn", 3, 4),
     "deep": rates("deep_cnn", 1e-3, 3e-3, 1e-2) + rates("resnet", 1e-2, 3e-2, 1e-1),
     "gpt": rates("gpt", 1e-3, 3e-3, 1e-2),
 }
@@ -61,7 +61,7 @@ def run(size: str, study: str, sources: list[str]) -> list[Row]:
 
 def main(_: list[str]) -> None:
     rows = run(SIZE.value, STUDY.value, DATA.value)
-    stem = Path(OUT.value) / f"tune_{STUDY.value}"
+    stem = Path(OUT.value) / "_".join(["tune", STUDY.value, *(Path(source).stem for source in DATA.value)])
     print(save(stem, rows, panels="data", labels=("model", "schedule", "learning_rate"), bars="validation_accuracy"))
 
 

@@ -1,9 +1,14 @@
 """Reference values that the engine plays no part in."""
 
+import functools
+
 import jax
 import numpy as np
 
 import jaxdp
+
+# These tests spend their time compiling tiny programs.
+quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
 
 def rows_of(tree):
@@ -17,7 +22,7 @@ def flat(tree):
 
 
 def gradient_rows(loss, params, batch):
-    return rows_of(jax.jit(jax.vmap(jax.grad(loss), (None, 0)))(params, batch))
+    return rows_of(quick_jit(jax.vmap(jax.grad(loss), (None, 0)))(params, batch))
 
 
 def clipped_sum(rows, max_norm):
@@ -33,7 +38,7 @@ def assert_matches_brute_force(loss, params, batch, tolerance=1e-4):
     rows = gradient_rows(loss, params, batch)
     weights = np.linspace(-1, 2, len(rows), dtype=np.float32)
 
-    @jax.jit
+    @quick_jit
     def everything(params, batch):
         grads = jaxdp.per_example_grad(loss)(params, batch)
         return grads.norms(), grads.norm_bounds(), grads.gram(), grads.weighted_sum(weights), grads.materialize()

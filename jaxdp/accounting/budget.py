@@ -104,8 +104,8 @@ def check_run(sampling_rate: float, steps: int, delta: float, sampling: str) -> 
     require_count(0, steps=steps)
     if steps > MOST_STEPS:
         raise InputError(f"steps={steps} is past the accountant's limit. Use at most {MOST_STEPS}.")
-    if not 0 < sampling_rate <= 1:
-        raise InputError(f"sampling_rate={sampling_rate} is out of range. Use a number above 0, up to 1.")
+    if not 1e-12 <= sampling_rate <= 1:
+        raise InputError(f"sampling_rate={sampling_rate} is out of range. Use a number from 1e-12 up to 1.")
     if not 0 < delta < 1:
         raise InputError(f"delta={delta} is out of range. Use a number between 0 and 1, such as 1e-5.")
     if sampling not in SAMPLINGS:

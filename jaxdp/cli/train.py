@@ -28,8 +28,8 @@ def define_flags(values: flags.FlagValues) -> None:
     count("microbatch_size", None, "Process each batch this many rows at a time, to save memory.")
     number("epochs", None, "The run's length, in passes over the data. Default: the model's.")
     choice("optimizer", None, ["sgd", "adam"], "sgd has momentum 0.9. Default: the model's.")
-    number("learning_rate", None, "The first step's learning rate. Default: the model's.")
-    choice("schedule", "cosine", ["cosine", "constant"], "How the learning rate decays.")
+    number("learning_rate", None, "The peak learning rate. Default: the model's.")
+    choice("schedule", "cooldown", ["cooldown", "constant"], "cooldown takes the rate to 0 over the last fifth.")
     count("validation_size", None, "Evaluate on this many held-out training rows, not on the test split.")
     count("seed", None, "Makes the run repeatable, and voids the guarantee against whoever knows it.")
     text("out", None, "A new folder for the results. Default: one under runs/.")
@@ -38,7 +38,7 @@ def define_flags(values: flags.FlagValues) -> None:
 
 def run(values: flags.FlagValues) -> None:
     settings = Settings(**{field.name: getattr(values, field.name) for field in dataclasses.fields(Settings)})
-    folder = Path(values.out or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}").expanduser()
+    folder = Path(os.path.expanduser(values.out or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"))
 
     from jaxdp.data.load import load
     from jaxdp.reports import run_folder

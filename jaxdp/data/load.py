@@ -1,5 +1,6 @@
 """Turns the value of `--data` into a data set."""
 
+import os
 from pathlib import Path
 
 from jaxdp.data.dataset import Dataset, Split
@@ -16,7 +17,7 @@ def load(data: str) -> Dataset:
         return _digits()
     if data.startswith("tfds:"):
         return load_tfds(data.removeprefix("tfds:"))
-    path = Path(data).expanduser()
+    path = Path(os.path.expanduser(data))
     if not data or not path.exists():
         raise InputError(f"data={data} does not exist. {_FORMS}")
     if path.is_dir():

@@ -40,6 +40,31 @@ def refusing_batch_statistics() -> Iterator[None]:
         raise _batch_statistics_error(f"A layer such as BatchNorm, by averaging over axis '{axis}',") from error
 
 
+@contextlib.contextmanager
+def refusing_nnx_updates(tree: Any) -> Iterator[None]:
+    """Raises if the block advances the batch statistics or the rngs of an nnx model in `tree`."""
+    nnx = sys.modules.get("flax.nnx")
+    if nnx is None:
+        yield
+        return
+    watched = [
+        ("/".join(map(str, path[:-1])), variable, jax.tree.leaves(variable))
+        for model in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, nnx.Module))
+        if isinstance(model, nnx.Module)
+        for path, variable in nnx.iter_graph(model)
+        if isinstance(variable, nnx.BatchStat | nnx.RngState)
+    ]
+    yield
+    for layer, variable, before in watched:
+        if any(old is not new for old, new in zip(before, jax.tree.leaves(variable), strict=True)):
+            if isinstance(variable, nnx.BatchStat):
+                raise _batch_statistics_error(f"BatchNorm layer '{layer}'")
+            raise InputError(
+                f"'{layer}' draws from the model's own rngs, so every example would get the same draw. "
+                "Put a key in each example, and pass rngs=nnx.Rngs(key) to the layer."
+            )
+
+
 def split_nnx(model: Any, loss: Callable[..., Any], wrt: Any = None) -> tuple[Callable[..., Any], Any, Any]:
     """Makes the loss of a flax nnx model a pure function, ready for `per_example_grad`.
 
@@ -59,19 +84,7 @@ def split_nnx(model: Any, loss: Callable[..., Any], wrt: Any = None) -> tuple[Ca
 
     def pure_loss(params: Any, example: Any, frozen: Any, *shared: Any) -> Any:
         merged = nnx.merge(graph, params, frozen, copy=True)
-        watched = [(path, v, jax.tree.leaves(v)) for path, v in nnx.iter_graph(merged) if isinstance(v, nnx.Variable)]
-        result = loss(merged, example, *shared)
-        for path, variable, before in watched:
-            if all(old is new for old, new in zip(before, jax.tree.leaves(variable), strict=True)):
-                continue
-            layer = "/".join(map(str, path[:-1]))
-            if isinstance(variable, nnx.BatchStat):
-                raise _batch_statistics_error(f"BatchNorm layer '{layer}'")
-            if isinstance(variable, nnx.RngState):
-                raise InputError(
-                    f"'{layer}' draws from the model's own rngs, so every example would get the same draw. "
-                    "Put a key in each example, and pass rngs=nnx.Rngs(key) to the layer."
-                )
-        return result
+        with refusing_nnx_updates(merged):
+            return loss(merged, example, *shared)
 
     return pure_loss, params, frozen

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxdp.errors import InputError
 from jaxdp.gradients import routes
-from jaxdp.gradients.adapters import refusing_batch_statistics
+from jaxdp.gradients.adapters import refusing_batch_statistics, refusing_nnx_updates
 from jaxdp.gradients.products import NotFactoredError
 from jaxdp.gradients.program import Atom, Program
 from jaxdp.gradients.walk import Decomposition, Walker
@@ -48,14 +48,15 @@ def trainable(params: Any) -> Any:
     return kept
 
 
-def analyze(loss: Loss, has_aux: bool, params: Any, example: Any, shared: Sequence[Any], batch_size: int) -> Analysis:
+def analyze(loss: Loss, has_aux: bool, params: Any, example: Any, shared: Sequence[Any]) -> Analysis:
     leaves, structure = jax.tree.flatten(params)
     weights = [leaf for leaf in leaves if _is_trainable(leaf)]
 
     def loss_of_weights(weights: list[jax.Array], example: Any) -> Any:
         remaining = iter(weights)
         merged = jax.tree.unflatten(structure, [next(remaining) if _is_trainable(leaf) else leaf for leaf in leaves])
-        return loss(merged, example, *shared)
+        with refusing_nnx_updates(merged):
+            return loss(merged, example, *shared)
 
     with refusing_batch_statistics():
         trace = jax.make_jaxpr(jax.value_and_grad(loss_of_weights, has_aux=has_aux), return_shape=True)
@@ -70,5 +71,5 @@ def analyze(loss: Loss, has_aux: bool, params: Any, example: Any, shared: Sequen
             found[index] = walker.decompose(gradient)
         except NotFactoredError as obstacle:
             choices[index] = routes.dense(gradient.aval.size, str(obstacle))
-    choices.update(zip(found, routes.choose(list(found.values()), batch_size), strict=True))
+    choices.update(zip(found, routes.choose(list(found.values())), strict=True))
     return Analysis(program, value, [LeafAnalysis(g, found.get(i), choices[i]) for i, g in enumerate(gradients)])

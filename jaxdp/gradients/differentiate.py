@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxdp.gradients.analysis import Analysis, LeafAnalysis, Loss, analyze, trainable
-from jaxdp.gradients.factors import Offset, Term
+from jaxdp.gradients.factors import Offset, Term, merge_terms
 from jaxdp.gradients.leaves import DenseLeaf, FactoredLeaf, Leaf
 from jaxdp.gradients.per_example import PerExampleGrads, assemble, count_rows
 from jaxdp.gradients.program import Atom
@@ -31,7 +31,7 @@ def per_example_value_and_grad(loss: Loss, has_aux: bool = False) -> Callable[..
         analyses: list[LeafAnalysis] = []
 
         def one_example(example: Any) -> tuple[Any, Any, Any]:
-            analysis = analyze(loss, has_aux, params, example, shared, size)
+            analysis = analyze(loss, has_aux, params, example, shared)
             analyses.extend(analysis.leaves)
             return _run(analysis)
 
@@ -125,5 +125,5 @@ def _build_leaf(analysis: LeafAnalysis, parts: Any, matrices: Any) -> Leaf:
         return DenseLeaf.of(parts)
     (terms, scales), route = parts, analysis.choice.route
     layout = analysis.decomposition.layout
-    leaf = FactoredLeaf(tuple(terms), tuple(map(Offset.of, matrices, scales)), layout, route is Route.CHUNKED)
+    leaf = FactoredLeaf(merge_terms(terms), tuple(map(Offset.of, matrices, scales)), layout, route is Route.CHUNKED)
     return DenseLeaf.of(leaf.form(), layout) if route is Route.FORMED else leaf

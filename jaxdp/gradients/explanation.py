@@ -38,7 +38,7 @@ def explain(loss: Loss, params: Any, batch: Any, *shared: Any, has_aux: bool = F
     """Reports how `per_example_grad(loss)` would treat each leaf. Traces `loss`; runs nothing."""
     size = count_rows(batch, "the batch")
     example = jax.eval_shape(lambda rows: jax.tree.map(lambda leaf: leaf[0], rows), batch)
-    analysis = analyze(loss, has_aux, params, example, shared, size)
+    analysis = analyze(loss, has_aux, params, example, shared)
     rows = []
     for (path, weight), leaf in zip(jax.tree.leaves_with_path(trainable(params)), analysis.leaves, strict=True):
         name, choice = jax.tree_util.keystr(path, simple=True, separator="/") or "params", leaf.choice

@@ -5,6 +5,7 @@ Example b's gradient is leftᵀ · right. Throughout, axes are b (example), g (b
 """
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -155,6 +156,19 @@ class Offset:
     def of(cls, matrices: jax.Array, scale: jax.Array) -> "Offset":
         normalized, power = normalize(matrices[None], jnp.ones(1, bool))
         return cls(normalized[0], power * scale)
+
+
+def merge_terms(terms: Sequence[Term]) -> tuple[Term, ...]:
+    """Lays the positions of like terms end to end, so that a weight used k times needs no k² pairs."""
+    merged = [term for term in terms if isinstance(term.left, Patches)]
+    for kind, axis in (Matrix, 2), (OneHot, 1):
+        alike = [term for term in terms if type(term.left) is kind]
+        if len(alike) > 1:
+            left = jax.tree.map(lambda *parts, axis=axis: jnp.concatenate(parts, axis), *(term.left for term in alike))
+            right = jnp.concatenate([term.scaled_right() for term in alike], axis=2)
+            alike = [Term(left, right, jnp.ones_like(alike[0].scale))]
+        merged += alike
+    return tuple(merged)
 
 
 def position_gram(first: Left, second: Left, dtype: jnp.dtype) -> jax.Array:

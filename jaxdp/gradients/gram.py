@@ -33,7 +33,8 @@ def _terms_gram(leaf: FactoredLeaf, size: int) -> jax.Array:
     positions = sum(term.right.shape[2] for term in leaf.terms)
     explicit = sum(term.right.shape[2] for term in leaf.terms if isinstance(term.left, Matrix))
     pairing = size * routes.pairing_cost(shape, positions, explicit)
-    if pairing > routes.forming_cost(shape, positions, explicit) + size * math.prod(shape):
+    forming = routes.forming_cost(shape, positions, explicit) + size * math.prod(shape)
+    if pairing > forming or len(leaf.terms) > routes.MOST_PAIRED_TERMS:
         return _gram_by_forming(leaf, size)
     gram = jnp.zeros((size, size), leaf.dtype)
     for u, v in itertools.combinations_with_replacement(range(len(leaf.terms)), 2):

@@ -19,6 +19,8 @@ from jaxdp.gradients.leaves import DenseLeaf, FactoredLeaf, Leaf, form_terms
 
 # A matrix product's worst-case error grows with its length, so long ones are cut into pieces.
 _PIECE = 512
+# The batch that the bound allows for. It is fixed, since no example's weight may depend on the batch.
+_ROWS = 4096
 
 
 class Norms(NamedTuple):
@@ -54,11 +56,14 @@ def leaf_norms(leaf: Leaf) -> Norms:
     loss = 64 * (positions + len(leaf.offsets)) ** 2 * blocks * float(jnp.finfo(leaf.dtype).tiny)
     underflow = jnp.sqrt(loss * (rows + columns) * (1 + square.reach) + loss * rows * columns)
     value = jnp.maximum(square.value, 0)
+    norm = jnp.sqrt(value)
     summing = rounding.chain_error(positions + len(scales) + 4, leaf.dtype) * square.mass
+    # Large parts that cancel would also swallow other examples' digits in a shared accumulator.
+    # Parts that are merely unrelated add up to about √T times the norm, and are not charged.
+    cancelling = jnp.maximum(square.mass - 8 * math.sqrt(positions + len(leaf.offsets)) * norm, 0)
+    summing += rounding.chain_error(min(_ROWS * (positions + len(leaf.offsets)), 2**24), leaf.dtype) * cancelling
     unit = jnp.where(largest == 0, 0, unit)
-    return Norms(
-        jnp.sqrt(value) * unit, (jnp.sqrt(value + square.error) + summing + underflow) * unit, underflow * unit
-    )
+    return Norms(norm * unit, (jnp.sqrt(value + square.error) + summing + underflow) * unit, underflow * unit)
 
 
 def _terms_square(leaf: FactoredLeaf, positions: int) -> _Square:

@@ -1,5 +1,6 @@
 """Chooses how each leaf's norms and Gram matrix are computed, from static shapes alone."""
 
+import collections
 import dataclasses
 import enum
 import math
@@ -9,8 +10,11 @@ from jaxdp.gradients.walk import Decomposition
 
 # Writing a number to memory and reading it back costs about as much as this many multiply-adds.
 _MEMORY_COST = 40
-# What the whole model may spend, in numbers, on formed gradients larger than their factors.
-_SPARE_ELEMENTS = 2**22
+# Formed gradients may outgrow their factors by this many numbers an example, over the whole model,
+# or by this share of all the factors.
+_SPARE_ELEMENTS, _SPARE_SHARE = 2**13, 0.1
+# Convolutions pair up one by one, so the program would grow as the square of their number.
+MOST_PAIRED_TERMS = 4
 
 
 class Route(enum.Enum):
@@ -46,14 +50,17 @@ def dense(size: int, obstacle: str) -> Choice:
     return Choice(Route.DENSE, _MEMORY_COST * size, size, obstacle)
 
 
-def choose(leaves: Sequence[Decomposition], batch_size: int) -> list[Choice]:
-    """The cheapest route for each leaf that keeps memory near that of the factors."""
+def choose(leaves: Sequence[Decomposition]) -> list[Choice]:
+    """The cheapest route for each leaf that keeps memory near that of the factors.
+
+    The batch's size plays no part: it is private, and a route sets the margin that clipping leaves.
+    """
     options = [_options(leaf) for leaf in leaves]
     choices = [factors for factors, _ in options]
-    spare = _SPARE_ELEMENTS
+    spare = max(_SPARE_ELEMENTS, _SPARE_SHARE * sum(choice.elements for choice in choices))
     for index in sorted(range(len(leaves)), key=lambda i: options[i][1].elements - options[i][0].elements):
         factors, formed = options[index]
-        extra = max(0, batch_size * (formed.elements - factors.elements))
+        extra = max(0, formed.elements - factors.elements)
         if formed.cost < factors.cost and extra <= spare:
             choices[index], spare = formed, spare - extra
     return choices
@@ -68,9 +75,10 @@ def _options(leaf: Decomposition) -> tuple[Choice, Choice]:
     pairing, forming = pairing_cost(shape, positions, explicit), forming_cost(shape, positions, explicit)
     # Kept factors are read again for the weighted sum; a formed gradient is all but summed.
     summing = explicit * size + _MEMORY_COST * stored
-    uses = " + ".join([product.kind for product in leaf.products] + ["shared term"] * len(leaf.shared)) or "unused"
+    kinds = collections.Counter([product.kind for product in leaf.products] + ["shared term"] * len(leaf.shared))
+    uses = " + ".join(kind if count == 1 else f"{count} × {kind}" for kind, count in kinds.items()) or "unused"
     uses = f"{uses}, T={positions}"
-    if pairing <= forming:
+    if pairing <= forming and kinds["convolution"] <= MOST_PAIRED_TERMS:
         factors = Choice(Route.FACTORED, pairing + summing, stored, f"{uses}: few positions for its size")
     else:
         factors = Choice(Route.CHUNKED, forming + summing, stored, f"{uses}: many positions, too large to keep")

@@ -28,11 +28,11 @@ _KEEP_ORDER = {
     "squeeze",
 }
 # Sums of uses can branch at every step. Past this many, the dense gradient is the cheaper one.
-_MOST_USES = 64
+_MOST_USES = 512
 
 
-class Shared(NamedTuple):
-    """A share of the gradient that is the same array for every example, up to `scalars`."""
+class Share(NamedTuple):
+    """A part of the gradient: `atom`, placed by `digits` and multiplied by `scalars`."""
 
     atom: Atom
     digits: Digits
@@ -45,7 +45,7 @@ class Decomposition:
 
     layout: Layout
     products: tuple[Product, ...]
-    shared: tuple[Shared, ...]
+    shared: tuple[Share, ...]  # whose arrays are the same for every example
 
 
 class Walker:
@@ -60,42 +60,46 @@ class Walker:
         flat = Layout.flat(gradient.aval.size)
         if gradient.aval.size == 0:
             raise NotFactoredError("it is empty")
-        shares = []
-        for share in self._walk(gradient, flat.columns, ()):
-            shares.append(share)
-            if len(shares) > _MOST_USES:
+        found: list[Product] = []
+        shared: list[Share] = []
+        pending: list[Share | Product] = [Share(gradient, flat.columns, ())]
+        while pending:
+            share = pending.pop()
+            if isinstance(share, Product):
+                found.append(share)
+            elif self._is_zero(share.atom):
+                continue
+            elif isinstance(share.atom, core.Var) and share.atom in self._per_example:
+                pending.extend(self._step_back(*share))
+            else:
+                shared.append(share)
+            if len(found) + len(shared) > _MOST_USES:
                 raise NotFactoredError(f"it has more than {_MOST_USES} uses")
-        found = [share for share in shares if isinstance(share, Product)]
-        shared = tuple(share for share in shares if isinstance(share, Shared))
         # Only a matrix product can swap its factors, so any other kind sets the layout.
         layout = min(found, key=lambda product: product.kind == "matmul").layout if found else flat
-        return Decomposition(layout, tuple(_align(product, layout) for product in found), shared)
+        return Decomposition(layout, tuple(_align(product, layout) for product in found), tuple(shared))
 
-    def _walk(self, atom: Atom, digits: Digits, scalars: Scalars) -> Iterator[Product | Shared]:
-        if self._is_zero(atom):
-            return
-        if isinstance(atom, core.Literal) or atom not in self._per_example:
-            yield Shared(atom, digits, scalars)
-            return
+    def _step_back(self, atom: Atom, digits: Digits, scalars: Scalars) -> Iterator[Product | Share]:
+        """The parts that add up to a share, one equation earlier."""
         if atom not in self._makers:
             raise NotFactoredError("it is part of the example itself")
         equation = self._makers[atom]
         name, operands = equation.primitive.name, equation.invars
         if name in ("add_any", "add", "sub") and all(_shape(x) == _shape(atom) for x in operands):
-            yield from self._walk(operands[0], digits, scalars)
-            yield from self._walk(operands[1], digits, _negated(scalars, atom) if name == "sub" else scalars)
+            yield Share(operands[0], digits, scalars)
+            yield Share(operands[1], digits, _negated(scalars, atom) if name == "sub" else scalars)
         elif name == "neg":
-            yield from self._walk(operands[0], digits, _negated(scalars, atom))
+            yield Share(operands[0], digits, _negated(scalars, atom))
         elif name in ("mul", "div") and (scaling := self._scaling(equation)):
-            yield from self._walk(scaling[0], digits, (*scalars, scaling[1]))
+            yield Share(scaling[0], digits, (*scalars, scaling[1]))
         elif name in _KEEP_ORDER and _keeps_order(equation):
-            yield from self._walk(operands[0], digits, scalars)
+            yield Share(operands[0], digits, scalars)
         elif name == "transpose":
             moved = dict(zip(equation.params["permutation"], _axes(digits, atom), strict=True))
-            yield from self._walk(operands[0], join(moved[axis] for axis in range(len(moved))), scalars)
+            yield Share(operands[0], join(moved[axis] for axis in range(len(moved))), scalars)
         else:
             if name == "scatter-add":
-                yield from self._walk(operands[0], digits, scalars)
+                yield Share(operands[0], digits, scalars)
             product = self._recognizer(equation)(equation, _axes(digits, atom))
             if product.positions:
                 yield dataclasses.replace(product, scalars=scalars)

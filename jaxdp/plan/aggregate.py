@@ -1,7 +1,7 @@
 """A plan's aggregate, and the running clipped sum that it also accepts."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -51,13 +51,13 @@ def accumulate(total: ClippedSum | None, grads: PerExampleGrads, max_norm: float
 
 
 def aggregate(
-    max_norm: float, settings: int, noisy_mean: optax.GradientTransformation, drawn: Callable[[], int]
+    max_norm: float, settings: int, noisy_mean: optax.GradientTransformation, serials: Iterator[int]
 ) -> optax.GradientTransformation:
     def init(params: optax.Params) -> AggregateState:
         check_placement(params)
         noise: Any = noisy_mean.init(params)
-        # A state made afresh in the middle of a seeded run must not replay the earlier noise.
-        key = jnp.stack(threefry(noise.key, jnp.uint32(drawn()), jnp.uint32(1)))
+        # Two states of one seeded plan must not share their noise.
+        key = jnp.stack(threefry(noise.key, jnp.uint32(next(serials)), jnp.uint32(1)))
         return AggregateState(noise._replace(key=key), jnp.int32(0), jnp.int32(settings))
 
     def update(grads: Any, state: AggregateState, params: optax.Params | None = None) -> tuple[Any, AggregateState]:

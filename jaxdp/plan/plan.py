@@ -1,6 +1,7 @@
 """`Plan`: the sampler, the noise and the ledger of one run, which must agree."""
 
 import dataclasses
+import itertools
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -58,6 +59,7 @@ class Plan:
     ) -> None:
         check_settings(require_positive, noise_multiplier=noise_multiplier, max_norm=max_norm)
         budget.require_noise(noise_multiplier)
+        check_settings(require_positive, **{"noise_multiplier × max_norm": noise_multiplier * max_norm})
         self.steps = count_steps(num_examples, batch_size, epochs, steps, sampling)
         self.num_examples, self.batch_size = int(num_examples), float(batch_size) if batch_size % 1 else int(batch_size)
         self.noise_multiplier, self.max_norm = float(noise_multiplier), float(max_norm)
@@ -66,7 +68,7 @@ class Plan:
         budget.check_run(self.sampling_rate, self.steps, self.delta, sampling)
         sampling_key = tuple(stream_key(key, Stream.SAMPLING).tolist())
         self._sampler = SAMPLERS[sampling](self.num_examples, self.batch_size, sampling_key)
-        self._key = key
+        self._key, self._serials = key, itertools.count()
         self._drawn = self._merges = 0
 
     @classmethod
@@ -132,7 +134,7 @@ class Plan:
     def aggregate(self) -> optax.GradientTransformation:
         """`dp_aggregate` with this plan's settings. It goes first in the chain."""
         noise = noisy_mean(self.noise_multiplier * self.max_norm, self.batch_size, self._key)
-        return aggregate.aggregate(self.max_norm, self._checksum(), noise, lambda: self._drawn)
+        return aggregate.aggregate(self.max_norm, self._checksum(), noise, self._serials)
 
     def guarantee(self, state: Any) -> Guarantee:
         """The guarantee for the batches drawn so far. `state` is, or holds, the optimizer's state.
@@ -155,6 +157,13 @@ class Plan:
                 "One draw of noise covered more than one batch, so no guarantee holds. Accumulate only the "
                 "pieces of one step of plan.microbatches, starting from None each step."
             )
+        keys = np.concatenate([np.reshape(found.noise.key, (-1, 2)) for found in states])
+        # Prefetching or an early stop leaves some batches unused, but not all of them.
+        if len(np.unique(keys, axis=0)) < len(keys) or (draws <= 1 and self._drawn > draws + 2):
+            raise InputError(
+                f"The same noise seems to have been reused: {draws:,} draws for {self._drawn:,} batches. "
+                "Pass each update's new state to the next update, and the last one here."
+            )
         return self.guarantee_after(self._drawn)
 
     def guarantee_after(self, steps: int) -> Guarantee:
@@ -172,7 +181,7 @@ class Plan:
         return f"Plan({settings})"
 
     def _checksum(self) -> int:
-        return zlib.crc32(repr(self).encode()) >> 1
+        return zlib.crc32(f"{self} {self._sampler.key}".encode()) >> 1
 
     def _draws(self) -> Iterator[np.ndarray]:
         if self._drawn >= self.steps:

@@ -1,10 +1,11 @@
 """Reads chosen examples into a batch of a fixed size, padded with zeros and masked."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxdp.errors import InputError
@@ -15,10 +16,10 @@ Reader: TypeAlias = Callable[[np.ndarray, int], Batch]  # from indices and a num
 
 def open_reader(data: Any, num_examples: int) -> Reader:
     """A reader of `data`: a pytree of arrays with one row per example, or an indexable source."""
-    leaves = jax.tree.leaves(data) if not _is_record_list(data, num_examples) else []
-    if leaves and all(isinstance(leaf, np.ndarray | jax.Array) and leaf.ndim > 0 for leaf in leaves):
-        lengths = {len(leaf) for leaf in leaves}
-        read = functools.partial(_read_columns, jax.tree.map(_on_host, data))
+    columns = _as_columns(data, num_examples)
+    if columns is not None:
+        lengths = {len(column) for column in jax.tree.leaves(columns)}
+        read = functools.partial(_read_columns, columns)
     elif hasattr(data, "__len__") and hasattr(data, "__getitem__") and not isinstance(data, Mapping | str):
         lengths = {len(data)}
         read = functools.partial(_read_records, data)
@@ -33,16 +34,23 @@ def open_reader(data: Any, num_examples: int) -> Reader:
     return lambda indices, rows: (read(indices, rows), np.arange(rows) < len(indices))
 
 
-def _is_record_list(data: Any, num_examples: int) -> bool:
-    return isinstance(data, list) and len(data) == num_examples
+def _as_columns(data: Any, num_examples: int) -> Any:
+    """`data` as a pytree of host arrays, or None if it is not made of columns."""
+    if isinstance(data, Iterator) or (isinstance(data, list) and len(data) == num_examples):
+        return None
+    leaves = jax.tree.leaves(data, is_leaf=_is_number_list)
+    if not leaves or not all(isinstance(x, np.ndarray | jax.Array | list) and np.ndim(x) > 0 for x in leaves):
+        return None
+    return jax.tree.map(lambda x: x if _is_key(x) else np.asarray(x), data, is_leaf=_is_number_list)
+
+
+def _is_number_list(node: Any) -> bool:
+    """A list of numbers, however nested, is one array and not a pytree of scalars."""
+    return isinstance(node, list) and bool(node) and (np.isscalar(node[0]) or _is_number_list(node[0]))
 
 
 def _is_key(array: Any) -> bool:
     return isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
-
-
-def _on_host(array: Any) -> Any:
-    return array if _is_key(array) else np.asarray(array)
 
 
 def _read_columns(columns: Any, indices: np.ndarray, rows: int) -> Any:
@@ -61,7 +69,9 @@ def _read_records(source: Any, indices: np.ndarray, rows: int) -> Any:
     # An empty batch still needs the shapes, so it reads one record and keeps none of it.
     records = [source[index] for index in indices.tolist() or [0]]
     try:
-        columns = jax.tree.map(lambda *values: np.stack(values), *records)
+        columns = jax.tree.map(
+            lambda *xs: (jnp.stack if _is_key(xs[0]) else np.stack)(xs), *records, is_leaf=_is_number_list
+        )
     except ValueError as error:
         raise InputError(f"The examples differ in shape or structure ({error}). Pad them to one shape.") from error
     return _read_columns(columns, np.arange(len(indices)), rows)

@@ -123,8 +123,9 @@ class Run:
         return (read(sampler.indices(step), self._batch_size) for step in range(self.steps))
 
     def _optimizer(self) -> optax.GradientTransformation:
-        peak = self.settings.learning_rate
-        rate = optax.cosine_decay_schedule(peak, self.steps) if self.settings.schedule == "cosine" else peak
+        # For the same distance travelled, an even rate gathers the least noise, so decay comes late.
+        peak, cooldown = self.settings.learning_rate, self.steps // 5 if self.settings.schedule == "cooldown" else 0
+        rate = optax.linear_schedule(peak, 0, cooldown, self.steps - cooldown) if cooldown else peak
         return optax.adam(rate) if self.settings.optimizer == "adam" else optax.sgd(rate, momentum=0.9)
 
     def _evaluate(self, step: int, state: State) -> Point:

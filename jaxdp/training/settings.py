@@ -17,7 +17,7 @@ class Recipe(NamedTuple):
 _PRIVATE = {
     "linear": Recipe(2048, 40, "sgd", 4.0),
     "mlp": Recipe(2048, 40, "sgd", 4.0),
-    "cnn": Recipe(1024, 40, "sgd", 4.0),
+    "cnn": Recipe(2048, 40, "sgd", 3.0),
     "deep_cnn": Recipe(1024, 20, "adam", 3e-3),
     "resnet": Recipe(1024, 20, "adam", 1e-2),
     "gpt": Recipe(256, 10, "adam", 3e-3),
@@ -42,7 +42,7 @@ class Settings:
     epochs: float | None = None
     optimizer: str | None = None
     learning_rate: float | None = None
-    schedule: str = "cosine"
+    schedule: str = "cooldown"
 
     def __post_init__(self) -> None:
         if self.epsilon is not None and self.noise_multiplier is not None:

@@ -29,8 +29,8 @@ def clip_and_sum(max_norm: float) -> optax.GradientTransformation:
     Example:
         >>> clip = clip_and_sum(max_norm=1.0)
         >>> total, _ = clip.update(jnp.array([[3.0, 4.0], [0.1, 0.0]]), clip.init(jnp.zeros(2)))
-        >>> print(total.round(4))
-        [0.7 0.8]
+        >>> [round(value, 4) for value in total.tolist()]
+        [0.7, 0.8]
     """
     check_settings(require_positive, max_norm=max_norm)
     return _reduction(lambda grads: clipped_sum(grads, max_norm))

@@ -44,6 +44,8 @@ def test_nnx_batch_norm_is_refused_unless_frozen():
     model = nnx.Sequential(nnx.Linear(3, 2, rngs=nnx.Rngs(0)), nnx.BatchNorm(2, rngs=nnx.Rngs(0)))
     with pytest.raises(jaxdp.InputError, match=r"'layers/1' updates batch statistics.*group norm"):
         nnx_grads(model)
+    with pytest.raises(jaxdp.InputError, match="'layers/1' updates batch statistics"):
+        jaxdp.per_example_grad(lambda model, x: score(model(x)))(model, BATCH)
     model.eval()
     assert np.all(nnx_grads(model).norms() > 0)
 

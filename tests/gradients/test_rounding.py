@@ -98,6 +98,22 @@ def test_any_bit_pattern_keeps_the_bound(forced_route, max_norm):
         assert sizes.max() > 0.99 * max_norm
 
 
+def test_a_cancelling_example_does_not_swallow_the_others(forced_route):
+    def loss(table, example):
+        added, subtracted, values = example
+        return jnp.sum((table[added] - table[subtracted])[:, 0] * values)
+
+    @jax.jit
+    def total(batch, mask):
+        grads = jaxdp.per_example_grad(loss)(jnp.zeros((4, 2)), batch, mask=mask)
+        return jaxdp.clip_and_sum(1.0).update(grads, optax.EmptyState())[0]
+
+    added = jnp.zeros((128, 256), int)
+    for small in 10.0 ** np.arange(-7, -2.5, 0.5):
+        batch = added, (added + 1).at[0].set(0), jnp.full(added.shape, small).at[0].set(0).at[0, 0].set(1e6)
+        assert np.linalg.norm(total(batch, np.arange(128) >= 0) - total(batch, np.arange(128) > 0)) <= 1
+
+
 def test_an_infinite_pixel_that_a_stride_skips_does_not_spread(forced_route):
     def loss(w, x):
         return jnp.sin(jax.lax.conv(x[None], w, (3,), "VALID")).sum()

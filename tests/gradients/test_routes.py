@@ -83,6 +83,17 @@ def test_memory_does_not_grow_as_batch_times_table(loss):
     assert temporary_bytes(sum_and_gram, table, ids) < 6 * table.nbytes
 
 
+@pytest.mark.parametrize(("uses", "route"), [(64, "factored"), (1100, "dense")])
+def test_a_weight_used_many_times_has_a_route_that_ignores_the_batch_size(uses, route):
+    def loss(w, x):
+        for _ in range(uses):
+            x = jax.lax.dot(x, w)
+        return x.sum()
+
+    for size in (1, 4096):
+        assert routes(loss, jnp.zeros((512, 512)), jnp.zeros((size, 512))) == {"params": route}
+
+
 def test_explain_prints_a_route_and_a_reason_for_each_leaf():
     def loss(params, x, frozen):
         return jnp.sin(x @ frozen @ params["w"] + params["b"]).sum()

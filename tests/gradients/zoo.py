@@ -233,7 +233,7 @@ def custom_derivatives():
 def nested_jit_and_remat():
     block = jax.jit(jax.checkpoint(lambda w, x: jax.nn.silu(jax.jit(jnp.matmul)(x, w)) + 0.01 * jnp.sum(w**2)))
     params = [normal(4, 4), normal(4, 4, seed=1)]
-    return Case(lambda p, x: score(block(p[0], block(p[1], block(p[0], x)))), params, normal(B, 3, 4), ("0", "1"))
+    return Case(lambda p, x: score(block(p[0], block(p[1], block(p[0], x)))), params, normal(B, 3, 4))
 
 
 @model
@@ -270,6 +270,17 @@ def normalised_unused_and_scalar_weights():
 @model
 def two_ways_of_splitting_one_weight():
     return Case(lambda w, x: score(x @ w) * score(x[:2] @ w.reshape(2, 6)), normal(3, 4), normal(B, 3), ("params",))
+
+
+@model
+def unrolled_recurrence():
+    def loss(p, ids):
+        h = jnp.zeros(3)
+        for step in range(6):
+            h = jnp.tanh(h @ p["recurrent"] / (step + 1) + p["table"][ids[step]])
+        return score(h)
+
+    return Case(loss, {"recurrent": normal(3, 3), "table": normal(4, 3)}, tokens(4, B, 6))
 
 
 @model

@@ -124,12 +124,6 @@ def test_arrays_and_sources_are_read_alike_and_padding_copies_no_record(data, ba
         assert not batch["index"][~mask].any()
 
 
-def test_keys_can_travel_in_the_data():
-    keys = jax.random.split(jax.random.key(0), 100)
-    (indices, drawn), mask = next(make_plan(key=0).batches((np.arange(100), keys)))
-    assert (drawn[mask] == keys[indices[mask]]).all()
-
-
 @pytest.mark.parametrize(
     ("data", "message"),
     [
@@ -168,6 +162,7 @@ def test_unseeded_plans_share_neither_batches_nor_noise():
 def test_a_seeded_plan_says_so_and_never_replays_its_noise():
     plan = make_plan(key=0)
     (first, _), (second, state) = (run(plan, DATA * 0, steps=2) for _ in range(2))
+    assert plan.aggregate().init(PARAMS).noise.key.tolist() != plan.aggregate().init(PARAMS).noise.key.tolist()
     assert not np.any(first == second)
     assert "seed" in str(plan.guarantee(state))
     assert "seed" not in str(make_plan().guarantee_after(0))
@@ -212,10 +207,30 @@ def test_guarantee_raises_if_several_batches_shared_one_draw_of_noise(draw):
         plan.guarantee(state)
 
 
+def test_guarantee_raises_if_the_state_was_not_passed_on():
+    plan = make_plan()
+    aggregate = plan.aggregate()
+    first = aggregate.init(PARAMS)
+    for batch, mask in plan.batches(DATA):
+        _, second = aggregate.update(grads_of(batch, mask), first)
+    for state in first, second, (second, second):
+        with pytest.raises(jaxdp.InputError, match="reused"):
+            plan.guarantee(state)
+
+
+def test_lists_of_numbers_are_arrays_and_records_may_hold_keys():
+    keys = jax.random.split(jax.random.key(0), 100)
+    records = [{"x": DATA[i].tolist(), "index": i, "key": keys[i]} for i in range(100)]
+    for data in records, {"x": DATA.tolist(), "index": list(range(100)), "key": keys}:
+        batch, mask = next(make_plan(key=0).batches(data))
+        np.testing.assert_array_equal(batch["x"][mask], DATA[batch["index"][mask]])
+        assert (batch["key"][mask] == keys[batch["index"][mask]]).all()
+
+
 def test_guarantee_raises_for_a_state_from_elsewhere():
     plan = make_plan()
     run(plan)
-    for state in run(make_plan(noise_multiplier=0.1))[1], jaxdp.dp_aggregate(1.0, 1.0, 10).init(PARAMS):
+    for state in run(make_plan())[1], jaxdp.dp_aggregate(1.0, 1.0, 10).init(PARAMS):
         with pytest.raises(jaxdp.InputError, match="does not come from this plan"):
             plan.guarantee(state)
 

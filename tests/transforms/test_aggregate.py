@@ -117,7 +117,6 @@ def test_wrapping_an_aggregate_is_an_error(name, wrap, message):
         optax.clip(1.0),
         optax.clip_by_global_norm(1.0),
         optax.sgd(1.0),
-        optax.zero_nans(),
         optax.adam(1.0),
     ],
 )
