@@ -22,7 +22,7 @@ from workloads import Workload
 
 from jaxdp.reports.experiment import Row, save
 
-ROUNDS = {"smoke": 2, "cpu": 15, "paper": 60}
+ROUNDS = {"smoke": 2, "cpu": 12, "paper": 60}
 SECONDS_PER_TURN = 0.2
 TOLERANCE = 1e-3
 

@@ -44,7 +44,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _parse(name: str, values: flags.FlagValues, arguments: list[str]) -> None:
     hint = f"See `jaxdp {name} --help`."
     try:
-        _, *extra = values([name, *arguments])
+        # Windows editors start a flag file with a byte-order mark.
+        _, *extra = values([name, *(line.removeprefix("\ufeff") for line in values.read_flags_from_files(arguments))])
     except flags.UnrecognizedFlagError as error:
         close = difflib.get_close_matches(error.flagname.lower(), list(values), n=1)
         raise InputError(f"--{error.flagname} is not a flag. {f'Use --{close[0]}.' if close else hint}") from error

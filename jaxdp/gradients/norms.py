@@ -53,15 +53,16 @@ def leaf_norms(leaf: Leaf) -> Norms:
         square = _add_offsets(square, leaf, positions)
     # Each product may lose `tiny`, and that loss is then multiplied by the other factor's square.
     blocks, rows, columns = leaf.layout.shape
-    loss = 64 * (positions + len(leaf.offsets)) ** 2 * blocks * float(jnp.finfo(leaf.dtype).tiny)
+    parts = positions + len(leaf.offsets)
+    loss = 64 * parts**2 * blocks * float(jnp.finfo(leaf.dtype).tiny)
     underflow = jnp.sqrt(loss * (rows + columns) * (1 + square.reach) + loss * rows * columns)
     value = jnp.maximum(square.value, 0)
     norm = jnp.sqrt(value)
     summing = rounding.chain_error(positions + len(scales) + 4, leaf.dtype) * square.mass
     # Large parts that cancel would also swallow other examples' digits in a shared accumulator.
     # Parts that are merely unrelated add up to about √T times the norm, and are not charged.
-    cancelling = jnp.maximum(square.mass - 8 * math.sqrt(positions + len(leaf.offsets)) * norm, 0)
-    summing += rounding.chain_error(min(_ROWS * (positions + len(leaf.offsets)), 2**24), leaf.dtype) * cancelling
+    cancelling = jnp.maximum(square.mass - 8 * math.sqrt(blocks * parts) * norm, 0)
+    summing += rounding.chain_error(min(_ROWS * parts, 2**24), leaf.dtype) * cancelling
     unit = jnp.where(largest == 0, 0, unit)
     return Norms(norm * unit, (jnp.sqrt(value + square.error) + summing + underflow) * unit, underflow * unit)
 

@@ -17,7 +17,7 @@ class Recipe(NamedTuple):
 _PRIVATE = {
     "linear": Recipe(2048, 40, "sgd", 4.0),
     "mlp": Recipe(2048, 40, "sgd", 4.0),
-    "cnn": Recipe(2048, 40, "sgd", 3.0),
+    "cnn": Recipe(2048, 40, "sgd", 4.0),
     "deep_cnn": Recipe(1024, 20, "adam", 3e-3),
     "resnet": Recipe(1024, 20, "adam", 1e-2),
     "gpt": Recipe(256, 10, "adam", 3e-3),
