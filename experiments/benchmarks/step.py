@@ -24,6 +24,7 @@ from jaxdp.reports.experiment import Row, save
 
 ROUNDS = {"smoke": 2, "cpu": 12, "paper": 60}
 SECONDS_PER_TURN = 0.2
+SLOW_SECONDS = 0.75  # a step this slow is far from the lead, and takes only three turns
 TOLERANCE = 1e-3
 
 SIZE = flags.DEFINE_enum("size", "smoke", list(ROUNDS), "smoke: miniature models; paper: more rounds.")
@@ -75,6 +76,8 @@ def measure(found: dict[str, Contender], rounds: int, seconds_per_turn: float) -
     random = np.random.default_rng(0)
     for _ in range(rounds):
         for name in random.permutation(list(found)):
+            if len(medians[name]) >= 3 and min(medians[name]) > SLOW_SECONDS:
+                continue
             found[name].run()  # warms the caches, and lets the last contender's threads go idle
             times: list[float] = []
             while sum(times) <= seconds_per_turn:
@@ -119,10 +122,13 @@ def speedup(rows: list[Row]) -> float:
 
 def main(_: list[str]) -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the GPU is shared with PyTorch and the search
-    results = {name: run(name, SIZE.value) for name in WORKLOADS.value}
-    rows = [row for rows in results.values() for row in rows]
     stem = Path(OUT.value) / f"step_{jax.default_backend()}_jax{'_'.join(jax.__version__.split('.')[:2])}"
-    print(save(stem, rows, panels="workload", labels=["contender"], bars="ratio_to_plain"))
+    results, table = {}, ""
+    for name in WORKLOADS.value:  # saving as it goes, so that a peer's crash loses one workload
+        results[name] = run(name, SIZE.value)
+        rows = [row for rows in results.values() for row in rows]
+        table = save(stem, rows, panels="workload", labels=["contender"], bars="ratio_to_plain")
+    print(table)
     speedups = {name: speedup(rows) for name, rows in results.items()}
     speedups["geometric mean"] = float(np.exp(np.mean(np.log(list(speedups.values())))))
     print("Faster than the fastest peer:", ", ".join(f"{name} {ratio:.2f}×" for name, ratio in speedups.items()))

@@ -54,7 +54,7 @@ class Twin(nn.Module):
 
     def _gpt(self, tokens: torch.Tensor) -> torch.Tensor:
         (size, length), layers, model = tokens.shape, self.layers, self.work.model
-        x = layers["tokens"](tokens) + layers["positions"](torch.arange(length, device=tokens.device).expand(size, -1))
+        x = layers["tokens"](tokens) + layers["positions"](torch.arange(length, device=tokens.device).repeat(size, 1))
         for block in (f"Block_{index}/" for index in range(model.layers)):
             packed = layers[block + "qkv"](layers[block + "LayerNorm_0"](x)).view(size, length, 3 * model.heads, -1)
             queries, keys, values = packed.transpose(1, 2).chunk(3, 1)
