@@ -23,8 +23,8 @@ def rates(model: str, *learning_rates: float, **others: Any) -> list[Settings]:
 STUDIES = {
     "dense": rates("linear", 1, 2, 4, 8) + rates("mlp", 0.5, 1, 2, 4),
     "cnn": rates("cnn", 3, 4),
-    "deep": rates("deep_cnn", 1e-3, 3e-3, 1e-2) + rates("resnet", 1e-2, 3e-2, 1e-1),
-    "gpt": rates("gpt", 1e-3, 3e-3, 1e-2),
+    "deep": rates("deep_cnn", 1e-3, 3e-3) + rates("resnet", 1e-2, 3e-2),
+    "gpt": rates("gpt", 1e-3, 3e-3),
 }
 SEEDS = {"smoke": 1, "cpu": 1, "paper": 5}
 
@@ -34,7 +34,7 @@ DATA = flags.DEFINE_list("data", "digits", "Values of `jaxdp train --data`, or a
 OUT = flags.DEFINE_string("out", "runs/experiments", "The folder for the results.")
 
 
-def characters(path: Path, rows: int = 6000, length: int = 32) -> Dataset:
+def characters(path: Path, rows: int = 2400, length: int = 32) -> Dataset:
     """The start of an ASCII text, cut into rows of characters."""
     tokens = np.frombuffer(path.read_bytes()[: rows * (length + 1)], np.uint8).reshape(rows, length + 1)
     split = Split(tokens[:, :-1], tokens[:, 1:])

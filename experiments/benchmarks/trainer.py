@@ -15,7 +15,7 @@ from jaxdp.reports.experiment import Row, save
 from jaxdp.training.run import Progress, Run
 from jaxdp.training.settings import Settings
 
-RUNS = {"smoke": [("linear", 4)], "cpu": [("cnn", 20), ("mlp", 40)], "paper": [("cnn", 40), ("mlp", 40)]}
+RUNS = {"smoke": [("linear", 4)], "cpu": [("cnn", 10), ("mlp", 40)], "paper": [("cnn", 40), ("mlp", 40)]}
 PAUSES = 40
 
 SIZE = flags.DEFINE_enum("size", "smoke", list(RUNS), "Which models, and for how many epochs.")
