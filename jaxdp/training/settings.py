@@ -13,10 +13,10 @@ class Recipe(NamedTuple):
     learning_rate: float
 
 
-# Chosen on validation splits by experiments/tune_defaults.py, at ε = 3 and a clip norm of 0.1.
+# For ε = 3 and a clip norm of 0.1. docs/results.md says what each was tuned on.
 _PRIVATE = {
     "linear": Recipe(2048, 40, "sgd", 4.0),
-    "mlp": Recipe(2048, 40, "sgd", 4.0),
+    "mlp": Recipe(2048, 40, "sgd", 2.0),
     "cnn": Recipe(2048, 40, "sgd", 4.0),
     "deep_cnn": Recipe(1024, 20, "adam", 3e-3),
     "resnet": Recipe(1024, 20, "adam", 1e-2),
