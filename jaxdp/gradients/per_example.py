@@ -154,7 +154,7 @@ def assemble(
     parameters, structure = jax.tree.flatten(like)
     return PerExampleGrads(
         _seal=seal(),
-        _leaves=leaves,
+        _leaves=tuple(leaves),
         _norms=norms,
         _weights=(present & finite).astype(total.dtype),
         _present=present,

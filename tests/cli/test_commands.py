@@ -56,7 +56,9 @@ def test_the_default_run_is_private_and_keeps_raw_statistics_apart(tmp_path, cap
 
 
 def test_a_run_without_a_mechanism_claims_nothing_and_is_never_overwritten(tmp_path, capsys):
-    (tmp_path / "flags.txt").write_text(f"\ufeff--data={write_idx(tmp_path / 'idx')}\r\n\r\n--mechanism=none\n--out=run\n")
+    (tmp_path / "flags.txt").write_text(
+        f"\ufeff--data={write_idx(tmp_path / 'idx')}\r\n\r\n--mechanism=none\n--out=run\n"
+    )
     result = result_of(capsys, "train", "--flagfile=flags.txt", "--validation_size=8")
     assert (result["privacy"], result["validation_accuracy"]) == (None, 1.0)
     assert "test_accuracy" not in result
