@@ -1,28 +1,26 @@
 """Converts noise to ε, or ε to noise, without training."""
 
 import dataclasses
-import functools
 import json
 
 from absl import flags
 
 from jaxdp.accounting.schedule import count_steps
-from jaxdp.cli.common import define_shared_flags
+from jaxdp.cli.common import Definer, define_shared_flags
 from jaxdp.errors import InputError, require_count, require_positive
 
 _FORMS = "Give --num_examples, --batch_size and --epochs, or else --sampling_rate and --steps."
 
 
-def define_flags(values: flags.FlagValues) -> None:
-    number, count = (functools.partial(f, flag_values=values) for f in (flags.DEFINE_float, flags.DEFINE_integer))
-    number("epsilon", None, "The target ε, to find the noise multiplier for.")
-    number("noise_multiplier", None, "The noise in units of the clip norm, to find ε for.")
-    count("num_examples", None, "The number of training examples, N.")
-    count("batch_size", None, "The (expected) batch size.")
-    number("epochs", None, "The run's length, in passes over the data.")
-    number("sampling_rate", None, "The batch size over N, in place of --batch_size.")
-    count("steps", None, "The run's length, in place of --epochs.")
-    define_shared_flags(values)
+def define_flags(define: Definer) -> None:
+    define.number("epsilon", None, "The target ε, to find the noise multiplier for.")
+    define.number("noise_multiplier", None, "The noise in units of the clip norm, to find ε for.")
+    define.count("num_examples", None, "The number of training examples, N.")
+    define.count("batch_size", None, "The (expected) batch size.")
+    define.number("epochs", None, "The run's length, in passes over the data.")
+    define.number("sampling_rate", None, "The batch size over N, in place of --batch_size.")
+    define.count("steps", None, "The run's length, in place of --epochs.")
+    define_shared_flags(define)
 
 
 def run(values: flags.FlagValues) -> None:

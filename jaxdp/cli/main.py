@@ -10,6 +10,7 @@ from absl import flags
 
 import jaxdp
 from jaxdp.cli import epsilon, train
+from jaxdp.cli.common import Definer
 from jaxdp.errors import InputError
 
 COMMANDS = {"train": train, "epsilon": epsilon}
@@ -24,7 +25,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if name not in COMMANDS:
         return _fail("jaxdp", f"'{name}' is not a command. Use one of: {', '.join(COMMANDS)}.")
     command, values = COMMANDS[name], flags.FlagValues()
-    command.define_flags(values)
+    command.define_flags(Definer(values))
     if _HELP.intersection(rest):
         print(_help(name, command, values))
         return 0

@@ -1,7 +1,6 @@
 """Trains a model; with no flags, privately on the embedded digits."""
 
 import dataclasses
-import functools
 import json
 import os
 import sys
@@ -10,30 +9,28 @@ from pathlib import Path
 
 from absl import flags
 
-from jaxdp.cli.common import define_shared_flags
+from jaxdp.cli.common import Definer, define_shared_flags
 from jaxdp.cli.progress import ProgressBar
 from jaxdp.training.settings import Settings
 
 
-def define_flags(values: flags.FlagValues) -> None:
-    text, choice = (functools.partial(f, flag_values=values) for f in (flags.DEFINE_string, flags.DEFINE_enum))
-    number, count = (functools.partial(f, flag_values=values) for f in (flags.DEFINE_float, flags.DEFINE_integer))
-    text("data", "digits", "digits, tfds:NAME, an .npz file, or a folder of IDX files.")
-    text("model", None, "linear, mlp, cnn, deep_cnn, resnet or gpt. Default: linear, or gpt for tokens.")
-    choice("mechanism", "dpsgd", ["dpsgd", "none"], "How training is protected.")
-    number("epsilon", None, "The ε that the whole run may spend. Default: 3.")
-    number("noise_multiplier", None, "The noise in units of the clip norm, in place of --epsilon.")
-    number("max_norm", None, "The clip norm. Default: 0.1.")
-    count("batch_size", None, "The (expected) batch size. Default: the model's, up to a quarter of the data.")
-    count("microbatch_size", None, "Process each batch this many rows at a time, to save memory.")
-    number("epochs", None, "The run's length, in passes over the data. Default: the model's.")
-    choice("optimizer", None, ["sgd", "adam"], "sgd has momentum 0.9. Default: the model's.")
-    number("learning_rate", None, "The peak learning rate. Default: the model's.")
-    choice("schedule", "cooldown", ["cooldown", "constant"], "cooldown takes the rate to 0 over the last fifth.")
-    count("validation_size", None, "Evaluate on this many held-out training rows, not on the test split.")
-    count("seed", None, "Makes the run repeatable, and voids the guarantee against whoever knows it.")
-    text("out", None, "A new folder for the results. Default: one under runs/.")
-    define_shared_flags(values)
+def define_flags(define: Definer) -> None:
+    define.text("data", "digits", "digits, tfds:NAME, an .npz file, or a folder of IDX files.")
+    define.text("model", None, "linear, mlp, cnn, deep_cnn, resnet or gpt. Default: linear, or gpt for tokens.")
+    define.choice("mechanism", "dpsgd", ["dpsgd", "none"], "How training is protected.")
+    define.number("epsilon", None, "The ε that the whole run may spend. Default: 3.")
+    define.number("noise_multiplier", None, "The noise in units of the clip norm, in place of --epsilon.")
+    define.number("max_norm", None, "The clip norm. Default: 0.1.")
+    define.count("batch_size", None, "The (expected) batch size. Default: the model's, up to a quarter of the data.")
+    define.count("microbatch_size", None, "Process each batch this many rows at a time, to save memory.")
+    define.number("epochs", None, "The run's length, in passes over the data. Default: the model's.")
+    define.choice("optimizer", None, ["sgd", "adam"], "sgd has momentum 0.9. Default: the model's.")
+    define.number("learning_rate", None, "The peak learning rate. Default: the model's.")
+    define.choice("schedule", "cooldown", ["cooldown", "constant"], "cooldown takes the rate to 0 over the last fifth.")
+    define.count("validation_size", None, "Evaluate on this many held-out training rows, not on the test split.")
+    define.count("seed", None, "Makes the run repeatable, and voids the guarantee against whoever knows it.")
+    define.text("out", None, "A new folder for the results. Default: one under runs/.")
+    define_shared_flags(define)
 
 
 def run(values: flags.FlagValues) -> None:

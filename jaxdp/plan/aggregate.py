@@ -13,7 +13,7 @@ from jaxdp.gradients.factors import static
 from jaxdp.gradients.per_example import PerExampleGrads, seal
 from jaxdp.transforms.aggregate import clipped_sum
 from jaxdp.transforms.checks import check_placement
-from jaxdp.transforms.gaussian import threefry
+from jaxdp.transforms.gaussian import subkey
 
 
 @jax.tree_util.register_dataclass
@@ -57,7 +57,7 @@ def aggregate(
         check_placement(params)
         noise: Any = noisy_mean.init(params)
         # Two states of one seeded plan must not share their noise.
-        key = jnp.stack(threefry(noise.key, jnp.uint32(next(serials)), jnp.uint32(1)))
+        key = subkey(noise.key, next(serials), purpose=1)
         return AggregateState(noise._replace(key=key), jnp.int32(0), jnp.int32(settings))
 
     def update(grads: Any, state: AggregateState, params: optax.Params | None = None) -> tuple[Any, AggregateState]:

@@ -21,7 +21,7 @@ from jaxdp.sampling.batches import Batch, open_reader
 from jaxdp.sampling.samplers import SAMPLERS
 from jaxdp.transforms.aggregate import noisy_mean
 from jaxdp.transforms.checks import check_settings
-from jaxdp.transforms.keys import Key, Stream, stream_key
+from jaxdp.transforms.keys import Key, sampling_key
 
 SEEDED = "anyone who knows or guesses the seed"
 
@@ -66,8 +66,7 @@ class Plan:
         self.delta = budget.choose_delta(delta, num_examples)
         self.sampling, self.sampling_rate = sampling, self.batch_size / self.num_examples
         budget.check_run(self.sampling_rate, self.steps, self.delta, sampling)
-        sampling_key = tuple(stream_key(key, Stream.SAMPLING).tolist())
-        self._sampler = SAMPLERS[sampling](self.num_examples, self.batch_size, sampling_key)
+        self._sampler = SAMPLERS[sampling](self.num_examples, self.batch_size, sampling_key(key))
         self._key, self._serials = key, itertools.count()
         self._drawn = self._merges = 0
 

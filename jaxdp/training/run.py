@@ -23,7 +23,7 @@ from jaxdp.training.loop import fit
 from jaxdp.training.settings import Settings
 from jaxdp.training.step import State, Step, StepInfo, make_microbatch_step, make_step
 from jaxdp.transforms.aggregate import mean_over_examples
-from jaxdp.transforms.keys import Stream, stream_key
+from jaxdp.transforms.keys import Stream, sampling_key, stream_key
 
 _EVALUATIONS = 10
 
@@ -118,8 +118,8 @@ class Run:
         return Plan(noise_multiplier=given["noise_multiplier"], **shared)
 
     def _shuffled_batches(self) -> Iterable[Iterable[Any]]:
-        key = tuple(stream_key(self.seed, Stream.SAMPLING).tolist())
-        sampler, read = ShuffleSampler(self._size, self._batch_size, key), open_reader(self.dataset.train, self._size)
+        sampler = ShuffleSampler(self._size, self._batch_size, sampling_key(self.seed))
+        read = open_reader(self.dataset.train, self._size)
         return (read(sampler.indices(step), self._batch_size) for step in range(self.steps))
 
     def _optimizer(self) -> optax.GradientTransformation:

@@ -36,6 +36,11 @@ def threefry(key: jax.Array, first: jax.Array, second: jax.Array) -> tuple[jax.A
     return first, second
 
 
+def subkey(key: jax.Array, number: jax.Array | int, purpose: int) -> jax.Array:
+    """A key that is independent of `key`'s subkeys for every other number or purpose."""
+    return jnp.stack(threefry(key, jnp.asarray(number, jnp.uint32), jnp.uint32(purpose)))
+
+
 def _polynomial(function: Callable[..., Any], degree: int, low: float, high: float) -> Callable[..., jax.Array]:
     """`function` on [low, high], as its Chebyshev interpolant."""
     fitted = np.polynomial.Chebyshev.interpolate(function, degree, (low, high)).convert(kind=np.polynomial.Polynomial)

@@ -42,6 +42,11 @@ def stream_key(key: Key | None, stream: Stream) -> jax.Array:
     return jax.random.bits(jax.random.fold_in(key, np.uint32(stream)), (2,), jnp.uint32)
 
 
+def sampling_key(key: Key | None) -> tuple[int, ...]:
+    """The sampling stream's key, as the plain numbers that a sampler holds."""
+    return tuple(stream_key(key, Stream.SAMPLING).tolist())
+
+
 def _is_tracing() -> bool:
     current = get_opaque_trace_state()
     with jax.core.eval_context():

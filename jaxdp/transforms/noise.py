@@ -10,7 +10,7 @@ from jaxdp.errors import InputError, require_non_negative
 from jaxdp.gradients.per_example import PerExampleGrads
 from jaxdp.gradients.rounding import working_dtype
 from jaxdp.transforms.checks import check_settings
-from jaxdp.transforms.gaussian import standard_normals, threefry
+from jaxdp.transforms.gaussian import standard_normals, subkey
 from jaxdp.transforms.keys import Key, Stream, stream_key
 
 
@@ -40,7 +40,7 @@ def add_gaussian_noise(stddev: float, key: Key | None = None) -> optax.GradientT
     def update(updates: Any, state: NoiseState, params: optax.Params | None = None) -> tuple[Any, NoiseState]:
         if isinstance(updates, PerExampleGrads):
             raise InputError("Noise belongs on the sum. Put clip_and_sum before add_gaussian_noise in the chain.")
-        step_key = jnp.stack(threefry(state.key, state.count.astype(jnp.uint32), jnp.uint32(0)))
+        step_key = subkey(state.key, state.count, purpose=0)
         leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, updates))
         noisy = []
         for leaf, noise in zip(leaves, standard_normals(step_key, [leaf.shape for leaf in leaves]), strict=True):
