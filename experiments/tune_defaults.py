@@ -23,8 +23,8 @@ def rates(model: str, *learning_rates: float, **others: Any) -> list[Settings]:
 STUDIES = {
     "dense": rates("linear", 1, 2, 4, 8) + rates("mlp", 0.5, 1, 2, 4),
     "cnn": rates("cnn", 3, 4),
-    "deep": rates("deep_cnn", 1e-3, 3e-3) + rates("resnet", 1e-2, 3e-2),
-    "gpt": rates("gpt", 1e-3, 3e-3),
+    "deep": rates("deep_cnn", 3e-3, 1e-2, 3e-2) + rates("resnet", 1e-2, 3e-2, 1e-1),
+    "gpt": rates("gpt", 3e-3, 1e-2, 3e-2),
 }
 SEEDS = {"smoke": 1, "cpu": 1, "paper": 5}
 

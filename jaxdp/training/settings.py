@@ -1,6 +1,7 @@
 """The settings of a training run, and each model's defaults."""
 
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
 from jaxdp.errors import InputError, require_positive
@@ -18,10 +19,11 @@ _PRIVATE = {
     "linear": Recipe(2048, 40, "sgd", 4.0),
     "mlp": Recipe(2048, 40, "sgd", 2.0),
     "cnn": Recipe(2048, 40, "sgd", 4.0),
-    "deep_cnn": Recipe(1024, 20, "adam", 3e-3),
-    "resnet": Recipe(1024, 20, "adam", 1e-2),
-    "gpt": Recipe(256, 10, "adam", 3e-3),
+    "deep_cnn": Recipe(1024, 20, "adam", 1e-2),
+    "resnet": Recipe(1024, 20, "adam", 3e-2),
+    "gpt": Recipe(256, 10, "adam", 1e-2),
 }
+_ADAM_TUNING_STEPS = 80
 _ORDINARY = Recipe(128, 20, "adam", 3e-3)
 _PRIVACY_SETTINGS = ("epsilon", "delta", "noise_multiplier", "max_norm", "sampling", "microbatch_size")
 
@@ -65,4 +67,8 @@ class Settings:
         defaults["batch_size"] = min(recipe.batch_size, max(1, num_examples // 4))
         if private:
             defaults |= {"max_norm": 0.1, "sampling": "poisson", "epsilon": None if self.noise_multiplier else 3.0}
+        if private and recipe.optimizer == "adam":
+            # Under noise Adam walks at random, so a longer run needs shorter steps to stray no further.
+            steps = (self.epochs or recipe.epochs) * num_examples / (self.batch_size or defaults["batch_size"])
+            defaults["learning_rate"] /= math.sqrt(max(1, steps / _ADAM_TUNING_STEPS))
         return dataclasses.replace(self, **{k: v for k, v in defaults.items() if getattr(self, k) is None})

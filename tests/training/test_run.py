@@ -68,3 +68,8 @@ def test_nonfinite_gradients_are_counted_and_do_not_reach_the_weights():
     outcome = Run(Settings(epochs=3, sampling="shuffle"), dataset, seed=0).train()
     assert outcome.private["nonfinite_gradients"] == 3
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(outcome.params))
+
+
+@pytest.mark.parametrize(("epochs", "rate"), [(10, 1e-2), (20, 1e-2), (320, 2.5e-3)])
+def test_private_adams_default_rate_falls_as_the_root_of_a_long_run(epochs, rate):
+    assert Settings(model="deep_cnn", epochs=epochs).resolve(4096, False).learning_rate == pytest.approx(rate)
