@@ -19,21 +19,35 @@ _EXPORTS = {
     "calibrate_noise": "accounting.budget",
     "clip_and_sum": "transforms.aggregate",
     "dp_aggregate": "transforms.aggregate",
+    "disclosed_bits": "disclosure.bits",
     "epsilon": "accounting.budget",
     "explain": "gradients.explanation",
     "fit": "training.loop",
+    "gnq": "disclosure.uniqueness",
+    "gnq_details": "disclosure.uniqueness",
     "make_step": "training.step",
     "mean_over_examples": "transforms.aggregate",
     "per_example_grad": "gradients.differentiate",
     "per_example_value_and_grad": "gradients.differentiate",
     "split_nnx": "gradients.adapters",
+    "track_gnq": "disclosure.tracking",
+    "tracked_gnq": "disclosure.tracking",
+    "defend": "studies.defence",
+    "score_checkpoints": "studies.checkpoints",
+    "train_shadows": "studies.shadows",
 }
-__all__ = list(_EXPORTS)
+__all__ = sorted([*_EXPORTS, "attacks"])
 
 if TYPE_CHECKING:
+    from jaxdp import attacks as attacks
     from jaxdp.accounting.budget import calibrate_noise as calibrate_noise
     from jaxdp.accounting.budget import epsilon as epsilon
     from jaxdp.accounting.guarantee import Guarantee as Guarantee
+    from jaxdp.disclosure.bits import disclosed_bits as disclosed_bits
+    from jaxdp.disclosure.tracking import track_gnq as track_gnq
+    from jaxdp.disclosure.tracking import tracked_gnq as tracked_gnq
+    from jaxdp.disclosure.uniqueness import gnq as gnq
+    from jaxdp.disclosure.uniqueness import gnq_details as gnq_details
     from jaxdp.errors import InputError as InputError
     from jaxdp.gradients.adapters import split_nnx as split_nnx
     from jaxdp.gradients.differentiate import per_example_grad as per_example_grad
@@ -42,6 +56,9 @@ if TYPE_CHECKING:
     from jaxdp.gradients.per_example import PerExampleGrads as PerExampleGrads
     from jaxdp.gradients.per_example import as_per_example as as_per_example
     from jaxdp.plan.plan import Plan as Plan
+    from jaxdp.studies.checkpoints import score_checkpoints as score_checkpoints
+    from jaxdp.studies.defence import defend as defend
+    from jaxdp.studies.shadows import train_shadows as train_shadows
     from jaxdp.training.loop import fit as fit
     from jaxdp.training.step import make_step as make_step
     from jaxdp.transforms.aggregate import clip_and_sum as clip_and_sum
@@ -51,6 +68,8 @@ if TYPE_CHECKING:
 
 
 def __getattr__(name: str) -> Any:
+    if name == "attacks":
+        return importlib.import_module("jaxdp.attacks")
     if name not in _EXPORTS:
         raise AttributeError(f"module 'jaxdp' has no attribute '{name}'")
     globals()[name] = getattr(importlib.import_module(f"jaxdp.{_EXPORTS[name]}"), name)

@@ -28,5 +28,5 @@ def test_runs_without_the_packages_it_does_not_need(script, missing, expected):
 
 
 def test_every_export_loads():
-    assert [getattr(jaxdp, name).__name__ for name in jaxdp.__all__] == jaxdp.__all__
+    assert [getattr(jaxdp, name).__name__.removeprefix("jaxdp.") for name in jaxdp.__all__] == jaxdp.__all__
     assert not hasattr(jaxdp, "no_such_name")

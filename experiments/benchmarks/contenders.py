@@ -1,6 +1,7 @@
 """The JAX contenders. All differentiate `Workload.loss`, and end in the same SGD update."""
 
 import dataclasses
+import functools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -62,6 +63,12 @@ def ours(work: Workload) -> Contender:
     gradient, clip = jaxdp.per_example_grad(work.loss), jaxdp.clip_and_sum(work.max_norm)
     contender = _compile(work, gradient, jaxdp.dp_aggregate(work.max_norm, NOISE_MULTIPLIER, work.batch_size))
     return _checked(contender, work, lambda p, batch: clip.update(gradient(p, batch), optax.EmptyState())[0])
+
+
+def gnq(work: Workload) -> Contender:
+    """An ordinary step that also gathers every example's exact GNQ."""
+    gradient = functools.partial(jaxdp.per_example_grad(work.loss), ids=jnp.arange(work.batch_size))
+    return _compile(work, gradient, jaxdp.track_gnq(num_examples=work.batch_size), jaxdp.mean_over_examples())
 
 
 def optax_contrib(work: Workload) -> Contender:

@@ -1,4 +1,4 @@
-"""Times one private step against the plain step and against whichever peers are installed.
+"""Times a private step, and a step with GNQ, against the plain step and against whichever peers are installed.
 
 python experiments/benchmarks/step.py --size=cpu
 """
@@ -29,6 +29,7 @@ TOLERANCE = 1e-3
 
 SIZE = flags.DEFINE_enum("size", "smoke", list(ROUNDS), "smoke: miniature models; paper: more rounds.")
 WORKLOADS = flags.DEFINE_list("workloads", list(workloads.NAMES), "Which workloads to run.")
+PEERS = flags.DEFINE_bool("peers", True, "Whether to time the other libraries, which takes most of the run.")
 OUT = flags.DEFINE_string("out", "runs/experiments", "The folder for the results.")
 flags.register_validator(WORKLOADS, lambda names: set(names) <= set(workloads.NAMES), f"Use {workloads.NAMES}.")
 
@@ -48,7 +49,10 @@ def brute_force(work: Workload) -> tuple[Workload, np.ndarray]:
 
 
 def gather(work: Workload, smoke: bool) -> dict[str, Contender]:
-    found = contenders.plain(work) | {"jaxdp": contenders.ours(work), "optax.contrib": contenders.optax_contrib(work)}
+    found = contenders.plain(work) | {"jaxdp": contenders.ours(work), "jaxdp, GNQ": contenders.gnq(work)}
+    if not PEERS.value:
+        return found
+    found["optax.contrib"] = contenders.optax_contrib(work)
     if importlib.util.find_spec("jax_privacy"):
         size = None if smoke else best_microbatch_size(work.name, work.batch_size)
         found["jax_privacy"] = contenders.jax_privacy(work, size)
@@ -115,20 +119,22 @@ def run(name: str, size: str) -> list[Row]:
 
 def speedup(rows: list[Row]) -> float:
     """The fastest peer's time over ours, for one workload's rows."""
-    times = {row["contender"]: row["median_ms"] for row in rows if not row["contender"].startswith("plain")}
-    ours = times.pop("jaxdp")
-    return float(min(times.values()) / ours)
+    times = {row["contender"]: row["median_ms"] for row in rows}
+    return float(min(times[name] for name in times if not name.startswith(("plain", "jaxdp"))) / times["jaxdp"])
 
 
 def main(_: list[str]) -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the GPU is shared with PyTorch and the search
-    stem = Path(OUT.value) / f"step_{jax.default_backend()}_jax{'_'.join(jax.__version__.split('.')[:2])}"
+    version = "_".join(jax.__version__.split(".")[:2])
+    stem = Path(OUT.value) / f"step_{'' if PEERS.value else 'no_peers_'}{jax.default_backend()}_jax{version}"
     results, table = {}, ""
     for name in WORKLOADS.value:  # saving as it goes, so that a peer's crash loses one workload
         results[name] = run(name, SIZE.value)
         rows = [row for rows in results.values() for row in rows]
         table = save(stem, rows, panels="workload", labels=["contender"], bars="ratio_to_plain")
     print(table)
+    if not PEERS.value:
+        return
     speedups = {name: speedup(rows) for name, rows in results.items()}
     speedups["geometric mean"] = float(np.exp(np.mean(np.log(list(speedups.values())))))
     print("Faster than the fastest peer:", ", ".join(f"{name} {ratio:.2f}×" for name, ratio in speedups.items()))

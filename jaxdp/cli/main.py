@@ -9,11 +9,11 @@ from types import ModuleType
 from absl import flags
 
 import jaxdp
-from jaxdp.cli import epsilon, train
+from jaxdp.cli import defend, epsilon, score, train
 from jaxdp.cli.common import Definer
 from jaxdp.errors import InputError
 
-COMMANDS = {"train": train, "epsilon": epsilon}
+COMMANDS = {"train": train, "epsilon": epsilon, "score": score, "defend": defend}
 _HELP = {"-h", "--help", "-help"}
 
 

@@ -1,6 +1,7 @@
-"""The progress bar, on standard error."""
+"""Progress bars, on standard error."""
 
 import sys
+import threading
 from typing import TYPE_CHECKING
 
 from tqdm import tqdm
@@ -11,12 +12,30 @@ if TYPE_CHECKING:
     from jaxdp.training.run import Progress
 
 
+def _interval() -> float:
+    """A log file gets a line now and then, not a redraw five times a second."""
+    return 0.2 if sys.stderr.isatty() else 15
+
+
+class RunsBar(tqdm):
+    """Shows how much of several training runs is done. Threads may share it."""
+
+    def __init__(self, runs: int) -> None:
+        layout = "{l_bar}{bar}| {n:.1f}/{total} training runs [{elapsed}<{remaining}]"
+        super().__init__(total=runs, bar_format=layout, file=sys.stderr, mininterval=_interval())
+        self._turn = threading.Lock()
+
+    def advance(self, share: float) -> None:
+        with self._turn:
+            left = self.total - self.n
+            self.update(left if share > left - 1e-9 else share)  # the shares' sum rounds to either side of the total
+
+
 class ProgressBar(tqdm):
     """Shows the steps done, a bound on the ε spent, and the latest accuracy."""
 
     def __init__(self, steps: int, split: str) -> None:
-        # A log file gets a line now and then, not a redraw ten times a second.
-        super().__init__(total=steps, unit="step", file=sys.stderr, mininterval=0.2 if sys.stderr.isatty() else 15)
+        super().__init__(total=steps, unit="step", file=sys.stderr, mininterval=_interval())
         self._split = split
 
     def show(self, progress: "Progress") -> None:

@@ -24,6 +24,7 @@ class Dataset:
     held_out: Split
     num_classes: int
     held_out_name: str = "test"
+    source_rows: np.ndarray | None = None  # where the training rows were, if some have been held out
 
     @property
     def is_text(self) -> bool:
@@ -42,6 +43,10 @@ class Dataset:
         indexed = [*train, *test] if train.labels.ndim == 2 else [train.labels, test.labels]
         return cls(train, test, max(2, 1 + max(int(array.max()) for array in indexed)))
 
+    def row_numbers(self) -> np.ndarray:
+        """Each training row's number in the user's data."""
+        return np.arange(len(self.train.labels)) if self.source_rows is None else self.source_rows
+
     def with_validation(self, size: int) -> "Dataset":
         """Holds out `size` training rows, always the same ones, in place of the test split."""
         count = len(self.train.labels)
@@ -49,7 +54,7 @@ class Dataset:
             raise InputError(f"validation_size={size} does not fit {count:,} training examples. Use 1 to {count - 1}.")
         order = np.random.default_rng(0).permutation(count)
         train, validation = (Split(*(array[rows] for array in self.train)) for rows in (order[size:], order[:size]))
-        return Dataset(train, validation, self.num_classes, "validation")
+        return Dataset(train, validation, self.num_classes, "validation", self.row_numbers()[order[size:]])
 
 
 def check_size(source: str, num_bytes: int) -> None:

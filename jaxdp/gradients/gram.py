@@ -8,39 +8,46 @@ import jax.numpy as jnp
 
 from jaxdp.gradients import routes
 from jaxdp.gradients.chunking import map_chunks, working_elements
-from jaxdp.gradients.factors import Left, Matrix, OneHot, Term, position_gram
-from jaxdp.gradients.leaves import DenseLeaf, FactoredLeaf, Leaf, form_terms
+from jaxdp.gradients.factors import Left, Matrix, OneHot, Patches, Term, position_gram
+from jaxdp.gradients.leaves import DenseLeaf, FactoredLeaf, Leaf
 from jaxdp.gradients.norms import offset_products
 from jaxdp.gradients.rounding import einsum
 
 
 @jax.jit
-def leaf_gram(leaf: Leaf) -> jax.Array:
+def leaf_gram(leaf: Leaf) -> tuple[jax.Array, jax.Array | None]:
+    """The inner products, and the examples' sum if it came all but free, from forming their gradients."""
     if isinstance(leaf, DenseLeaf):
-        return leaf.scale[:, None] * einsum("ip,jp->ij", leaf.values, leaf.values) * leaf.scale[None, :]
+        return leaf.scale[:, None] * _products(leaf.values) * leaf.scale[None, :], None
     size = len(leaf.scales()[0])
-    gram = _terms_gram(leaf, size) if leaf.terms else jnp.zeros((size, size), leaf.dtype)
+    total: jax.Array | None
+    if leaf.terms and _forming_is_cheaper(leaf, size):
+        gram, total = _gram_by_forming(leaf, size)
+        total = sum((offset.scale.sum() * offset.matrices for offset in leaf.offsets), total)
+    else:
+        gram, total = jnp.zeros((size, size), leaf.dtype), None
+        for u, v in itertools.combinations_with_replacement(range(len(leaf.terms)), 2):
+            part = _pair_gram(leaf.terms[u], leaf.terms[v])
+            gram += part if u == v else part + part.T
     for offset in leaf.offsets:
         cross = jnp.outer(offset_products(leaf, offset), offset.scale)
         gram += cross + cross.T
         for other in leaf.offsets:
             gram += jnp.outer(offset.scale, other.scale) * (offset.matrices * other.matrices).sum()
-    return gram
+    return gram, total
 
 
-def _terms_gram(leaf: FactoredLeaf, size: int) -> jax.Array:
+def _products(rows: jax.Array) -> jax.Array:
+    return einsum("ip,jp->ij", rows, rows)
+
+
+def _forming_is_cheaper(leaf: FactoredLeaf, size: int) -> bool:
     shape = leaf.layout.shape
     positions = sum(term.right.shape[2] for term in leaf.terms)
     explicit = sum(term.right.shape[2] for term in leaf.terms if isinstance(term.left, Matrix))
     pairing = size * routes.pairing_cost(shape, positions, explicit)
     forming = routes.forming_cost(shape, positions, explicit) + size * math.prod(shape)
-    if pairing > forming or len(leaf.terms) > routes.MOST_PAIRED_TERMS:
-        return _gram_by_forming(leaf, size)
-    gram = jnp.zeros((size, size), leaf.dtype)
-    for u, v in itertools.combinations_with_replacement(range(len(leaf.terms)), 2):
-        part = _pair_gram(leaf.terms[u], leaf.terms[v])
-        gram += part if u == v else part + part.T
-    return gram
+    return pairing > forming or len(leaf.terms) > routes.MOST_PAIRED_TERMS
 
 
 def _pair_gram(first: Term, second: Term) -> jax.Array:
@@ -64,15 +71,51 @@ def _as_one_example(factor: Left) -> Left:
     return Matrix(values.swapaxes(0, 1).reshape(1, values.shape[1], -1, values.shape[3]))
 
 
-def _gram_by_forming(leaf: FactoredLeaf, size: int) -> jax.Array:
-    """Forms the gradients a band of columns at a time, so that all of them are never held."""
-    blocks, rows, columns = leaf.layout.shape
-    width = min(columns, max(1, 2 * working_elements() // (size * blocks * rows)))
+def _gram_by_forming(leaf: FactoredLeaf, size: int) -> tuple[jax.Array, jax.Array]:
+    """Forms the gradients a band at a time, so that all of them are never held."""
+    shape = leaf.layout.shape
+    # Each band reads the other factor whole, so cut the longer one. Patches can only be read whole.
+    by_rows = shape[1] > shape[2] and not any(isinstance(term.left, Patches) for term in leaf.terms)
+    axis = 1 if by_rows else 2
+    bands = min(shape[axis], math.ceil(size * math.prod(shape) / (2 * working_elements())))
+    width = math.ceil(shape[axis] / bands)
 
-    def add_band(gram: jax.Array, start: jax.Array) -> tuple[jax.Array, None]:
-        band = start + jnp.arange(width)
-        terms = tuple(Term(t.left, jnp.take(t.right, band, axis=3, fill_value=0), t.scale) for t in leaf.terms)
-        formed = map_chunks(form_terms, terms, leaf.patch_elements()).reshape(size, -1)
-        return gram + einsum("ip,jp->ij", formed, formed), None
+    def band(start: jax.Array | int, width: int) -> tuple[jax.Array, jax.Array]:
+        terms = tuple(
+            Term(_band(term.left, start, width), term.right, term.scale)
+            if by_rows
+            else Term(term.left, jax.lax.dynamic_slice_in_dim(term.right, start, width, 3), term.scale)
+            for term in leaf.terms
+        )
+        formed = map_chunks(_form_scaled, terms, leaf.patch_elements())
+        rows = formed.reshape(size, -1)
+        # As a product, because XLA's CPU sum over a leading axis is slow.
+        return _products(rows), einsum("b,bp->p", ones, rows).reshape(formed.shape[1:])
 
-    return jax.lax.scan(add_band, jnp.zeros((size, size), leaf.dtype), jnp.arange(0, columns, width))[0]
+    def add_band(index: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        gram, total = band(index * width, width)
+        return carry[0] + gram, jax.lax.dynamic_update_slice_in_dim(carry[1], total, index * width, axis)
+
+    ones = jnp.ones(size, leaf.dtype)
+    if bands == 1:
+        return band(0, width)
+    whole, rest = divmod(shape[axis], width)
+    gram, total = jax.lax.fori_loop(
+        0, whole, add_band, (jnp.zeros((size, size), leaf.dtype), jnp.zeros(shape, leaf.dtype))
+    )
+    if rest:
+        last_gram, last_total = band(whole * width, rest)
+        return gram + last_gram, jax.lax.dynamic_update_slice_in_dim(total, last_total, whole * width, axis)
+    return gram, total
+
+
+def _band(factor: Left, start: jax.Array | int, width: int) -> Left:
+    if isinstance(factor, OneHot):
+        ids = factor.ids.astype(jnp.int32) - start
+        return OneHot(jnp.where(ids < 0, width, ids), width)  # a scatter drops ids past the end
+    return Matrix(jax.lax.dynamic_slice_in_dim(factor.values, start, width, 3))
+
+
+def _form_scaled(terms: tuple[Term, ...]) -> jax.Array:
+    parts = [term.left.form(term.scaled_right()) for term in terms]
+    return sum(parts[1:], parts[0])

@@ -44,6 +44,10 @@ class DenseLeaf:
     def weighted(self, weights: jax.Array) -> "DenseLeaf":
         return dataclasses.replace(self, scale=weigh(self.scale, weights))
 
+    def example(self, index: jax.Array) -> jax.Array:
+        """One example's gradient."""
+        return self.scale[index] * self.values[index]
+
     def sum(self) -> jax.Array:
         return rounding.einsum("b,bp->p", self.scale, self.values)
 
@@ -79,6 +83,11 @@ class FactoredLeaf:
 
     def weighted(self, weights: jax.Array) -> "FactoredLeaf":
         return self.with_scales([weigh(scale, weights) for scale in self.scales()])
+
+    def example(self, index: jax.Array) -> jax.Array:
+        terms = jax.tree.map(lambda array: array[index][None], self.terms)
+        offsets = tuple(Offset(offset.matrices, offset.scale[index][None]) for offset in self.offsets)
+        return dataclasses.replace(self, terms=terms, offsets=offsets).form()[0]
 
     def sum(self) -> jax.Array:
         parts = [_contract(term) for term in self.terms]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -64,6 +65,7 @@ class PerExampleGrads:
     _weights: jax.Array  # zero for the examples that do not count
     _present: jax.Array
     _nonfinite: jax.Array
+    _sums: tuple[jax.Array | None, ...]  # each leaf's sum at these weights, if it is already known
     ids: jax.Array | None
     _parameters: tuple[Parameter, ...] = static()
     _structure: Any = static()
@@ -89,8 +91,7 @@ class PerExampleGrads:
 
     def gram(self) -> jax.Array:
         """Every pair of examples' inner product over all parameters, (B, B)."""
-        grams = [leaf_gram(leaf.weighted(self._weights)).astype(self._weights.dtype) for leaf in self._leaves]
-        return functools.reduce(jnp.add, grams)
+        return gram_keeping_sum(self)[0]
 
     def scale(self, weights: ArrayLike) -> "PerExampleGrads":
         """Multiplies each example's gradient by its weight: the hook for a clipping rule.
@@ -100,7 +101,7 @@ class PerExampleGrads:
         weights = jnp.asarray(weights, self._weights.dtype)
         if weights.shape not in ((), self._weights.shape):
             raise InputError(f"weights has shape {weights.shape}. Give one per example: {self._weights.shape}.")
-        scaled = dataclasses.replace(self, _weights=weigh(weights, self._weights))
+        scaled = dataclasses.replace(self, _weights=weigh(weights, self._weights), _sums=(None,) * len(self._sums))
         return dataclasses.replace(scaled, _weights=jnp.where(jnp.isfinite(scaled._weights), scaled._weights, 0))
 
     def weighted_sum(self, weights: ArrayLike) -> Any:
@@ -113,9 +114,12 @@ class PerExampleGrads:
 
     def mean(self) -> Any:
         """The mean over the rows that the mask keeps, in the parameters' dtypes. Not private."""
-        mean = self.weighted_sum(1 / jnp.maximum(self._present.sum(dtype=self._weights.dtype), 1))
-        dtypes = self._structure.unflatten(parameter.dtype for parameter in self._parameters)
-        return jax.tree.map(jnp.astype, mean, dtypes)
+        share = 1 / jnp.maximum(self._present.sum(dtype=self._weights.dtype), 1)
+        means = []
+        for leaf, known, (shape, dtype) in zip(self._leaves, self._sums, self._parameters, strict=True):
+            total = leaf.weighted(self._weights * share).sum() if known is None else known * share.astype(known.dtype)
+            means.append(leaf.layout.to_parameter(total, shape).astype(dtype))
+        return self._structure.unflatten(means)
 
     def materialize(self) -> Any:
         """What `jax.vmap(jax.grad(loss))` gives: leaves of shape (B, *param.shape)."""
@@ -140,6 +144,26 @@ class PerExampleGrads:
         return weigh(norms, jnp.abs(self._weights))
 
 
+def gram_keeping_sum(grads: PerExampleGrads) -> tuple[jax.Array, PerExampleGrads]:
+    """The Gram matrix, and the same gradients with a `mean` that reuses the products it took."""
+    grams, sums = zip(*(leaf_gram(leaf) for leaf in weighted_leaves(grads)), strict=True)
+    gram = functools.reduce(jnp.add, [gram.astype(grads._weights.dtype) for gram in grams])
+    return gram, dataclasses.replace(grads, _sums=sums)
+
+
+def weighted_leaves(grads: PerExampleGrads) -> list[Leaf]:
+    return [leaf.weighted(grads._weights) for leaf in grads._leaves]
+
+
+def counted_rows(grads: PerExampleGrads) -> jax.Array:
+    """The rows that the mask keeps and whose gradient is finite, (B,)."""
+    return grads._present & ~grads._nonfinite
+
+
+def count_parameters(grads: PerExampleGrads) -> int:
+    return sum(math.prod(parameter.shape) for parameter in grads._parameters)
+
+
 def assemble(
     leaves: Sequence[Leaf], like: Any, size: int, mask: ArrayLike | None, ids: ArrayLike | None
 ) -> PerExampleGrads:
@@ -159,6 +183,7 @@ def assemble(
         _weights=(present & finite).astype(total.dtype),
         _present=present,
         _nonfinite=present & ~finite,
+        _sums=(None,) * len(leaves),
         ids=None if ids is None else jnp.asarray(ids),
         _parameters=tuple(Parameter(tuple(leaf.shape), leaf.dtype) for leaf in parameters),
         _structure=structure,
@@ -193,3 +218,19 @@ def as_per_example(grads: Any, mask: ArrayLike | None = None, ids: ArrayLike | N
         raise InputError("Per-example gradients must be real floating-point arrays. Leave other leaves as None.")
     like = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape[1:], array.dtype), grads)
     return assemble([DenseLeaf.of(array) for array in arrays], like, size, mask, ids)
+
+
+def from_updates(updates: Any, params: Any) -> PerExampleGrads:
+    """`as_per_example` for a transform. It catches a summed gradient, whose first axis would pass for examples."""
+    if isinstance(updates, PerExampleGrads):
+        return updates
+    if any(getattr(leaf, "dtype", None) == seal().dtype for leaf in jax.tree.leaves(updates)[:1]):
+        raise InputError("This transform needs one batch's PerExampleGrads, not their sum or a pytree that holds them.")
+    shapes = {path: jnp.shape(leaf) for path, leaf in jax.tree.leaves_with_path(params) if hasattr(leaf, "shape")}
+    for path, leaf in jax.tree.leaves_with_path(updates):
+        if path in shapes and (jnp.ndim(leaf) == 0 or jnp.shape(leaf)[1:] != shapes[path]):
+            raise InputError(
+                f"A gradient of shape {jnp.shape(leaf)} is not per example for a parameter of shape {shapes[path]}. "
+                "Use jaxdp.per_example_grad, and put the aggregate first in the chain, after track_gnq at most."
+            )
+    return as_per_example(updates)

@@ -1,25 +1,46 @@
-"""An experiment's rows, saved as JSON, a Markdown table and a bar chart."""
+"""An experiment's rows, saved as JSON, a Markdown table and a chart."""
 
+import itertools
 import json
 import os
 import platform
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import jax
+import numpy as np
 from matplotlib.figure import Figure
+from scipy import stats
 
 Row: TypeAlias = Mapping[str, Any]
 
 FORMAT_VERSION = 1
 
 
-def save(stem: Path, rows: Sequence[Row], *, panels: str, labels: Sequence[str], bars: str) -> str:
+def over_seeds(rows: Iterable[Row], *keys: str) -> list[Row]:
+    """Merges the rows that agree on `keys`. Each other cell becomes a mean with its 95% t interval."""
+    groups: dict[tuple[Any, ...], list[Row]] = {}
+    for row in rows:
+        groups.setdefault(tuple(row.get(key) for key in keys), []).append(row)
+
+    def spread(values: list[float]) -> Row:
+        radius = stats.t.ppf(0.975, len(values) - 1) * stats.sem(values) if len(values) > 1 else None
+        return {"mean": float(np.mean(values)), "radius": radius and float(radius), "by_seed": values}
+
+    return [
+        {name: cell if name in keys else spread([float(row[name]) for row in group]) for name, cell in group[0].items()}
+        for group in groups.values()
+    ]
+
+
+def save(
+    stem: Path, rows: Sequence[Row], *, panels: str, labels: Sequence[str], bars: str, against: str | None = None
+) -> str:
     """Writes stem.json, .md and .png, and returns the table.
 
     The chart has a panel for each value of the column `panels`, and in it a bar for each row, as
-    long as its `bars` and named by its `labels`.
+    long as its `bars` and named by its `labels`. With `against`, each row is a point instead.
     """
     stem.parent.mkdir(parents=True, exist_ok=True)
     machine = {
@@ -32,11 +53,17 @@ def save(stem: Path, rows: Sequence[Row], *, panels: str, labels: Sequence[str],
     stem.with_suffix(".json").write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
     table = _table(rows)
     stem.with_suffix(".md").write_text(table, encoding="utf-8")
-    _chart([row for row in rows if row.get(bars) is not None], panels, labels, bars).savefig(stem.with_suffix(".png"))
+    drawn = [row for row in rows if row.get(bars) is not None]
+    figure = _points(drawn, labels, against, bars) if against else _chart(drawn, panels, labels, bars)
+    figure.savefig(stem.with_suffix(".png"))
     return table
 
 
 def _cell(value: Any) -> str:
+    if isinstance(value, Mapping):
+        digits = 3 if abs(value["mean"]) < 10 else 1
+        style = ".1e" if 0 < abs(value["mean"]) < 1e-3 else f".{digits}f"
+        return " ± ".join(format(number, style) for number in (value["mean"], value["radius"]) if number is not None)
     if isinstance(value, list):
         return ", ".join(map(_cell, value))
     return "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value).replace("|", "\\|")
@@ -48,6 +75,22 @@ def _table(rows: Sequence[Row]) -> str:
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
+def _mean_and_radius(cell: Any) -> tuple[float, float]:
+    return (cell["mean"], cell["radius"] or 0) if isinstance(cell, Mapping) else (cell, 0)
+
+
+def _points(rows: Sequence[Row], labels: Sequence[str], across: str, up: str) -> Figure:
+    figure = Figure(figsize=(8, 4.5), layout="constrained")
+    axes = figure.subplots()
+    for row, marker in zip(rows, itertools.cycle("osD^vP"), strict=False):
+        (x, x_radius), (y, y_radius) = _mean_and_radius(row[across]), _mean_and_radius(row[up])
+        axes.errorbar(x, y, y_radius, x_radius, marker, label=", ".join(_cell(row[label]) for label in labels))
+    axes.set(xlabel=across.replace("_", " "), ylabel=up.replace("_", " "))
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside right center", frameon=False)
+    return figure
+
+
 def _chart(rows: Sequence[Row], panels: str, labels: Sequence[str], bars: str) -> Figure:
     groups = {name: [row for row in rows if row[panels] == name] for name in (row[panels] for row in rows)}
     heights = [0.25 * len(group) + 0.6 for group in groups.values()]
@@ -55,11 +98,12 @@ def _chart(rows: Sequence[Row], panels: str, labels: Sequence[str], bars: str) -
     grid = figure.subplots(len(groups), squeeze=False, height_ratios=heights)[:, 0]
     for axes, (name, group) in zip(grid, groups.items(), strict=True):
         names = [", ".join(_cell(row[label]) for label in labels) for row in group]
-        drawn = axes.barh(range(len(group)), [row[bars] for row in group], tick_label=names)
+        means, radii = zip(*(_mean_and_radius(row[bars]) for row in group), strict=True)
+        drawn = axes.barh(range(len(group)), means, xerr=radii if any(radii) else None, tick_label=names)
         axes.bar_label(drawn, [_cell(row[bars]) for row in group], padding=3)
         axes.set_title(str(name), loc="left", parse_math=False)
         axes.invert_yaxis()
-        axes.margins(x=0.1)
+        axes.margins(x=0.25)
         axes.spines[["top", "right"]].set_visible(False)
     grid[-1].set_xlabel(bars.replace("_", " "))
     return figure

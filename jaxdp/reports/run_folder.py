@@ -19,6 +19,7 @@ from jaxdp.data.dataset import Dataset
 from jaxdp.errors import InputError
 from jaxdp.reports.figures import plot_accuracy
 from jaxdp.training.run import Outcome
+from jaxdp.training.settings import Settings
 
 FORMAT_VERSION = 1
 
@@ -49,15 +50,22 @@ def summarize(data: str, dataset: Dataset, outcome: Outcome) -> dict[str, Any]:
     if dataset.is_text:
         for name, point in ((f"initial_{split}_perplexity", first), (f"{split}_perplexity", last)):
             quality[name] = math.exp(min(point.loss, 700))
-    held_out = len(dataset.held_out.labels)
     return {
         "format_version": FORMAT_VERSION,
         **quality,
         "privacy": outcome.guarantee and dataclasses.asdict(outcome.guarantee),
+        "curve": [point._asdict() for point in outcome.curve],
+        **describe(data, dataset, outcome.settings),
+    }
+
+
+def describe(data: str, dataset: Dataset, settings: Settings) -> dict[str, Any]:
+    """What was run, on what."""
+    return {
         "settings": {
             "data": data,
-            **dataclasses.asdict(outcome.settings),
-            "validation_size": held_out if split == "validation" else None,
+            **dataclasses.asdict(settings),
+            "validation_size": len(dataset.held_out.labels) if dataset.held_out_name == "validation" else None,
         },
         "data": {
             "num_examples": len(dataset.train.labels),
@@ -65,7 +73,6 @@ def summarize(data: str, dataset: Dataset, outcome: Outcome) -> dict[str, Any]:
             "input_shape": dataset.train.inputs.shape[1:],
             "input_dtype": dataset.train.inputs.dtype.name,
         },
-        "curve": [point._asdict() for point in outcome.curve],
         "versions": {"jaxdp": jaxdp.__version__}
         | {name: metadata.version(name) for name in ("jax", "flax", "optax", "dp-accounting")},
         "device": jax.devices()[0].device_kind,
@@ -74,15 +81,19 @@ def summarize(data: str, dataset: Dataset, outcome: Outcome) -> dict[str, Any]:
 
 def write(folder: Path, data: str, dataset: Dataset, outcome: Outcome) -> dict[str, Any]:
     """Fills a claimed folder. result.json comes last, so that it marks a finished run."""
-    weights = traverse_util.flatten_dict(jax.tree.map(np.ascontiguousarray, outcome.params), sep="/")
-    (folder / "weights.safetensors").write_bytes(safetensors.save(weights, {"format_version": str(FORMAT_VERSION)}))
-    _write_json(folder / "private" / "training.json", {"format_version": FORMAT_VERSION} | outcome.private, None)
+    write_weights(folder, outcome.params)
+    write_json(folder / "private" / "training.json", {"format_version": FORMAT_VERSION} | outcome.private)
     title = f"{outcome.settings.model} on {Path(data).name}"
     plot_accuracy(folder / "accuracy.png", outcome.curve, outcome.guarantee, dataset.held_out_name, title)
     result = summarize(data, dataset, outcome)
-    _write_json(folder / "result.json", result, 2)
+    write_json(folder / "result.json", result, 2)
     return result
 
 
-def _write_json(path: Path, content: dict[str, Any], indent: int | None) -> None:
+def write_weights(folder: Path, params: Any) -> None:
+    weights = traverse_util.flatten_dict(jax.tree.map(np.ascontiguousarray, params), sep="/")
+    (folder / "weights.safetensors").write_bytes(safetensors.save(weights, {"format_version": str(FORMAT_VERSION)}))
+
+
+def write_json(path: Path, content: dict[str, Any], indent: int | None = None) -> None:
     path.write_text(json.dumps(content, indent=indent) + "\n", encoding="utf-8")

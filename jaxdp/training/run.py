@@ -20,6 +20,7 @@ from jaxdp.sampling.batches import open_reader
 from jaxdp.sampling.samplers import ShuffleSampler
 from jaxdp.training.evaluation import evaluate
 from jaxdp.training.loop import fit
+from jaxdp.training.optimizers import build_optimizer
 from jaxdp.training.settings import Settings
 from jaxdp.training.step import State, Step, StepInfo, make_microbatch_step, make_step
 from jaxdp.transforms.aggregate import mean_over_examples
@@ -63,7 +64,7 @@ class Run:
             str(chosen.model), dataset.train.inputs.shape[1:], dataset.num_classes, dataset.is_text
         )
         self._model_key = jax.random.wrap_key_data(stream_key(seed, Stream.MODEL), impl="threefry2x32")
-        self.plan = self._plan() if chosen.mechanism == "dpsgd" else None
+        self.plan = make_plan(chosen, self._size, seed) if chosen.mechanism == "dpsgd" else None
         self._batch_size = int(chosen.batch_size or 0)
         self.steps = count_steps(self._size, self._batch_size, chosen.epochs, None, chosen.sampling or "shuffle")
 
@@ -93,7 +94,9 @@ class Run:
     def start(self) -> tuple[Step, State, Iterable[Iterable[Any]]]:
         """The arguments of `fit`."""
         plan, data, pieces = self.plan, self.dataset.train, self.microbatch_size()
-        optimizer = optax.chain(plan.aggregate() if plan else mean_over_examples(), self._optimizer())
+        optimizer = optax.chain(
+            plan.aggregate() if plan else mean_over_examples(), build_optimizer(self.settings, self.steps)
+        )
         params = jax.jit(self.model.init)(self._model_key, data.inputs[:1])
         state = params, optimizer.init(params)
         if plan and pieces:
@@ -109,24 +112,10 @@ class Run:
             return self.settings.microbatch_size
         return math.ceil((self._batch_size + 1.5 * math.sqrt(self._batch_size)) / pieces)  # room for most Poisson draws
 
-    def _plan(self) -> Plan:
-        given = vars(self.settings)
-        shared = {name: given[name] for name in ("batch_size", "max_norm", "epochs", "delta", "sampling")}
-        shared |= {"num_examples": self._size, "key": self.seed}
-        if given["noise_multiplier"] is None:
-            return Plan.calibrate(epsilon=given["epsilon"], **shared)
-        return Plan(noise_multiplier=given["noise_multiplier"], **shared)
-
     def _shuffled_batches(self) -> Iterable[Iterable[Any]]:
         sampler = ShuffleSampler(self._size, self._batch_size, sampling_key(self.seed))
         read = open_reader(self.dataset.train, self._size)
         return (read(sampler.indices(step), self._batch_size) for step in range(self.steps))
-
-    def _optimizer(self) -> optax.GradientTransformation:
-        # For the same distance travelled, an even rate gathers the least noise, so decay comes late.
-        peak, cooldown = self.settings.learning_rate, self.steps // 5 if self.settings.schedule == "cooldown" else 0
-        rate = optax.linear_schedule(peak, 0, cooldown, self.steps - cooldown) if cooldown else peak
-        return optax.adam(rate) if self.settings.optimizer == "adam" else optax.sgd(rate, momentum=0.9)
 
     def _evaluate(self, step: int, state: State) -> Point:
         accuracy, loss = evaluate(self.model, state[0], self.dataset.held_out, self.dataset.num_classes)
@@ -134,6 +123,16 @@ class Run:
             rate = self.settings.learning_rate
             raise InputError(f"The model diverged by step {step}. Lower learning_rate={rate}, or scale the inputs.")
         return Point(step, self.plan.guarantee_after(step).epsilon if self.plan else None, accuracy, loss)
+
+
+def make_plan(settings: Settings, num_examples: int, seed: int | None) -> Plan:
+    """The plan for resolved, private settings."""
+    given = vars(settings)
+    shared = {name: given[name] for name in ("batch_size", "max_norm", "epochs", "delta", "sampling")}
+    shared |= {"num_examples": num_examples, "key": seed}
+    if given["noise_multiplier"] is None:
+        return Plan.calibrate(epsilon=given["epsilon"], **shared)
+    return Plan(noise_multiplier=given["noise_multiplier"], **shared)
 
 
 def _statistics(infos: list[StepInfo]) -> dict[str, Any]:

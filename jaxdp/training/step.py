@@ -25,16 +25,18 @@ class StepInfo(NamedTuple):
 Step: TypeAlias = Callable[..., tuple[State, StepInfo]]
 
 
-def make_step(loss: Loss, optimizer: optax.GradientTransformation) -> Step:
+def make_step(
+    loss: Loss, optimizer: optax.GradientTransformation, *, ids_of: Callable[[Any], Any] | None = None
+) -> Step:
     """A pure, jitted `step((params, opt_state), batch, mask, *shared) -> (state, info)`.
 
     `loss` is as for `per_example_grad`. `optimizer` starts with an aggregate, which alone decides
-    whether the step is private.
+    whether the step is private. `ids_of(batch)` gives the rows' ids, for `track_gnq`.
     """
 
     @jax.jit
     def step(state: State, batch: Any, mask: jax.Array, *shared: Any) -> tuple[State, StepInfo]:
-        grads, info = _differentiate(loss, state[0], batch, mask, shared)
+        grads, info = _differentiate(loss, state[0], batch, mask, shared, ids_of(batch) if ids_of else None)
         return _update(optimizer, state, grads), info
 
     return step
@@ -63,9 +65,9 @@ def make_microbatch_step(loss: Loss, optimizer: optax.GradientTransformation, ac
 
 
 def _differentiate(
-    loss: Loss, params: Any, batch: Any, mask: jax.Array, shared: Iterable[Any]
+    loss: Loss, params: Any, batch: Any, mask: jax.Array, shared: Iterable[Any], ids: Any = None
 ) -> tuple[PerExampleGrads, StepInfo]:
-    losses, grads = per_example_value_and_grad(loss)(params, batch, *shared, mask=mask)
+    losses, grads = per_example_value_and_grad(loss)(params, batch, *shared, mask=mask, ids=ids)
     total = jnp.where(grads.nonfinite(), 0, losses).sum()
     return grads, StepInfo(total, jnp.sum(mask), grads.nonfinite().sum())
 

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxdp.errors import InputError, require_non_negative, require_positive
-from jaxdp.gradients.per_example import PerExampleGrads, as_per_example
+from jaxdp.errors import require_non_negative, require_positive
+from jaxdp.gradients.per_example import PerExampleGrads, from_updates
 from jaxdp.transforms.checks import check_placement, check_settings
 from jaxdp.transforms.keys import Key
 from jaxdp.transforms.noise import NoiseState, add_gaussian_noise
@@ -78,19 +78,6 @@ def _reduction(reduce: Callable[[PerExampleGrads], Any]) -> optax.GradientTransf
         return optax.EmptyState()
 
     def update(grads: Any, state: optax.EmptyState, params: optax.Params | None = None) -> tuple[Any, optax.EmptyState]:
-        if params is not None and not isinstance(grads, PerExampleGrads):
-            _check_batch_axis(grads, params)
-        return reduce(as_per_example(grads)), state
+        return reduce(from_updates(grads, params)), state
 
     return optax.GradientTransformation(init, update)
-
-
-def _check_batch_axis(grads: Any, params: optax.Params) -> None:
-    """Catches a gradient that is already summed, whose first axis would pass for examples."""
-    shapes = {path: jnp.shape(leaf) for path, leaf in jax.tree.leaves_with_path(params) if hasattr(leaf, "shape")}
-    for path, leaf in jax.tree.leaves_with_path(grads):
-        if path in shapes and (jnp.ndim(leaf) == 0 or jnp.shape(leaf)[1:] != shapes[path]):
-            raise InputError(
-                f"A gradient of shape {jnp.shape(leaf)} is not per example for a parameter of shape {shapes[path]}. "
-                "Use jaxdp.per_example_grad, and put the aggregate first in the chain."
-            )

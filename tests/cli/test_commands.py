@@ -8,25 +8,8 @@ from safetensors.numpy import load_file
 
 from jaxdp.cli.main import COMMANDS, main
 from jaxdp.data.load import load
+from tests.cli.calls import error_of, result_of
 from tests.data.files import IDX_NAMES, write_idx, write_npz
-
-
-@pytest.fixture(autouse=True)
-def in_a_scratch_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def result_of(capsys, *arguments):
-    assert main([*arguments, "--json"]) == 0
-    return json.loads(capsys.readouterr().out)
-
-
-def error_of(capsys, *arguments):
-    assert main(arguments) == 2
-    out, err = capsys.readouterr()
-    assert not out
-    (line,) = err.splitlines()
-    return line
 
 
 def test_the_default_run_is_private_and_keeps_raw_statistics_apart(tmp_path, capsys):

@@ -1,0 +1,44 @@
+"""Trains a model, and ranks every training example by how much the model exposes it."""
+
+import json
+import sys
+
+from absl import flags
+
+from jaxdp.cli.common import Definer, define_training_flags, from_flags, open_run
+from jaxdp.cli.progress import RunsBar
+from jaxdp.studies.settings import AGGREGATIONS, Defence, Scoring
+from jaxdp.training.settings import Settings
+
+
+def define_flags(define: Definer) -> None:
+    define_training_flags(define, "none")
+    define.number("ridge", Scoring.ridge, "GNQ's λ.")
+    aggregation = "How an example's scores over the run become one. log_sum adds up log(1 + GNQ)."
+    define.choice("aggregation", Scoring.aggregation, list(AGGREGATIONS), aggregation)
+
+
+def run(values: flags.FlagValues, defence: Defence | None = None) -> None:
+    settings = from_flags(Settings, values)
+    folder, dataset = open_run(values)
+
+    from jaxdp.reports import exposure_folder, run_folder
+    from jaxdp.studies.exposure import Study
+
+    study = Study(settings, dataset, from_flags(Scoring, values), defence, values.seed)
+    with run_folder.claimed(folder):
+        with RunsBar(study.num_runs) as bar:
+            exposure = study.run(bar.advance)
+        result = exposure_folder.write(folder, values.data, dataset, exposure, values.seed)
+    print(f"Wrote {folder}. Everything in it is as sensitive as the training data.", file=sys.stderr)
+    if values.json:
+        print(json.dumps(result))
+        return
+    accuracy = f"{dataset.held_out_name.capitalize()} accuracy: {exposure.final.accuracy:.2%}"
+    if defence:
+        accuracy += f" after dropping {result['num_dropped']:,} examples, and {exposure.before.accuracy:.2%} before"
+    top = dataset.row_numbers()[(-exposure.before.scores).argsort(kind="stable")[:10]]
+    print(accuracy)
+    print(f"Most exposed rows: {', '.join(map(str, top))}")
+    print("Privacy: none. GNQ is a ranking, not a guarantee.")
+    print(f"Report: {folder / 'report.html'}")

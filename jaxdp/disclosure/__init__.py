@@ -1,0 +1,1 @@
+"""Gradient uniqueness (GNQ): how much a step gives away about each example."""

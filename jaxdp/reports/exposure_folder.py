@@ -1,0 +1,78 @@
+"""What `jaxdp score` and `jaxdp defend` leave on disk. All of it is as sensitive as the training data."""
+
+import csv
+import dataclasses
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy import stats
+
+from jaxdp.data.dataset import Dataset
+from jaxdp.reports import run_folder
+from jaxdp.reports.exposure_page import render
+from jaxdp.studies.exposure import Exposure, Scored
+
+FORMAT_VERSION = 1
+
+
+def write(folder: Path, data: str, dataset: Dataset, exposure: Exposure, seed: int | None) -> dict[str, Any]:
+    """Fills a claimed folder. result.json comes last, so that it marks a finished run."""
+    folder.chmod(0o700)
+    run_folder.write_weights(folder, exposure.final.params)
+    run_folder.write_json(folder / "private" / "training.json", {"format_version": FORMAT_VERSION, "seed": seed})
+    columns = _columns(dataset, exposure)
+    with (folder / "scores.csv").open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([columns, *zip(*columns.values(), strict=True)])
+    # A file name need not be valid UTF-8.
+    (folder / "report.html").write_text(render(Path(data).name, dataset, exposure), "utf-8", "replace")
+    result = _summarize(data, dataset, exposure)
+    run_folder.write_json(folder / "result.json", result, 2)
+    return result
+
+
+def _columns(dataset: Dataset, exposure: Exposure) -> dict[str, Any]:
+    before, tracked = exposure.before, exposure.before.tracked
+    columns = {
+        "index": dataset.row_numbers(),
+        "gnq": before.scores,
+        "rank": stats.rankdata(-before.scores, "ordinal").astype(int),
+        **({} if dataset.is_text else {"label": dataset.train.labels, "predicted": before.train.predicted}),
+        "loss": before.train.loss,
+        "visits": tracked.counts,
+        "limited_share": tracked.limited / np.maximum(tracked.totals, np.finfo(np.float32).tiny),
+    }
+    if exposure.after:
+        columns["dropped_in_round"] = exposure.dropped_in
+        columns["gnq_after"] = np.where(exposure.dropped_in > 0, "", exposure.after.scores.astype(str))
+    return {name: columns[name][np.argsort(columns["index"])] for name in columns}
+
+
+def _summarize(data: str, dataset: Dataset, exposure: Exposure) -> dict[str, Any]:
+    def quality(scored: Scored, prefix: str) -> dict[str, float]:
+        fit, name = scored.held_out, prefix + dataset.held_out_name
+        loss = float((fit.loss * fit.labelled).sum() / max(fit.labelled.sum(), 1))
+        perplexity = {f"{name}_perplexity": math.exp(min(loss, 700))} if dataset.is_text else {}
+        return {f"{name}_accuracy": scored.accuracy} | perplexity
+
+    result: dict[str, Any] = {"format_version": FORMAT_VERSION, **quality(exposure.final, ""), "privacy": None}
+    if exposure.after:
+        result |= quality(exposure.before, "undefended_") | {"num_dropped": int((exposure.dropped_in > 0).sum())}
+    result["attacks"] = [
+        {
+            "attack": attack.name,
+            "model": attack.model,
+            "members": attack.members,
+            "num_members": attack.num_members,
+            "num_non_members": exposure.num_non_members,
+            "auc": attack.roc.auc._asdict(),
+            "tpr_at_1_percent_fpr": attack.roc.tpr_at(0.01)._asdict(),
+            "tpr_at_0.1_percent_fpr": attack.roc.tpr_at(0.001)._asdict(),
+        }
+        for attack in exposure.attacks
+    ]
+    result |= run_folder.describe(data, dataset, exposure.settings)
+    result["settings"] |= dataclasses.asdict(exposure.scoring)
+    result["settings"] |= dataclasses.asdict(exposure.defence) if exposure.defence else {}
+    return result

@@ -1,0 +1,1 @@
+"""Whatever trains in order to measure: scoring a run, shadow models, the defence."""

@@ -1,0 +1,29 @@
+"""Checks of the arguments that studies share."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxdp.errors import InputError, require_count
+from jaxdp.gradients.per_example import count_rows
+
+
+def on_device(data: Any) -> tuple[Any, int]:
+    """`data`, a pytree of arrays with one row per example, and its length."""
+    size = count_rows(data, "data")
+    return jax.device_put(data), size
+
+
+def row_flags(name: str, flags: ArrayLike, size: int) -> np.ndarray:
+    flags = np.asarray(flags)
+    if flags.shape != (size,) or flags.dtype != bool:
+        raise InputError(f"{name} is {flags.dtype} of shape {flags.shape}. Give one boolean per example: ({size},).")
+    return flags
+
+
+def seeded(seed: int | None) -> np.random.Generator:
+    if seed is not None:
+        require_count(0, seed=seed)
+    return np.random.default_rng(None if seed is None else int(seed))

@@ -1,0 +1,89 @@
+import csv
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from jaxdp.data.load import load
+from tests.cli.calls import error_of, result_of
+
+DIGITS = load("digits")
+WRONG = np.arange(0, 1437, 72)
+
+
+def columns_of(folder):
+    with (folder / "scores.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    return {name: np.array([float(row[name] or "nan") for row in rows]) for name in rows[0]}
+
+
+@pytest.fixture
+def mislabelled(tmp_path):
+    (inputs, labels), test = DIGITS.train, DIGITS.held_out
+    labels = np.where(np.isin(np.arange(1437), WRONG), (labels + 3) % 10, labels)
+    np.savez(tmp_path / "wrong.npz", x_train=inputs, y_train=labels, x_test=test.inputs, y_test=test.labels)
+    return "--data=wrong.npz"
+
+
+def test_wrong_labels_rank_near_the_top_under_their_own_row_numbers(tmp_path, capsys, mislabelled):
+    result = result_of(capsys, "score", mislabelled, "--out=run", "--seed=0", "--validation_size=200")
+    table = columns_of(tmp_path / "run")
+    assert (np.diff(table["index"]) > 0).all()
+    assert (len(table["index"]), set(table["visits"])) == (1237, {20})
+    assert (np.diff(table["gnq"][np.argsort(table["rank"])]) <= 0).all()
+    assert table["rank"][np.isin(table["index"], WRONG)].max() <= 0.05 * 1237
+    assert (result["privacy"], result["format_version"]) == (None, 1)
+    assert (tmp_path / "run").stat().st_mode & 0o077 == 0
+
+
+def test_defend_drops_the_top_and_saves_the_retrained_model(tmp_path, capsys, mislabelled):
+    flags = "--model=mlp", "--learning_rate=0.02", "--epochs=60", "--rounds=2", "--balance_classes", "--num_shadows=6"
+    result = result_of(capsys, "defend", mislabelled, "--out=run", "--seed=0", *flags)
+    table = columns_of(tmp_path / "run")
+    dropped = table["dropped_in_round"] > 0
+    assert np.bincount(table["dropped_in_round"].astype(int)).tolist() == [1293, 72, 72]
+    assert set(np.bincount(table["label"][dropped].astype(int))) <= {14, 15}
+    assert dropped[WRONG].all()
+    np.testing.assert_array_equal(np.isnan(table["gnq_after"]), dropped)
+
+    weights = load_file(tmp_path / "run/weights.safetensors")
+
+    def predict(inputs):
+        hidden = np.maximum(inputs.reshape(-1, 64) @ weights["Dense_0/kernel"] + weights["Dense_0/bias"], 0)
+        return (hidden @ weights["Dense_1/kernel"] + weights["Dense_1/bias"]).argmax(axis=1)
+
+    assert np.mean(predict(DIGITS.held_out.inputs) == DIGITS.held_out.labels) == result["test_accuracy"]
+    # The first model memorised the wrong labels, and the second never saw them.
+    assert np.mean(table["predicted"][WRONG] == table["label"][WRONG]) > 0.8
+    assert np.mean(predict(DIGITS.train.inputs[WRONG]) == table["label"][WRONG]) < 0.1
+    auc = {(row["attack"], row["model"], row["members"]): row["auc"] for row in result["attacks"]}
+    assert len(auc) == 21
+    assert auc["LiRA", "before", "dropped"]["low"] > 0.6 > auc["LiRA", "after", "dropped"]["value"]
+
+
+def test_scoring_a_private_run_states_no_epsilon(tmp_path, capsys):
+    flags = "--mechanism=dpsgd", "--noise_multiplier=1e4", "--epochs=1", "--aggregation=max"
+    result = result_of(capsys, "score", *flags, "--out=run", "--seed=0")
+    assert result["privacy"] is None
+    assert result["test_accuracy"] < 0.3  # the noise is real
+    table = columns_of(tmp_path / "run")
+    assert np.mean(table["visits"] == 0) == pytest.approx(0.75**4, abs=0.05)  # and so is Poisson sampling
+    assert "never used in a step" in (tmp_path / "run/report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("score --ridge=0", "--ridge=0.0 is out of range"),
+        ("score --epsilon=3", "--epsilon=3.0 has no effect with --mechanism=none"),
+        ("score --batch_size=4096", "Use at most 1437"),
+        ("score --seed=-1", "--seed=-1"),
+        ("score --fraction=0.1", "--fraction is not a flag"),
+        ("defend --fraction=10", "such as 0.1 for a tenth"),
+        ("defend --rounds=500", "Use at most 144"),
+        ("defend --num_shadows=2", "an even number, 4 to"),
+    ],
+)
+def test_a_bad_flag_is_one_line_and_leaves_nothing(tmp_path, capsys, arguments, message):
+    assert message in error_of(capsys, *arguments.split())
+    assert not any(tmp_path.iterdir())

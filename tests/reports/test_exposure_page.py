@@ -1,0 +1,87 @@
+"""Opens report.html in Chromium, with the network off."""
+
+import base64
+import csv
+import io
+import json
+import shutil
+
+import numpy as np
+import pytest
+from matplotlib import image
+from playwright.sync_api import sync_playwright
+
+from jaxdp.cli.main import main
+from jaxdp.data.load import load
+
+CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+MARKUP = '<img src=x onerror="document.title=1">{{7*7}}&amp;'
+
+pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium or Chrome on PATH")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=CHROMIUM)
+
+
+@pytest.fixture
+def open_report(browser, tmp_path):
+    def run(*arguments):
+        assert main([*arguments, f"--out={tmp_path / 'run'}", "--seed=0"]) == 0
+        alone = shutil.copy(tmp_path / "run/report.html", tmp_path / "alone.html")
+        page, faults = browser.new_page(offline=True, viewport={"width": 375, "height": 700}), []
+        page.on("console", lambda message: faults.append(message.text))
+        page.on("request", lambda request: request.url.startswith(("data:", alone.as_uri())) or faults.append(request))
+        page.goto(alone.as_uri())
+        assert faults == []
+        assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0 && image.alt)")
+        assert page.evaluate("document.documentElement.scrollWidth") <= 375
+        warning = page.get_by_role("note").inner_text()
+        assert "holds training data" in warning
+        assert "no formal guarantee" in warning
+        with (tmp_path / "run/scores.csv").open() as file:
+            return page, [int(row["index"]) for row in sorted(csv.DictReader(file), key=lambda row: int(row["rank"]))]
+
+    return run
+
+
+def save(path, inputs, labels):
+    np.savez(path, x_train=inputs, y_train=labels, x_test=inputs[:9], y_test=labels[:9])
+    return f"--data={path}"
+
+
+def test_a_defence_of_pictures_shows_the_examples_the_curves_and_the_cost(open_report, tmp_path):
+    page, ranking = open_report("defend", "--num_shadows=4", "--epochs=3")
+    assert page.locator("#most figcaption b").all_inner_texts() == [f"Row {row}" for row in ranking[:16]]
+    assert page.locator("#least figcaption b").first.inner_text() == f"Row {ranking[-1]}"
+    shown = base64.b64decode(page.locator("#most img").first.get_attribute("src").partition(",")[2])
+    np.testing.assert_allclose(
+        image.imread(io.BytesIO(shown))[..., 0], load("digits").train.inputs[ranking[0]], atol=0.01
+    )
+    assert page.locator("#classes tr").count() == 11
+    assert [text.split()[0] for text in page.locator(".curves figcaption").all_inner_texts()] == ["Before", "After"]
+    result = json.loads((tmp_path / "run/result.json").read_text())
+    cost = f"from {result['undefended_test_accuracy']:.1%} to {result['test_accuracy']:.1%}"
+    assert cost in page.locator("#cost").inner_text()
+    aware = page.get_by_role("rowheader", name="aware of the defence").first
+    assert not aware.is_visible()
+    page.get_by_text("Every attack's figures").click()
+    assert aware.is_visible()
+
+
+def test_a_table_is_shown_as_rows(open_report, tmp_path):
+    inputs = np.random.default_rng(0).integers(9, size=(40, 20)) / 4
+    page, ranking = open_report("score", save(tmp_path / "table.npz", inputs, np.arange(40) % 30), "--epochs=1")
+    cells = page.locator("#most tr").nth(1).locator("td").all_inner_texts()
+    assert list(map(float, cells)) == inputs[ranking[0], :16].tolist()
+    assert "20 of 30 are shown" in page.locator("#classes").inner_text()
+
+
+def test_text_and_file_names_stay_text(open_report, tmp_path):
+    rows = np.array([list(f"{MARKUP}{row:03}".encode()) for row in range(12)])
+    data = save(tmp_path / f"{MARKUP}.npz", rows[:, :-1], rows[:, 1:])
+    page, ranking = open_report("score", data, "--epochs=1")
+    assert page.locator("#most pre").first.inner_text().startswith(f"{MARKUP}{ranking[0] // 10:02}")
+    assert page.title() == page.locator("h1").inner_text() == f"Who the model exposes: {MARKUP}.npz"
