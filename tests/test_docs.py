@@ -6,6 +6,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from scipy import stats
 
 import jaxdp
 from tests.brute_force import flat
@@ -72,6 +73,16 @@ def test_the_readmes_example_runs(capsys):
     assert "differential privacy for adding or removing one example" in capsys.readouterr().out
 
 
+def test_the_exposure_page_scores_attacks_and_defends():
+    names = {}
+    exec(python_blocks((ROOT / "docs/exposure.md").read_text()), names)
+    assert names["found"].auc.low > 0.6
+    assert stats.spearmanr(names["scores"][:300], names["risk"][:300]).statistic > 0.2
+    assert names["later"][300:].mean() > names["later"][:300].mean()
+    assert names["defended"].kept.sum() == 270
+
+
 def test_the_api_page_lists_every_export():
     page = (ROOT / "docs/api.md").read_text()
-    assert [name for name in jaxdp.__all__ if f"`{name}" not in page] == []
+    names = {*jaxdp.__all__, *jaxdp.attacks.__all__} - {"attacks"}
+    assert [name for name in names if not re.search(rf"`{name}[`(]", page)] == []

@@ -75,7 +75,7 @@ def run(source: str) -> Iterator[Row]:
     for members, random in trial.seeds():
         trained = learner.train(members, random, CHECKPOINTS)
         scores = {name: values[members] for name, values in from_the_run(trained.opt_state[:-1]).items()}
-        scores |= from_checkpoints(trial, trained.checkpoints, jax.tree.map(lambda x: x[members], learner.pool))
+        scores |= from_checkpoints(trial, trained.checkpoints, tuple(column[members] for column in learner.pool))
         found = {name: spearman(values, success[members]) for name, values in scores.items()}
         for name, value in found.items():
             yield {"data": trial.name, "variant": name, "spearman_lira": value, "gain": value - found[PAPERS]}
