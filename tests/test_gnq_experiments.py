@@ -17,6 +17,7 @@ from jaxdp.reports.experiment import over_seeds
         ("regression", "worst_error_of_totals", 0, 1e-3),
         ("correlation", "spearman_lira", -1, 1),
         ("variants", "spearman_lira", -1, 1),
+        ("resolution", "spearman_lira", -1, 1),
         ("defence", "test_accuracy", 20, 100),
         ("conditions", "auc_after", 0.2, 0.8),
         ("cost", "seconds", 0, np.inf),
