@@ -15,6 +15,7 @@ setup(
         "absl-py>=2.1",
         "dp-accounting>=0.6,<0.7",
         "flax>=0.12",
+        "huggingface_hub>=1",
         "jax>=0.10,<0.13",
         "jinja2>=3.1",
         "matplotlib>=3.10",
@@ -24,6 +25,7 @@ setup(
         "scikit-image>=0.24",
         "scikit-learn>=1.5",
         "scipy>=1.13",
+        "tokenizers>=0.23,<1",  # 1.0 has another interface, and transformers cannot use it
         "tqdm>=4.66",
     ],
     extras_require={
@@ -31,7 +33,7 @@ setup(
         "all": TFDS,
         "test": [*TFDS, "equinox>=0.13", "playwright>=1.45", "pytest>=8", "pytest-xdist>=3.6"],
         "lint": ["import-linter>=2.18", "mypy>=1.15", "ruff>=0.12"],
-        "bench": ["jax-privacy>=2,<3", "opacus>=1.6,<2"],
+        "bench": ["jax-privacy>=2,<3", "opacus>=1.6,<2", "peft>=0.18", "transformers>=5"],
     },
     entry_points={"console_scripts": ["jaxdp = jaxdp.cli.main:main"]},
 )

@@ -16,30 +16,38 @@ _EXPORTS = {
     "Plan": "plan.plan",
     "add_gaussian_noise": "transforms.noise",
     "as_per_example": "gradients.per_example",
+    "audit": "studies.transform_audit",
+    "block_shuffle": "transforms.shuffle",
+    "blogs_block_sizes": "accounting.blogs",
+    "blogs_claimed_epsilon": "accounting.blogs",
     "calibrate_noise": "accounting.budget",
     "clip_and_sum": "transforms.aggregate",
-    "dp_aggregate": "transforms.aggregate",
+    "clip_each_tensor": "transforms.shuffle",
+    "defend": "studies.defence",
     "disclosed_bits": "disclosure.bits",
+    "dp_aggregate": "transforms.aggregate",
     "epsilon": "accounting.budget",
     "explain": "gradients.explanation",
     "fit": "training.loop",
     "gnq": "disclosure.uniqueness",
     "gnq_details": "disclosure.uniqueness",
+    "load_language_model": "models.pretrained.load",
     "make_step": "training.step",
     "mean_over_examples": "transforms.aggregate",
     "per_example_grad": "gradients.differentiate",
     "per_example_value_and_grad": "gradients.differentiate",
+    "score_checkpoints": "studies.checkpoints",
     "split_nnx": "gradients.adapters",
     "track_gnq": "disclosure.tracking",
     "tracked_gnq": "disclosure.tracking",
-    "defend": "studies.defence",
-    "score_checkpoints": "studies.checkpoints",
     "train_shadows": "studies.shadows",
 }
 __all__ = sorted([*_EXPORTS, "attacks"])
 
 if TYPE_CHECKING:
     from jaxdp import attacks as attacks
+    from jaxdp.accounting.blogs import blogs_block_sizes as blogs_block_sizes
+    from jaxdp.accounting.blogs import blogs_claimed_epsilon as blogs_claimed_epsilon
     from jaxdp.accounting.budget import calibrate_noise as calibrate_noise
     from jaxdp.accounting.budget import epsilon as epsilon
     from jaxdp.accounting.guarantee import Guarantee as Guarantee
@@ -55,16 +63,20 @@ if TYPE_CHECKING:
     from jaxdp.gradients.explanation import explain as explain
     from jaxdp.gradients.per_example import PerExampleGrads as PerExampleGrads
     from jaxdp.gradients.per_example import as_per_example as as_per_example
+    from jaxdp.models.pretrained.load import load_language_model as load_language_model
     from jaxdp.plan.plan import Plan as Plan
     from jaxdp.studies.checkpoints import score_checkpoints as score_checkpoints
     from jaxdp.studies.defence import defend as defend
     from jaxdp.studies.shadows import train_shadows as train_shadows
+    from jaxdp.studies.transform_audit import audit as audit
     from jaxdp.training.loop import fit as fit
     from jaxdp.training.step import make_step as make_step
     from jaxdp.transforms.aggregate import clip_and_sum as clip_and_sum
     from jaxdp.transforms.aggregate import dp_aggregate as dp_aggregate
     from jaxdp.transforms.aggregate import mean_over_examples as mean_over_examples
     from jaxdp.transforms.noise import add_gaussian_noise as add_gaussian_noise
+    from jaxdp.transforms.shuffle import block_shuffle as block_shuffle
+    from jaxdp.transforms.shuffle import clip_each_tensor as clip_each_tensor
 
 
 def __getattr__(name: str) -> Any:

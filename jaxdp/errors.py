@@ -20,6 +20,12 @@ def require_non_negative(**values: float) -> None:
             raise InputError(f"{name}={value} is out of range. Use a finite number, 0 or more.")
 
 
+def require_share(**values: float) -> None:
+    for name, value in values.items():
+        if not 0 < value < 1:
+            raise InputError(f"{name}={value} is out of range. Use a fraction between 0 and 1.")
+
+
 def require_count(minimum: int, /, **values: float) -> None:
     for name, value in values.items():
         if not (isinstance(value, numbers.Real) and value >= minimum and value % 1 == 0):

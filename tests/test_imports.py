@@ -6,9 +6,9 @@ import pytest
 import jaxdp
 
 CORE = """
-import jax.numpy as jnp, jaxdp
+import jax.numpy as jnp, optax, jaxdp
 grads = jaxdp.per_example_grad(jnp.dot)(jnp.ones(2), jnp.ones((3, 2)))
-aggregate = jaxdp.dp_aggregate(1.0, 1.0, 3)
+aggregate = optax.chain(jaxdp.dp_aggregate(1.0, 1.0, 3), jaxdp.block_shuffle(1))
 print(aggregate.update(grads, aggregate.init(jnp.ones(2)))[0].shape)
 """
 HELP = "from jaxdp.cli.main import main; main(['--help']); main(['train', '--help'])"

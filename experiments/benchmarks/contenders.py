@@ -24,36 +24,44 @@ class Contender:
     temporary_bytes: int | None
     clipped_sum: Callable[[], Any] | None = None  # without noise, in the structure of the flax parameters
     note: str | None = None
+    peak_bytes: int | None = None  # the temporary buffers, with the weights, the state and the batch
 
 
 def _compile(work: Workload, gradient: Callable[..., Any], *transforms: optax.GradientTransformation) -> Contender:
     optimizer = optax.chain(*transforms, optax.sgd(LEARNING_RATE))
 
-    def step(state: tuple[Any, Any], batch: Any) -> tuple[Any, Any]:
+    def step(state: tuple[Any, Any], batch: Any, *shared: Any) -> tuple[Any, Any]:
         params, opt_state = state
-        updates, opt_state = optimizer.update(gradient(params, batch), opt_state, params)
+        updates, opt_state = optimizer.update(gradient(params, batch, *shared), opt_state, params)
         return optax.apply_updates(params, updates), opt_state
 
     state = jax.tree.map(jnp.copy, (work.params, optimizer.init(work.params)))
     started = time.perf_counter()
-    compiled = jax.jit(step, donate_argnums=0).lower(state, work.batch).compile()
+    compiled = jax.jit(step, donate_argnums=0).lower(state, work.batch, *work.shared).compile()
     seconds = time.perf_counter() - started
 
     def run() -> None:
         nonlocal state
-        state = jax.block_until_ready(compiled(state, work.batch))
+        state = jax.block_until_ready(compiled(state, work.batch, *work.shared))
 
     memory: Any = compiled.memory_analysis()
-    return Contender(run, seconds, memory.temp_size_in_bytes)
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return Contender(run, seconds, memory.temp_size_in_bytes, peak_bytes=held + memory.temp_size_in_bytes)
 
 
 def _checked(contender: Contender, work: Workload, clipped_sum: Callable[..., Any]) -> Contender:
-    return dataclasses.replace(contender, clipped_sum=lambda: jax.jit(clipped_sum)(work.params, work.batch))
+    return dataclasses.replace(
+        contender, clipped_sum=lambda: jax.jit(clipped_sum)(work.params, work.batch, *work.shared)
+    )
 
 
 def plain(work: Workload) -> dict[str, Contender]:
     """Ways to take `jax.grad` of the mean loss. The fastest is the baseline."""
-    losses = {"batched": work.loss, "vmapped": lambda p, batch: jax.vmap(work.loss, (None, 0))(p, batch).mean()}
+
+    def vmapped(params: Any, batch: Any, *shared: Any) -> jax.Array:
+        return jax.vmap(lambda example: work.loss(params, example, *shared))(batch).mean()
+
+    losses: dict[str, Callable[..., Any]] = {"batched": work.loss, "vmapped": vmapped}
     if "cnn" in work.name:
         losses["patch gradients"] = with_patch_gradients(work.loss)
     return {f"plain, {name}": _compile(work, jax.grad(loss)) for name, loss in losses.items()}
@@ -62,13 +70,17 @@ def plain(work: Workload) -> dict[str, Contender]:
 def ours(work: Workload) -> Contender:
     gradient, clip = jaxdp.per_example_grad(work.loss), jaxdp.clip_and_sum(work.max_norm)
     contender = _compile(work, gradient, jaxdp.dp_aggregate(work.max_norm, NOISE_MULTIPLIER, work.batch_size))
-    return _checked(contender, work, lambda p, batch: clip.update(gradient(p, batch), optax.EmptyState())[0])
+    return _checked(contender, work, lambda *given: clip.update(gradient(*given), optax.EmptyState())[0])
 
 
 def gnq(work: Workload) -> Contender:
     """An ordinary step that also gathers every example's exact GNQ."""
     gradient = functools.partial(jaxdp.per_example_grad(work.loss), ids=jnp.arange(work.batch_size))
     return _compile(work, gradient, jaxdp.track_gnq(num_examples=work.batch_size), jaxdp.mean_over_examples())
+
+
+def blogs(work: Workload, block_sizes: Any) -> Contender:
+    return _compile(work, jax.grad(work.loss), jaxdp.clip_each_tensor(1.0), jaxdp.block_shuffle(block_sizes))
 
 
 def optax_contrib(work: Workload) -> Contender:

@@ -23,12 +23,12 @@ def opacus(work: Workload, ghost: bool) -> Contender:
         raise ImportError("this PyTorch has no GPU support")
     untied = ghost and work.name == "gpt"
     device = "cuda" if on_gpu else "cpu"
-    step = _make_step(Twin(work, tied=not untied).to(device), ghost, NOISE_MULTIPLIER, device)
+    step = make_step(Twin(work, tied=not untied).to(device), ghost, NOISE_MULTIPLIER, device)
 
     def clipped_sum() -> Any:
         twin = Twin(work).to(device)
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-            _make_step(twin, ghost, 0.0, device)()
+            make_step(twin, ghost, 0.0, device)()
         return twin.as_flax(lambda parameter: parameter.grad * work.batch_size)
 
     temporary = None  # PyTorch keeps no such figure on a CPU
@@ -42,7 +42,7 @@ def opacus(work: Workload, ghost: bool) -> Contender:
     return Contender(step, None, temporary, clipped_sum)
 
 
-def _make_step(twin: Twin, ghost: bool, noise_multiplier: float, device: str) -> Callable[[], None]:
+def make_step(twin: Any, ghost: bool, noise_multiplier: float, device: str) -> Callable[[], None]:
     work = twin.work
     inputs, labels = (torch.tensor(np.array(array), device=device) for array in work.batch)
     inputs = contiguous(inputs.permute(0, 3, 1, 2)) if inputs.ndim == 4 else inputs

@@ -7,7 +7,6 @@ import dataclasses
 import importlib.util
 import os
 import sys
-import time
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +17,13 @@ import workloads
 from absl import app, flags
 from contenders import Contender
 from microbatch_search import best_microbatch_size
+from timing import measure
 from workloads import Workload
 
 from jaxdp.reports.experiment import Row, save
 
 ROUNDS = {"smoke": 2, "cpu": 12, "paper": 60}
 SECONDS_PER_TURN = 0.2
-SLOW_SECONDS = 0.75  # a step this slow is far from the lead, and takes only three turns
 TOLERANCE = 1e-3
 
 SIZE = flags.DEFINE_enum("size", "smoke", list(ROUNDS), "smoke: miniature models; paper: more rounds.")
@@ -72,24 +71,6 @@ def check(name: str, contender: Contender, expected: np.ndarray) -> float | None
     if not error <= TOLERANCE:
         sys.exit(f"{name}'s clipped sum differs from the brute force by {error:.1e}, so timing it would mean nothing.")
     return error
-
-
-def measure(found: dict[str, Contender], rounds: int, seconds_per_turn: float) -> dict[str, np.ndarray]:
-    """Each contender's median in each round. They take turns, so that drift hits all alike."""
-    medians: dict[str, list[float]] = {name: [] for name in found}
-    random = np.random.default_rng(0)
-    for _ in range(rounds):
-        for name in random.permutation(list(found)):
-            if len(medians[name]) >= 3 and min(medians[name]) > SLOW_SECONDS:
-                continue
-            found[name].run()  # warms the caches, and lets the last contender's threads go idle
-            times: list[float] = []
-            while sum(times) <= seconds_per_turn:
-                started = time.perf_counter()
-                found[name].run()
-                times.append(time.perf_counter() - started)
-            medians[name].append(float(np.median(times)))
-    return {name: np.array(times) for name, times in medians.items()}
 
 
 def run(name: str, size: str) -> list[Row]:

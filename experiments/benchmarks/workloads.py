@@ -24,6 +24,7 @@ class Workload:
     params: Any
     batch: tuple[jax.Array, jax.Array]
     max_norm: float = 1.0
+    shared: tuple[Any, ...] = ()
 
     @property
     def batch_size(self) -> int:

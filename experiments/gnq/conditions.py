@@ -16,6 +16,7 @@ from trials import Trial, spearman
 
 import jaxdp
 from jaxdp import attacks
+from jaxdp.cli import experiment
 from jaxdp.reports.experiment import Row, over_seeds
 from jaxdp.training.optimizers import cooldown
 
@@ -32,8 +33,8 @@ def shift_and_flip(key: jax.Array, example: Any) -> Any:
 
 
 def prepare(condition: str) -> Trial:
-    size = trials.SIZES[trials.SIZE.value]
-    trial = Trial(trials.DATA.value[-1], "mlp", size, skew=SKEW if "skewed" in condition else 1)
+    size = trials.SIZES[experiment.SIZE.value]
+    trial = Trial(experiment.DATA.value[-1], "mlp", size, skew=SKEW if "skewed" in condition else 1)
 
     def adaptive(optimizer: Any) -> dict[str, Any]:
         return {"optimizer": lambda steps: optax.chain(jaxdp.mean_over_examples(), optimizer(cooldown(1e-3, steps)))}
@@ -76,10 +77,10 @@ def run(condition: str) -> Iterator[Row]:
 
 
 def main() -> None:
-    conditions = [" and ".join(CONDITIONS[2:])] if trials.is_smoke() else CONDITIONS
+    conditions = [" and ".join(CONDITIONS[2:])] if experiment.is_smoke() else CONDITIONS
     rows = over_seeds((row for condition in conditions for row in run(condition)), "data", "condition")
-    trials.write("conditions", rows, panels="data", labels=["condition"], bars="spearman_gnq")
+    experiment.write("gnq_conditions", rows, panels="data", labels=["condition"], bars="spearman_gnq")
 
 
 if __name__ == "__main__":
-    trials.start(main)
+    experiment.start(main)

@@ -15,6 +15,7 @@ from trials import Trial, spearman
 
 import jaxdp
 from jaxdp import attacks
+from jaxdp.cli import experiment
 from jaxdp.reports.experiment import Row, over_seeds
 from jaxdp.training.learner import Trained
 
@@ -27,7 +28,7 @@ def invert(trial: Trial, trained: Trained, rows: np.ndarray, random: np.random.G
     """Attacks one batch's gradient at the final model. Also gives the GNQ of that very step."""
     images, labels = (column[rows] for column in trial.pool)
     gradient, scores = step_of(trial.model.loss, trained.params, (images, labels))
-    guess, steps = random.random(images.shape), INVERSIONS[trials.SIZE.value][1]
+    guess, steps = random.random(images.shape), INVERSIONS[experiment.SIZE.value][1]
     rebuilt = attacks.invert_gradient(trial.model.loss, trained.params, gradient, guess, labels, steps=steps)
     return attacks.compare_images(images, rebuilt), scores
 
@@ -39,15 +40,15 @@ def step_of(loss: Any, params: Any, batch: Any) -> tuple[Any, jax.Array]:
 
 
 def run(source: str, model: str, gallery: Gallery) -> Iterator[Row]:
-    size = trials.SIZES[trials.SIZE.value]
-    if model == "cnn" and trials.SIZE.value == "cpu":
+    size = trials.SIZES[experiment.SIZE.value]
+    if model == "cnn" and experiment.SIZE.value == "cpu":
         size = size._replace(pool=2000, epochs=30, shadows=32)
     trial = Trial(source, model, size)
     shadows, scorer = trial.shadows(size.shadows), trial.scorer()
     success = attacks.lira_success(*shadows)
     for members, random in trial.seeds():
         trained = scorer.tracking.train(members, random)
-        batches = random.choice(np.flatnonzero(members), (INVERSIONS[trials.SIZE.value][0], INVERTED_BATCH), False)
+        batches = random.choice(np.flatnonzero(members), (INVERSIONS[experiment.SIZE.value][0], INVERTED_BATCH), False)
         found, of_step = zip(*(invert(trial, trained, rows, random) for rows in batches), strict=True)
         _, mse, ssim = map(np.concatenate, zip(*found, strict=True))
         order = np.argsort(-of_step[0])
@@ -88,14 +89,14 @@ def draw(gallery: Gallery) -> Figure:
 
 def main() -> None:
     gallery: Gallery = {}
-    models = ["mlp"] if trials.is_smoke() else ["linear", "mlp", "cnn"]
-    rows = [row for source in trials.DATA.value for model in models for row in run(source, model, gallery)]
+    models = ["mlp"] if experiment.is_smoke() else ["linear", "mlp", "cnn"]
+    rows = [row for source in experiment.DATA.value for model in models for row in run(source, model, gallery)]
     scores = over_seeds((row for row in rows if "score" in row), "data", "model", "score")
     targets = over_seeds((row for row in rows if "score" not in row), "data", "model")
-    trials.write("correlation", scores, panels="data", labels=["model", "score"], bars="spearman_lira")
-    trials.write("targets", targets, panels="data", labels=["model"], bars="auc_lira")
-    draw(gallery).savefig(Path(trials.OUT.value) / "gnq_inversions.png", dpi=120)
+    experiment.write("gnq_correlation", scores, panels="data", labels=["model", "score"], bars="spearman_lira")
+    experiment.write("gnq_targets", targets, panels="data", labels=["model"], bars="auc_lira")
+    draw(gallery).savefig(Path(experiment.OUT.value) / "gnq_inversions.png", dpi=120)
 
 
 if __name__ == "__main__":
-    trials.start(main)
+    experiment.start(main)

@@ -15,11 +15,16 @@ import trials
 from trials import Size, Trial
 
 import jaxdp
+from jaxdp.cli import experiment
 from jaxdp.reports.experiment import Row, over_seeds
 from jaxdp.studies.settings import Defence
 from jaxdp.training.learner import Learner
 
-WIDTHS = {"smoke": [(256,)], "cpu": [(32,), (256,), (1024,), (1024, 1024)], "paper": [(256,), (4096,), (4096,) * 4]}
+WIDTHS: dict[str, list[tuple[int, ...]]] = {
+    "smoke": [(256,)],
+    "cpu": [(32,), (256,), (1024,), (1024, 1024)],
+    "paper": [(256,), (4096,), (4096,) * 4],
+}
 SHORT_EPOCHS = 3
 
 
@@ -96,11 +101,13 @@ def against_shadows(source: str, size: Size) -> Iterator[Row]:
 
 
 def main() -> None:
-    source, size = trials.DATA.value[-1], trials.SIZES[trials.SIZE.value]
-    rows = [row for widths in WIDTHS[trials.SIZE.value] for row in by_model(source, size, widths)]
+    source, size = experiment.DATA.value[-1], trials.SIZES[experiment.SIZE.value]
+    rows = [row for widths in WIDTHS[experiment.SIZE.value] for row in by_model(source, size, widths)]
     rows += [*by_examples(source, size._replace(pool=min(size.pool, 10_000))), *against_shadows(source, size)]
-    trials.write("cost", over_seeds(rows, "case", "job", "step_mib"), panels="case", labels=["job"], bars="ratio")
+    experiment.write(
+        "gnq_cost", over_seeds(rows, "case", "job", "step_mib"), panels="case", labels=["job"], bars="ratio"
+    )
 
 
 if __name__ == "__main__":
-    trials.start(main)
+    experiment.start(main)

@@ -12,16 +12,17 @@ import trials
 from trials import Trial, attack_columns
 
 from jaxdp import attacks
+from jaxdp.cli import experiment
 from jaxdp.reports.experiment import Row, over_seeds
 from jaxdp.studies.settings import Defence
 from jaxdp.studies.shadows import Shadows
 from jaxdp.training.learner import Trained
-from jaxdp.training.run import make_plan
+from jaxdp.training.mechanisms import make_plan
 from jaxdp.training.settings import Settings
 
 FRACTIONS = (0.1, 0.3)
 EPSILONS = (3.0, 8.0)
-PRIVATE_GRID = {"epochs": (15, 45), "learning_rate": (0.5, 1.0, 2.0, 4.0)}
+PRIVATE_GRID = {"epochs": (15, 45, 90), "learning_rate": (0.5, 1.0, 2.0, 4.0, 8.0)}
 
 
 def describe(trial: Trial, method: str, trained: Trained, kept: np.ndarray, members: np.ndarray) -> dict[str, Any]:
@@ -71,14 +72,15 @@ def dropping(trial: Trial) -> Iterator[dict[str, Any]]:
 def private(trial: Trial, epsilon: float) -> Iterator[dict[str, Any]]:
     """DP-SGD at the settings that do best on validation rows, against shadows trained the same way."""
     count, random = trial.size.pool // 2, np.random.default_rng(3)
+    grid: list[dict[str, Any]]
     grid = [dict(zip(PRIVATE_GRID, values, strict=True)) for values in itertools.product(*PRIVATE_GRID.values())]
     grid = [
-        {"epsilon": epsilon, "batch_size": count // 4} | point for point in grid[: 1 if trials.is_smoke() else None]
+        {"epsilon": epsilon, "batch_size": count // 4} | point for point in grid[: 1 if experiment.is_smoke() else None]
     ]
     learners, members = [trial.learner_for(**point) for point in grid], random.permutation(2 * count) < count
     best = np.argmax([trial.fit(one.train(members, random), trial.validation).correct.mean() for one in learners])
     plan = make_plan(Settings(model="mlp", **grid[best]).resolve(count, False), count, None)
-    guarantee = plan.guarantee_after(plan.steps)
+    guarantee = plan and plan.guarantee_after(plan.steps)
     note = f"{grid[best]['epochs']} epochs at rate {grid[best]['learning_rate']}. {guarantee}"
     shadows = trial.shadows(trial.size.shadows // 2, learners[best])
     for members, random in trial.seeds():
@@ -89,17 +91,17 @@ def private(trial: Trial, epsilon: float) -> Iterator[dict[str, Any]]:
 
 
 def main() -> None:
-    trial = Trial(trials.DATA.value[-1], "mlp", trials.SIZES[trials.SIZE.value])
+    trial = Trial(experiment.DATA.value[-1], "mlp", trials.SIZES[experiment.SIZE.value])
     rows = list(dropping(trial))
-    rows += [row for epsilon in EPSILONS[: 1 if trials.is_smoke() else None] for row in private(trial, epsilon)]
+    rows += [row for epsilon in EPSILONS[: 1 if experiment.is_smoke() else None] for row in private(trial, epsilon)]
     classes: list[Row] = [{"method": row["method"]} | entry for row in rows for entry in row.pop("classes")]
     merged = over_seeds(rows, "data", "method", "note")
-    trials.write("defence", merged, panels="data", labels=["method"], bars="test_accuracy", against="auc_kept")
+    experiment.write("gnq_defence", merged, panels="data", labels=["method"], bars="test_accuracy", against="auc_kept")
     classes = [row for row in classes if row["method"].startswith(("none", "GNQ 30%", "DP-SGD, ε = 8"))]
-    trials.write(
-        "classes", over_seeds(classes, "method", "class"), panels="method", labels=["class"], bars="test_accuracy"
+    experiment.write(
+        "gnq_classes", over_seeds(classes, "method", "class"), panels="method", labels=["class"], bars="test_accuracy"
     )
 
 
 if __name__ == "__main__":
-    trials.start(main)
+    experiment.start(main)

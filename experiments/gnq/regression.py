@@ -13,6 +13,7 @@ import optax
 import trials
 
 import jaxdp
+from jaxdp.cli import experiment
 from jaxdp.reports.experiment import Row, over_seeds
 
 RIDGE, STEPS = 1e-2, 20
@@ -56,10 +57,14 @@ def run(count: int, features: int, seeds: int) -> Iterator[Row]:
 
 
 def main() -> None:
-    rows = (row for shape in SHAPES[trials.SIZE.value] for row in run(*shape, trials.SIZES[trials.SIZE.value].seeds))
+    rows = (
+        row for shape in SHAPES[experiment.SIZE.value] for row in run(*shape, trials.SIZES[experiment.SIZE.value].seeds)
+    )
     merged = over_seeds(rows, "model", "examples", "features")
-    trials.write("regression", merged, panels="model", labels=["examples", "features"], bars="worst_error_of_totals")
+    experiment.write(
+        "gnq_regression", merged, panels="model", labels=["examples", "features"], bars="worst_error_of_totals"
+    )
 
 
 if __name__ == "__main__":
-    trials.start(main)
+    experiment.start(main)

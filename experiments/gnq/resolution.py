@@ -10,6 +10,7 @@ from trials import Trial, spearman
 
 import jaxdp
 from jaxdp import attacks
+from jaxdp.cli import experiment
 from jaxdp.reports.experiment import Row, over_seeds
 
 
@@ -30,11 +31,11 @@ def run(trial: Trial) -> Iterator[Row]:
 
 
 def main() -> None:
-    size = trials.SIZES[trials.SIZE.value]
-    trial = Trial(trials.DATA.value[-1], "mlp", size._replace(shadows=max(size.shadows, 16)))
+    size = trials.SIZES[experiment.SIZE.value]
+    trial = Trial(experiment.DATA.value[-1], "mlp", size._replace(shadows=max(size.shadows, 16)))
     rows = over_seeds(run(trial), "data", "score", "shadows")
-    trials.write("resolution", rows, panels="shadows", labels=["score"], bars="spearman_lira")
+    experiment.write("gnq_resolution", rows, panels="shadows", labels=["score"], bars="spearman_lira")
 
 
 if __name__ == "__main__":
-    trials.start(main)
+    experiment.start(main)

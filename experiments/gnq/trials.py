@@ -5,7 +5,6 @@ draws a new half of the pool as members, and trains a target model on them.
 """
 
 import dataclasses
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +12,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import optax
-from absl import app, flags
 from scipy import stats
 
 import jaxdp
@@ -22,7 +20,7 @@ from jaxdp.data.dataset import Split
 from jaxdp.data.load import load
 from jaxdp.models import catalog
 from jaxdp.models.classifiers import MLP
-from jaxdp.reports.experiment import Row, save
+from jaxdp.models.model import Model
 from jaxdp.studies.exposure import Fit, FitOf, build_learner
 from jaxdp.studies.scorer import Scorer
 from jaxdp.studies.settings import Scoring
@@ -41,16 +39,6 @@ class Size(NamedTuple):
 
 SIZES = {"smoke": Size(200, 10, 4, 12, 2), "cpu": Size(4000, 100, 60, 64, 5), "paper": Size(50_000, 100, 60, 256, 5)}
 
-SIZE = flags.DEFINE_enum(
-    "size", "smoke", list(SIZES), "smoke: seconds, in part; cpu: two cores; paper: an accelerator."
-)
-DATA = flags.DEFINE_list("data", "digits", "Image data sets, as for `jaxdp train`.")
-OUT = flags.DEFINE_string("out", "runs/experiments", "The folder for the results.")
-
-
-def is_smoke() -> bool:
-    return SIZE.value == "smoke"
-
 
 class Trial:
     """One model and way of training, on one pool. `skew` is the first class's frequency over the last's."""
@@ -68,7 +56,7 @@ class Trial:
         self.test = Split(dataset.held_out.inputs / scale, dataset.held_out.labels)
         self.model = catalog.build(model, inputs.shape[1:], dataset.num_classes, False)
         if model == "mlp":
-            self.model = catalog.Model(MLP(dataset.num_classes, inputs.ndim - 1, tuple(widths)))
+            self.model = Model(MLP(dataset.num_classes, inputs.ndim - 1, tuple(widths)))
         self.learner = self.learner_for(
             mechanism="none", batch_size=size.batch_size, epochs=size.epochs, learning_rate=0.05
         )
@@ -121,7 +109,7 @@ class Trial:
 
 @dataclasses.dataclass(frozen=True)
 class GradientNorm:
-    model: catalog.Model
+    model: Model
 
     def __call__(self, params: Any, example: Any) -> jax.Array:
         # Through the log odds, since the loss's own gradient loses its digits when the model is sure.
@@ -137,14 +125,3 @@ def attack_columns(suffix: str, scores: np.ndarray, inside: np.ndarray, outside:
     found = attacks.roc(scores[inside], scores[outside])
     rates = {f"tpr_{100 * fpr:g}%_{suffix}": found.tpr_at(fpr).value for fpr in (0.01, 0.001)}
     return {f"auc_{suffix}": found.auc.value} | rates
-
-
-def write(name: str, rows: Sequence[Row], **chart: Any) -> None:
-    print(save(Path(OUT.value) / f"gnq_{name}", rows, **chart), flush=True)
-
-
-def start(main: Callable[[], None]) -> None:
-    try:
-        app.run(lambda _: main())
-    except jaxdp.InputError as error:
-        sys.exit(str(error))

@@ -16,6 +16,7 @@ from trials import Trial, spearman
 
 import jaxdp
 from jaxdp import attacks
+from jaxdp.cli import experiment
 from jaxdp.reports.experiment import Row, over_seeds
 
 # At the last, GNQ is the squared gradient norm in all but scale.
@@ -43,8 +44,8 @@ def from_checkpoints(trial: Trial, checkpoints: list[Any], data: Any) -> dict[st
         return jaxdp.score_checkpoints(trial.model.loss, points, data, batch_size=batch_size, form=form).totals
 
     size, few = trial.size.batch_size, checkpoints[COSTLY_CHECKPOINTS]
-    contexts = [size] if trials.is_smoke() else [size // 10, size, 5 * size]
-    forms = ["exact"] if trials.is_smoke() else ["exact", "pseudo_inverse", "diagonal"]
+    contexts = [size] if experiment.is_smoke() else [size // 10, size, 5 * size]
+    forms = ["exact"] if experiment.is_smoke() else ["exact", "pseudo_inverse", "diagonal"]
     batches = jax.tree.map(lambda column: column.reshape(-1, size, *column.shape[1:]), data)
     return {
         **{f"{len(checkpoints)} checkpoints, batch {context}": total(checkpoints, context) for context in contexts},
@@ -66,10 +67,11 @@ def rescaled(loss: Any, params: Any, batches: Any) -> jax.Array:
 
 
 def run(source: str) -> Iterator[Row]:
-    trial = Trial(source, "mlp", size := trials.SIZES[trials.SIZE.value])
+    trial = Trial(source, "mlp", size := trials.SIZES[experiment.SIZE.value])
     success = attacks.lira_success(*trial.shadows(size.shadows))
     trackers = [
-        jaxdp.track_gnq(ridge, size.pool, visits=size.epochs) for ridge in RIDGES[: 2 if trials.is_smoke() else None]
+        jaxdp.track_gnq(ridge, size.pool, visits=size.epochs)
+        for ridge in RIDGES[: 2 if experiment.is_smoke() else None]
     ]
     learner = dataclasses.replace(trial.learner, optimizer=lambda n: optax.chain(*trackers, trial.learner.optimizer(n)))
     for members, random in trial.seeds():
@@ -82,11 +84,11 @@ def run(source: str) -> Iterator[Row]:
 
 
 def main() -> None:
-    tables = [over_seeds(run(source), "data", "variant") for source in trials.DATA.value]
+    tables = [over_seeds(run(source), "data", "variant") for source in experiment.DATA.value]
     best = max(tables[0], key=lambda row: row["spearman_lira"]["mean"])["variant"]
     rows = [{**row, "chosen": "yes" if row["variant"] == best else None} for table in tables for row in table]
-    trials.write("variants", rows, panels="data", labels=["variant"], bars="spearman_lira")
+    experiment.write("gnq_variants", rows, panels="data", labels=["variant"], bars="spearman_lira")
 
 
 if __name__ == "__main__":
-    trials.start(main)
+    experiment.start(main)

@@ -39,7 +39,15 @@ class Guarantee:
 
 def round_up(value: float, digits: int = 4) -> str:
     """`value` in print. Rounding to nearest could state a smaller ε than the true one."""
+    return _rounded(value, digits, decimal.ROUND_CEILING)
+
+
+def round_down(value: float, digits: int = 4) -> str:
+    """A lower bound, or a limit to stay under, in print."""
+    return _rounded(value, digits, decimal.ROUND_FLOOR)
+
+
+def _rounded(value: float, digits: int, direction: str) -> str:
     if not math.isfinite(value):
         return str(value)
-    rounded = decimal.Context(digits, decimal.ROUND_CEILING).create_decimal(repr(float(value)))
-    return f"{float(rounded):.{max(digits, 6)}g}"
+    return f"{float(decimal.Context(digits, direction).create_decimal(repr(float(value)))):.{max(digits, 6)}g}"

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import stats
 
-from jaxdp.errors import InputError
+from jaxdp.errors import InputError, require_share
 
 
 class Estimate(NamedTuple):
@@ -46,8 +46,7 @@ class ROC:
 
         The interval allows for doubt about the threshold too, so with too few non-members it starts at 0.
         """
-        if not 0 < fpr < 1:
-            raise InputError(f"fpr={fpr} is out of range. Use a fraction between 0 and 1, such as 0.01.")
+        require_share(fpr=fpr)
         members, others, tail = len(self._inside), len(self._outside), (1 - self.confidence) / 4
         fewest, most = stats.binom.ppf([tail, 1 - tail], others, fpr).astype(int)
         # Order statistics bracket the true threshold, and Clopper-Pearson bounds the rate at each.
@@ -82,13 +81,17 @@ def roc(scores_in: ArrayLike, scores_out: ArrayLike, confidence: float = 0.95) -
         >>> round(roc([3, 2, 0.5], [1, 0]).auc.value, 3)
         0.833
     """
-    if not 0 < confidence < 1:
-        raise InputError(f"confidence={confidence} is out of range. Use a fraction between 0 and 1, such as 0.95.")
-    inside, outside = (np.sort(np.asarray(scores, np.float64).ravel()) for scores in (scores_in, scores_out))
-    for name, scores in (("scores_in", inside), ("scores_out", outside)):
+    require_share(confidence=confidence)
+    inside, outside = map(np.sort, checked_scores(scores_in=scores_in, scores_out=scores_out))
+    return ROC(inside, outside, confidence)
+
+
+def checked_scores(**given: ArrayLike) -> list[np.ndarray]:
+    arrays = [np.asarray(scores, np.float64).ravel() for scores in given.values()]
+    for name, scores in zip(given, arrays, strict=True):
         if not scores.size or np.isnan(scores).any():
             raise InputError(f"{name} is empty or holds NaN. Give a number for each of one or more examples.")
-    return ROC(inside, outside, confidence)
+    return arrays
 
 
 def _share_below(ordered: np.ndarray, values: np.ndarray) -> np.ndarray:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import sys
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -10,6 +11,8 @@ from typing import TYPE_CHECKING, TypeVar
 from absl import flags
 
 from jaxdp.accounting.guarantee import SAMPLINGS
+from jaxdp.data.text_format import DEFAULT_LENGTH, RECORDS, TextFormat
+from jaxdp.training.settings import MECHANISMS
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
@@ -37,18 +40,30 @@ def define_shared_flags(define: Definer) -> None:
     define.switch("json", False, "Print only the result, as JSON.")
 
 
-def define_training_flags(define: Definer, mechanism: str) -> None:
-    define.text("data", "digits", "digits, tfds:NAME, an .npz file, or a folder of IDX files.")
-    define.text("model", None, "linear, mlp, cnn, deep_cnn, resnet or gpt. Default: linear, or gpt for tokens.")
-    define.choice("mechanism", mechanism, ["dpsgd", "none"], "How training is protected.")
-    define.number("epsilon", None, "The ε that the whole run may spend. Default: 3.")
+def define_training_flags(define: Definer, mechanism: str, other_default: str = "") -> None:
+    define.text("data", "digits", "digits, tfds:NAME, an .npz, .txt or .jsonl file, or a folder of IDX files.")
+    models = "linear, mlp, cnn, deep_cnn, resnet, gpt, or hf:NAME for a pretrained language model, by name or folder."
+    define.text("model", None, f"{models} Default: linear, or gpt for text.")
+    define.choice("mechanism", mechanism, list(MECHANISMS), "How training is protected. blogs guarantees nothing.")
+    define.number("epsilon", None, f"The ε that the run may spend, or that blogs may claim. Default: 3.{other_default}")
     define.number("noise_multiplier", None, "The noise in units of the clip norm, in place of --epsilon.")
-    define.number("max_norm", None, "The clip norm. Default: 0.1.")
+    define.number("max_norm", None, f"The clip norm. Default: 0.1.{other_default}")
+    define.count(
+        "block_size", None, "For a shuffle, one block size for all tensors. Default: each one's, from --epsilon."
+    )
+    define.switch("padded_blocks", False, "Shuffle as the DP-BloGS author's code does, which drops values.")
     define.count("batch_size", None, "The (expected) batch size. Default: the model's, up to a quarter of the data.")
     define.number("epochs", None, "The run's length, in passes over the data. Default: the model's.")
     define.choice("optimizer", None, ["sgd", "adam"], "sgd has momentum 0.9. Default: the model's.")
     define.number("learning_rate", None, "The peak learning rate. Default: the model's.")
     define.choice("schedule", "cooldown", ["cooldown", "constant"], "cooldown takes the rate to 0 over the last fifth.")
+    define.count("lora_rank", None, "Train only adapters of this rank on a pretrained model.")
+    define.choice("dtype", "float32", ["float32", "bfloat16"], "The type of a language model's matrix products.")
+    define.count("max_length", None, f"The tokens kept of each text record. Default: {DEFAULT_LENGTH}.")
+    define.choice("records", None, list(RECORDS), "What one record, the unit of privacy, is in a .txt. Default: lines.")
+    define.text("prompt_field", None, "The .jsonl field that the model is given and does not learn.")
+    define.text("response_field", None, "The .jsonl field to learn. Default: text, response, completion or answer.")
+    define.text("test_data", None, "A text file to evaluate on. Default: a tenth of --data, up to 1,000 records.")
     define.count("validation_size", None, "Evaluate on this many held-out training rows, not on the test split.")
     define.count("seed", None, "Makes the run repeatable, and voids the guarantee against whoever knows it.")
     define.text("out", None, "A new folder for the results. Default: one under runs/.")
@@ -60,12 +75,27 @@ def from_flags(kind: type[Fields], values: flags.FlagValues) -> Fields:
     return kind(**{field.name: values[field.name].value for field in dataclasses.fields(kind) if field.name in values})
 
 
-def open_run(values: flags.FlagValues) -> tuple[Path, "Dataset"]:
-    """The unused folder that the run will fill, and its data."""
-    from jaxdp.data.load import load
+def new_folder(values: flags.FlagValues) -> Path:
+    """The unused folder that the run will fill."""
     from jaxdp.reports.run_folder import check_unused
 
     folder = Path(os.path.expanduser(values.out or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"))
     check_unused(folder)
-    dataset = load(values.data)
-    return folder, dataset if values.validation_size is None else dataset.with_validation(values.validation_size)
+    return folder
+
+
+def open_data(values: flags.FlagValues) -> "Dataset":
+    from jaxdp.data.load import load
+    from jaxdp.models.catalog import tokenizer_for
+
+    dataset = load(values.data, from_flags(TextFormat, values), lambda: tokenizer_for(values.model))
+    dataset = dataset if values.validation_size is None else dataset.with_validation(values.validation_size)
+    truncated, emptied = dataset.truncation().values() or (0, 0)
+    if truncated:
+        count, length = dataset.train.labels.shape
+        lost = f" Of those, {emptied:,} keep none of their response." if emptied else ""
+        print(
+            f"Not private: {truncated:,} of {count:,} training records are truncated to --max_length={length}.{lost}",
+            file=sys.stderr,
+        )
+    return dataset

@@ -9,11 +9,11 @@ from types import ModuleType
 from absl import flags
 
 import jaxdp
-from jaxdp.cli import defend, epsilon, score, train
+from jaxdp.cli import audit, defend, epsilon, score, train
 from jaxdp.cli.common import Definer
 from jaxdp.errors import InputError
 
-COMMANDS = {"train": train, "epsilon": epsilon, "score": score, "defend": defend}
+COMMANDS = {"train": train, "epsilon": epsilon, "score": score, "defend": defend, "audit": audit}
 _HELP = {"-h", "--help", "-help"}
 
 
@@ -31,7 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 0
     try:
         _parse(name, values, rest)
-        command.run(values)
+        return command.run(values) or 0
     except InputError as error:
         # The library names a setting as `batch_size=4096`; here it is a flag.
         return _fail(f"jaxdp {name}", re.sub(rf"(?<![\w/=-])({'|'.join(values)})=", r"--\1=", str(error)))
@@ -39,7 +39,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _fail(f"jaxdp {name}", f"{error}. Check the path, its permissions and the free space.")
     except KeyboardInterrupt:
         return _fail(f"jaxdp {name}", "interrupted.", status=130)
-    return 0
 
 
 def _parse(name: str, values: flags.FlagValues, arguments: list[str]) -> None:

@@ -5,7 +5,7 @@ import sys
 
 from absl import flags
 
-from jaxdp.cli.common import Definer, define_training_flags, from_flags, open_run
+from jaxdp.cli.common import Definer, define_training_flags, from_flags, new_folder, open_data
 from jaxdp.cli.progress import RunsBar
 from jaxdp.studies.settings import AGGREGATIONS, Defence, Scoring
 from jaxdp.training.settings import Settings
@@ -20,7 +20,7 @@ def define_flags(define: Definer) -> None:
 
 def run(values: flags.FlagValues, defence: Defence | None = None) -> None:
     settings = from_flags(Settings, values)
-    folder, dataset = open_run(values)
+    folder, dataset = new_folder(values), open_data(values)
 
     from jaxdp.reports import exposure_folder, run_folder
     from jaxdp.studies.exposure import Study

@@ -5,7 +5,7 @@ import sys
 
 from absl import flags
 
-from jaxdp.cli.common import Definer, define_training_flags, from_flags, open_run
+from jaxdp.cli.common import Definer, define_training_flags, from_flags, new_folder, open_data
 from jaxdp.cli.progress import ProgressBar
 from jaxdp.training.settings import Settings
 
@@ -17,7 +17,7 @@ def define_flags(define: Definer) -> None:
 
 def run(values: flags.FlagValues) -> None:
     settings = from_flags(Settings, values)
-    folder, dataset = open_run(values)
+    folder, dataset = new_folder(values), open_data(values)
 
     from jaxdp.reports import run_folder
     from jaxdp.training.run import Run
@@ -36,5 +36,9 @@ def run(values: flags.FlagValues) -> None:
     split = dataset.held_out_name
     print(f"{split.capitalize()} accuracy: {result[f'{split}_accuracy']:.2%}")
     if dataset.is_text:
-        print(f"{split.capitalize()} perplexity: {result[f'{split}_perplexity']:.2f}")
-    print(f"Privacy: {outcome.guarantee or 'none. The model may reveal its training examples.'}")
+        before, after = result[f"initial_{split}_perplexity"], result[f"{split}_perplexity"]
+        print(f"{split.capitalize()} perplexity: {after:.2f}, from {before:.2f}")
+    unprotected = (
+        f"none, despite its {outcome.claim}" if outcome.claim else "none. The model may reveal its training examples."
+    )
+    print(f"Privacy: {outcome.guarantee or unprotected}")

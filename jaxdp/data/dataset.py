@@ -1,6 +1,7 @@
 """A labelled data set, checked once so that nothing after it has to."""
 
 import dataclasses
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,13 @@ class Split(NamedTuple):
     labels: np.ndarray
 
 
+class Text(NamedTuple):
+    """For a data set that was read from text: how to read its tokens, and which training records were cut short."""
+
+    decode: Callable[[Sequence[int]], str]
+    truncated: np.ndarray
+
+
 @dataclasses.dataclass(frozen=True)
 class Dataset:
     train: Split
@@ -25,6 +33,7 @@ class Dataset:
     num_classes: int
     held_out_name: str = "test"
     source_rows: np.ndarray | None = None  # where the training rows were, if some have been held out
+    text: Text | None = None
 
     @property
     def is_text(self) -> bool:
@@ -54,7 +63,15 @@ class Dataset:
             raise InputError(f"validation_size={size} does not fit {count:,} training examples. Use 1 to {count - 1}.")
         order = np.random.default_rng(0).permutation(count)
         train, validation = (Split(*(array[rows] for array in self.train)) for rows in (order[size:], order[:size]))
-        return Dataset(train, validation, self.num_classes, "validation", self.row_numbers()[order[size:]])
+        text = self.text and self.text._replace(truncated=self.text.truncated[order[size:]])
+        return Dataset(train, validation, self.num_classes, "validation", self.row_numbers()[order[size:]], text)
+
+    def truncation(self) -> dict[str, int]:
+        """Counts over the training records. They have no noise, so they are not private."""
+        if self.text is None:
+            return {}
+        emptied = (self.train.labels < 0).all(axis=1)
+        return {"truncated_records": int(self.text.truncated.sum()), "records_cut_to_their_prompt": int(emptied.sum())}
 
 
 def check_size(source: str, num_bytes: int) -> None:

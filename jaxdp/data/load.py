@@ -1,25 +1,37 @@
 """Turns the value of `--data` into a data set."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from jaxdp.data.dataset import Dataset, Split
 from jaxdp.data.idx import load_idx
 from jaxdp.data.npz import load_npz
+from jaxdp.data.records import SUFFIXES
+from jaxdp.data.text import Vocabulary, find_text, load_text
+from jaxdp.data.text_format import TextFormat
 from jaxdp.data.tfds import load_tfds
 from jaxdp.errors import InputError
 
-_FORMS = "Use digits, tfds:NAME, an .npz file or a folder of IDX files."
+_FORMS = "Use digits, tfds:NAME, an .npz, .txt or .jsonl file, or a folder of IDX files."
 
 
-def load(data: str) -> Dataset:
-    if data == "digits":
-        return _digits()
-    if data.startswith("tfds:"):
-        return load_tfds(data.removeprefix("tfds:"))
-    path = Path(os.path.expanduser(data))
-    if not data or not path.exists():
+def load(data: str, form: TextFormat | None = None, vocabulary: Callable[[], Vocabulary] | None = None) -> Dataset:
+    """Text also needs a `vocabulary`."""
+    path, form = Path(os.path.expanduser(data)), form or TextFormat()
+    named = data == "digits" or data.startswith("tfds:")
+    if not named and not (data and path.exists()):
         raise InputError(f"data={data} does not exist. {_FORMS}")
+    if not named and vocabulary:
+        if path.is_dir() and (train := find_text(path, "train")):
+            return load_text(train, find_text(path, "test"), form, vocabulary)
+        if path.is_file() and path.suffix.lower() in SUFFIXES:
+            return load_text(path, None, form, vocabulary)
+    for name, value in vars(form).items():
+        if value is not None:
+            raise InputError(f"{name}={value} is for .txt and .jsonl files, and data={data} is neither. Drop it.")
+    if named:
+        return _digits() if data == "digits" else load_tfds(data.removeprefix("tfds:"))
     if path.is_dir():
         return load_idx(path)
     if path.suffix.lower() == ".npz":

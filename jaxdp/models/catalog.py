@@ -1,56 +1,46 @@
 """The models that `--model` names, fitted to the shape of the data."""
 
-import dataclasses
 from typing import Any
-
-import flax.linen as nn
-import jax
-import jax.numpy as jnp
 
 from jaxdp.errors import InputError
 from jaxdp.models.classifiers import CNN, MLP, DeepCNN, Linear, ResNet
 from jaxdp.models.gpt import GPT
-from jaxdp.models.losses import cross_entropy
+from jaxdp.models.model import Model
+from jaxdp.models.pretrained import files
+from jaxdp.models.pretrained.load import DTYPES, load_language_model
+from jaxdp.models.tokenizer import BYTES, Tokenizer
 
 # Each image model, with the shortest side that it accepts.
 IMAGE_MODELS = {"cnn": (CNN, 16), "deep_cnn": (DeepCNN, 8), "resnet": (ResNet, 2)}
 NAMES = ("linear", "mlp", *IMAGE_MODELS, "gpt")
 
 
-@dataclasses.dataclass(frozen=True)
-class Model:
-    """A flax module together with the fixed preparation of its inputs."""
-
-    module: nn.Module
-    adds_channel: bool = False
-
-    def init(self, key: jax.Array, inputs: jax.Array) -> Any:
-        return self.module.init(key, self._prepare(inputs))["params"]
-
-    def logits(self, params: Any, inputs: jax.Array) -> jax.Array:
-        return jnp.asarray(self.module.apply({"params": params}, self._prepare(inputs)))
-
-    def loss(self, params: Any, example: tuple[jax.Array, jax.Array]) -> jax.Array:
-        """One example's loss: for text, the mean over its own tokens."""
-        inputs, labels = example
-        losses = cross_entropy(self.logits(params, inputs), labels)
-        return losses.sum() / jnp.maximum((labels >= 0).sum(dtype=losses.dtype), 1)
-
-    def _prepare(self, inputs: jax.Array) -> jax.Array:
-        inputs = inputs.astype(jnp.float32) / 255 if inputs.dtype == jnp.uint8 else inputs
-        return inputs[..., None] if self.adds_channel else inputs
+def tokenizer_for(name: str | None) -> Tokenizer:
+    pretrained = name is not None and name.startswith("hf:")
+    return files.read_tokenizer(files.locate(str(name)[3:], weights=False)) if pretrained else BYTES
 
 
-def build(name: str, shape: tuple[int, ...], num_classes: int, is_text: bool) -> Model:
+def build(
+    name: str,
+    shape: tuple[int, ...],
+    num_classes: int,
+    is_text: bool,
+    lora_rank: int | None = None,
+    dtype: str = "float32",
+) -> Model:
     """The named model, for examples of `shape`."""
-    if name not in NAMES:
-        raise InputError(f"model={name} is unknown. Use one of: {', '.join(NAMES)}.")
-    if is_text and name != "gpt":
-        raise InputError(f"model={name} needs one label per row, and this data has one per token. Use model=gpt.")
-    if name == "gpt":
+    if name not in NAMES and not name.startswith("hf:"):
+        raise InputError(f"model={name} is unknown. Use one of: {', '.join(NAMES)}, or hf:NAME.")
+    if name == "gpt" or name.startswith("hf:"):
         if not is_text:
-            raise InputError("model=gpt needs rows of tokens, with the next tokens as labels. Use model=mlp.")
-        return Model(GPT(num_classes, shape[0]))
+            raise InputError(f"model={name} needs text, or rows of tokens with the next as labels. Use model=mlp.")
+        if name == "gpt":
+            return Model(GPT(num_classes, shape[0], dtype=DTYPES[dtype]))
+        return _fitting(load_language_model(name[3:], lora_rank=lora_rank, dtype=dtype), shape[0], num_classes)
+    if is_text:
+        raise InputError(f"model={name} needs one label per row, and this data has one per token. Use model=gpt.")
+    if dtype != "float32":
+        raise InputError(f"dtype={dtype} is for language models, and model={name} is none. Drop the flag.")
     if name not in IMAGE_MODELS:
         return Model((Linear if name == "linear" else MLP)(num_classes, len(shape)))
     module, side = IMAGE_MODELS[name]
@@ -60,3 +50,12 @@ def build(name: str, shape: tuple[int, ...], num_classes: int, is_text: bool) ->
             f"and these examples have shape {shape}. Use model=mlp."
         )
     return Model(module(num_classes), adds_channel=len(shape) == 2)
+
+
+def _fitting(model: Model, length: int, vocabulary: int) -> Model:
+    module: Any = model.module
+    if length > module.max_length:
+        raise InputError(f"Rows of {length:,} tokens are too long for this model. Use max_length={module.max_length}.")
+    if vocabulary > module.vocabulary:
+        raise InputError(f"The data holds tokens past the model's {module.vocabulary:,}. Use the model's tokenizer.")
+    return model

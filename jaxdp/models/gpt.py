@@ -1,44 +1,58 @@
-"""A small GPT whose output layer is its token embedding."""
+"""GPT-2's architecture, from our small model to the pretrained ones."""
+
+from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from jaxdp.models.layers import CausalAttention, Decoding, Linear, predict, widen
+
 
 class Block(nn.Module):
     heads: int
+    inner_width: int
+    norm_epsilon: float
+    dtype: Any
 
     @nn.compact
-    def __call__(self, x: jax.Array, length: int) -> jax.Array:
+    def __call__(self, x: jax.Array, length: int, decoding: Decoding | None) -> jax.Array:
+        def linear(features: int, name: str) -> Linear:
+            return Linear(features, dtype=self.dtype, name=name)
+
         width = x.shape[-1]
-        packed = nn.Dense(3 * width, name="qkv")(nn.LayerNorm()(x)).reshape(
-            -1, length, 3 * self.heads, width // self.heads
-        )
-        queries, keys, values = jnp.split(packed.swapaxes(-2, -3), 3, axis=-3)
-        scores = queries @ keys.swapaxes(-1, -2) * queries.shape[-1] ** -0.5
-        causal = jnp.broadcast_to(jnp.tri(length, dtype=bool), scores.shape)
-        attended = nn.softmax(jnp.where(causal, scores, -jnp.inf)) @ values
-        x += nn.Dense(width, name="out")(attended.swapaxes(-2, -3).reshape(x.shape))
-        return x + nn.Dense(width, name="down")(nn.gelu(nn.Dense(4 * width, name="up")(nn.LayerNorm()(x))))
+        packed = linear(3 * width, "qkv")(nn.LayerNorm(self.norm_epsilon)(x))
+        packed = packed.reshape(-1, length, 3 * self.heads, width // self.heads).swapaxes(1, 2)
+        queries, keys, values = jnp.split(packed, 3, axis=1)
+        x += widen(linear(width, "out")(CausalAttention()(queries, keys, values, decoding)))
+        inner = linear(self.inner_width, "up")(nn.LayerNorm(self.norm_epsilon)(x))
+        return x + widen(linear(width, "down")(nn.gelu(inner)))
 
 
 class GPT(nn.Module):
-    """Maps tokens of shape (..., length) to the logits of each one's successor."""
+    """Maps tokens of shape (..., length) to the logits of each one's successor. `dtype` is that of its products."""
 
     vocabulary: int
     max_length: int
     width: int = 128
     layers: int = 2
     heads: int = 4
+    inner_width: int | None = None
+    norm_epsilon: float = 1e-6
+    tied: bool = True
+    dtype: Any = None
 
     @nn.compact
-    def __call__(self, tokens: jax.Array) -> jax.Array:
+    def __call__(self, tokens: jax.Array, decoding: Decoding | None = None) -> jax.Array:
         initializer = nn.initializers.normal(0.02)
         embedding = nn.Embed(self.vocabulary, self.width, embedding_init=initializer, name="tokens")
         positions = self.param("positions", initializer, (self.max_length, self.width))
-        x, length = embedding(tokens), tokens.shape[-1]
-        x += jnp.broadcast_to(positions[:length], x.shape)
-        x = x.reshape(-1, self.width)  # with a row per token, XLA needs no transpose for the weights' gradients
+        x, length = widen(embedding(tokens)), tokens.shape[-1]
+        x += jnp.broadcast_to(widen(positions[:length] if decoding is None else positions[decoding.positions]), x.shape)
+        x = x.reshape(-1, self.width)
         for _ in range(self.layers):
-            x = Block(self.heads)(x, length)
-        return embedding.attend(nn.LayerNorm()(x)).reshape(*tokens.shape, self.vocabulary)
+            x = Block(self.heads, self.inner_width or 4 * self.width, self.norm_epsilon, self.dtype)(
+                x, length, decoding
+            )
+        head = embedding.embedding if self.tied else self.param("head", initializer, (self.vocabulary, self.width))
+        return predict(nn.LayerNorm(self.norm_epsilon)(x), head, tokens, decoding, self.dtype)

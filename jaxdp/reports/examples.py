@@ -14,6 +14,8 @@ MOST_COLUMNS, _MOST_TOKENS, _MOST_PIXELS = 16, 400, 128
 def kind_of(dataset: Dataset) -> str:
     """One of "text", "tokens" (whose vocabulary is unknown), "picture" and "row"."""
     inputs, labels = dataset.train
+    if dataset.text:
+        return "text"
     if dataset.is_text:
         tokens = inputs[labels >= 0]
         bytes_of_text = (tokens < 256) & ((tokens >= ord(" ")) | np.isin(tokens, list(b"\t\n\r")))
@@ -29,6 +31,12 @@ def show(dataset: Dataset, kind: str, row: int) -> str | list[str]:
         return _picture(inputs)
     if kind == "row":
         return [f"{value:.6g}" for value in inputs.ravel()[:MOST_COLUMNS]]
+    if dataset.text:
+        # The prompt as well as the response, which ends with the last label.
+        end = np.flatnonzero(labels >= 0).max(initial=-1)
+        tokens = [*inputs[1 : end + 1].tolist(), int(labels[end])] if end >= 0 else inputs[1:].tolist()
+        cut = dataset.text.truncated[row] or len(tokens) > _MOST_TOKENS
+        return dataset.text.decode(tokens[:_MOST_TOKENS]) + " …" * int(cut)
     tokens = inputs[labels >= 0].tolist()
     shown = tokens[:_MOST_TOKENS]
     text = bytes(shown).decode(errors="replace") if kind == "text" else " ".join(map(str, shown))

@@ -64,7 +64,7 @@ def _cell(value: Any) -> str:
         digits = 3 if abs(value["mean"]) < 10 else 1
         style = ".1e" if 0 < abs(value["mean"]) < 1e-3 else f".{digits}f"
         return " ± ".join(format(number, style) for number in (value["mean"], value["radius"]) if number is not None)
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return ", ".join(map(_cell, value))
     return "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value).replace("|", "\\|")
 
@@ -97,7 +97,7 @@ def _chart(rows: Sequence[Row], panels: str, labels: Sequence[str], bars: str) -
     figure = Figure(figsize=(7, sum(heights) + 0.4), layout="constrained")
     grid = figure.subplots(len(groups), squeeze=False, height_ratios=heights)[:, 0]
     for axes, (name, group) in zip(grid, groups.items(), strict=True):
-        names = [", ".join(_cell(row[label]) for label in labels) for row in group]
+        names = [", ".join(_cell(row.get(label)) for label in labels).strip(", ") for row in group]
         means, radii = zip(*(_mean_and_radius(row[bars]) for row in group), strict=True)
         drawn = axes.barh(range(len(group)), means, xerr=radii if any(radii) else None, tick_label=names)
         axes.bar_label(drawn, [_cell(row[bars]) for row in group], padding=3)

@@ -10,7 +10,7 @@ import numpy as np
 from scipy import stats
 
 from jaxdp.data.dataset import Dataset
-from jaxdp.reports import run_folder
+from jaxdp.reports import pages, run_folder
 from jaxdp.reports.exposure_page import render
 from jaxdp.studies.exposure import Exposure, Scored
 
@@ -20,13 +20,13 @@ FORMAT_VERSION = 1
 def write(folder: Path, data: str, dataset: Dataset, exposure: Exposure, seed: int | None) -> dict[str, Any]:
     """Fills a claimed folder. result.json comes last, so that it marks a finished run."""
     folder.chmod(0o700)
-    run_folder.write_weights(folder, exposure.final.params)
-    run_folder.write_json(folder / "private" / "training.json", {"format_version": FORMAT_VERSION, "seed": seed})
+    run_folder.write_weights(folder, exposure.model, exposure.final.params)
+    private = {"format_version": FORMAT_VERSION, "seed": seed} | dataset.truncation()
+    run_folder.write_json(folder / "private" / "training.json", private)
     columns = _columns(dataset, exposure)
     with (folder / "scores.csv").open("w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows([columns, *zip(*columns.values(), strict=True)])
-    # A file name need not be valid UTF-8.
-    (folder / "report.html").write_text(render(Path(data).name, dataset, exposure), "utf-8", "replace")
+    pages.save(folder, render(Path(data).name, dataset, exposure))
     result = _summarize(data, dataset, exposure)
     run_folder.write_json(folder / "result.json", result, 2)
     return result

@@ -1,13 +1,12 @@
-"""report.html: one page, with nothing to fetch and no script, for a reader who has not seen the paper."""
+"""The report of `jaxdp score` and `jaxdp defend`, for a reader who has not seen the paper."""
 
 import math
 from typing import Any
 
-import jinja2
 import numpy as np
 
 from jaxdp.data.dataset import Dataset
-from jaxdp.reports import examples
+from jaxdp.reports import examples, pages
 from jaxdp.reports.exposure_charts import roc_chart, spread_chart
 from jaxdp.studies.exposure import Attack, Exposure
 
@@ -34,11 +33,8 @@ def render(name: str, dataset: Dataset, exposure: Exposure) -> str:
             "dropped": exposure.dropped_in[row] > 0,
         }
 
-    pages = jinja2.Environment(
-        loader=jinja2.PackageLoader("jaxdp", "reports"), autoescape=True, undefined=jinja2.StrictUndefined
-    )
-    pages.filters |= {"percent": "{:.1%}".format, "count": "{:,}".format, "multiple": _multiple}
-    return pages.get_template("exposure.html").render(
+    return pages.render(
+        "exposure.html",
         name=name,
         dataset=dataset,
         exposure=exposure,
@@ -68,10 +64,6 @@ def _select(exposure: Exposure, stage: str, members: str) -> list[Attack]:
 
 def _strength(attack: Attack) -> float:
     return attack.roc.tpr_at(0.01).value
-
-
-def _multiple(value: float) -> str:
-    return f"{value:,.0f}×" if 10 <= value < 1e7 else f"{value:.2g}×"
 
 
 def _classes(dataset: Dataset, exposure: Exposure, top: np.ndarray) -> list[dict[str, Any]]:

@@ -15,8 +15,11 @@ from flax import traverse_util
 from safetensors import numpy as safetensors
 
 import jaxdp
+from jaxdp.accounting.blogs import WHY_NOT_PRIVATE
 from jaxdp.data.dataset import Dataset
 from jaxdp.errors import InputError
+from jaxdp.models.model import Model
+from jaxdp.models.pretrained.language_model import LanguageModel
 from jaxdp.reports.figures import plot_accuracy
 from jaxdp.training.run import Outcome
 from jaxdp.training.settings import Settings
@@ -54,6 +57,8 @@ def summarize(data: str, dataset: Dataset, outcome: Outcome) -> dict[str, Any]:
         "format_version": FORMAT_VERSION,
         **quality,
         "privacy": outcome.guarantee and dataclasses.asdict(outcome.guarantee),
+        **({"claimed_epsilon": outcome.claim.epsilon, "why_no_privacy": WHY_NOT_PRIVATE} if outcome.claim else {}),
+        **({"block_sizes": outcome.block_sizes} if outcome.block_sizes else {}),
         "curve": [point._asdict() for point in outcome.curve],
         **describe(data, dataset, outcome.settings),
     }
@@ -73,15 +78,18 @@ def describe(data: str, dataset: Dataset, settings: Settings) -> dict[str, Any]:
             "input_shape": dataset.train.inputs.shape[1:],
             "input_dtype": dataset.train.inputs.dtype.name,
         },
-        "versions": {"jaxdp": jaxdp.__version__}
-        | {name: metadata.version(name) for name in ("jax", "flax", "optax", "dp-accounting")},
-        "device": jax.devices()[0].device_kind,
+        **environment(),
     }
+
+
+def environment() -> dict[str, Any]:
+    versions = {name: metadata.version(name) for name in ("jax", "flax", "optax", "dp-accounting")}
+    return {"versions": {"jaxdp": jaxdp.__version__} | versions, "device": jax.devices()[0].device_kind}
 
 
 def write(folder: Path, data: str, dataset: Dataset, outcome: Outcome) -> dict[str, Any]:
     """Fills a claimed folder. result.json comes last, so that it marks a finished run."""
-    write_weights(folder, outcome.params)
+    write_weights(folder, outcome.model, outcome.params)
     write_json(folder / "private" / "training.json", {"format_version": FORMAT_VERSION} | outcome.private)
     title = f"{outcome.settings.model} on {Path(data).name}"
     plot_accuracy(folder / "accuracy.png", outcome.curve, outcome.guarantee, dataset.held_out_name, title)
@@ -90,7 +98,10 @@ def write(folder: Path, data: str, dataset: Dataset, outcome: Outcome) -> dict[s
     return result
 
 
-def write_weights(folder: Path, params: Any) -> None:
+def write_weights(folder: Path, model: Model, params: Any) -> None:
+    if isinstance(model, LanguageModel):
+        model.export(folder, params)
+        return
     weights = traverse_util.flatten_dict(jax.tree.map(np.ascontiguousarray, params), sep="/")
     (folder / "weights.safetensors").write_bytes(safetensors.save(weights, {"format_version": str(FORMAT_VERSION)}))
 

@@ -1,6 +1,7 @@
 """The study behind `jaxdp score` and `jaxdp defend`: train, score, perhaps defend, and attack."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -14,15 +15,17 @@ from jaxdp.attacks.metrics import ROC
 from jaxdp.data.dataset import Dataset, Split
 from jaxdp.disclosure.tracking import TrackedGNQ, tracked_gnq
 from jaxdp.errors import InputError
-from jaxdp.models import catalog
+from jaxdp.models.model import Model
 from jaxdp.studies.arguments import seeded
 from jaxdp.studies.defence import check_defence
 from jaxdp.studies.scorer import Scorer
 from jaxdp.studies.settings import Defence, Scoring
 from jaxdp.studies.shadows import Shadows, check_num_shadows, run_shadows
+from jaxdp.training.evaluation import rows_at_once
 from jaxdp.training.learner import Learner, Report, Trained, measure
+from jaxdp.training.mechanisms import make_plan, make_shuffling
 from jaxdp.training.optimizers import build_optimizer
-from jaxdp.training.run import make_plan
+from jaxdp.training.run import build_model
 from jaxdp.training.settings import Settings
 from jaxdp.transforms.aggregate import dp_aggregate, mean_over_examples
 
@@ -66,6 +69,7 @@ class Exposure:
     """All of it is computed from the training data without noise."""
 
     settings: Settings
+    model: Model
     scoring: Scoring
     defence: Defence | None
     before: Scored
@@ -83,31 +87,33 @@ class Exposure:
 class FitOf:
     """A statistic for `measure`. Equal models share its compilation."""
 
-    model: catalog.Model
+    model: Model
 
-    def __call__(self, params: Any, example: Any) -> Fit:
+    def __call__(self, params: Any, example: Any, *frozen: Any) -> Fit:
         inputs, labels = example
-        logits, counted = self.model.logits(params, inputs), labels >= 0
+        logits, counted = self.model.logits(params, inputs, *frozen), labels >= 0
         odds, predicted = attacks.log_odds(logits, jnp.maximum(labels, 0)), logits.argmax(axis=-1)
         # The training loss rounds to 0 when the model is sure, and ties would weaken the loss threshold.
         odds, loss = (x.sum(where=counted) / jnp.maximum(counted.sum(), 1) for x in (odds, jax.nn.softplus(-odds)))
         return Fit(odds, loss, predicted, (predicted == labels).sum(), counted.sum())
 
 
-def build_learner(model: catalog.Model, settings: Settings, pool: Split, num_members: int) -> Learner:
-    """A learner with resolved `settings`. Any noise is that of a plan for `num_members` examples."""
-    aggregate, example = mean_over_examples(), np.asarray(pool.inputs[:1])
-    if settings.mechanism == "dpsgd":
-        plan = make_plan(settings, num_members, None)
+def build_learner(model: Model, settings: Settings, pool: Split, num_members: int) -> Learner:
+    """A learner with resolved `settings`. Any noise or shuffle is that of a run on `num_members` examples."""
+    aggregate, init = mean_over_examples(), functools.partial(model.init, inputs=jnp.asarray(pool.inputs[:1]))
+    if plan := make_plan(settings, num_members, None):
         aggregate = dp_aggregate(plan.max_norm, plan.noise_multiplier, plan.batch_size)
+    length = count_steps(num_members, settings.batch_size or 0, settings.epochs, None, settings.sampling or "shuffle")
+    shuffle = make_shuffling(settings, jax.eval_shape(init, jax.random.key(0)), length, num_members, None).transform
     return Learner(
-        init=lambda key: model.init(key, jnp.asarray(example)),
+        init=init,
         loss=model.loss,
-        optimizer=lambda steps: optax.chain(aggregate, build_optimizer(settings, steps)),
+        optimizer=lambda steps: optax.chain(aggregate, shuffle, build_optimizer(settings, steps)),
         pool=jax.device_put(pool),
         batch_size=int(settings.batch_size or 0),
         epochs=float(settings.epochs or 0),
         sampling=settings.sampling or "shuffle",
+        shared=model.frozen,
     )
 
 
@@ -126,11 +132,9 @@ class Study:
             if defence.balance_classes and dataset.is_text:
                 raise InputError("balance_classes=True needs one class per row, and this data is text. Drop the flag.")
         self.num_runs = (1 + defence.num_shadows) * (1 + defence.rounds) if defence else 1
-        shape = dataset.train.inputs.shape[1:]
-        model = catalog.build(str(self._settings.model), shape, dataset.num_classes, dataset.is_text)
+        model, self._rows = build_model(self._settings, dataset), rows_at_once(dataset.train, dataset.num_classes)
         self._pool = Split(*map(np.concatenate, zip(dataset.train, dataset.held_out, strict=True)))
         learner = build_learner(model, self._settings, self._pool, self._size)
-        count_steps(self._size, learner.batch_size, learner.epochs, None, learner.sampling)  # checks them
         self._scorer, self._fit_of = Scorer(learner, scoring), FitOf(model)
         # The attacker must tell some training rows from as many held-out ones, and knows the other training rows.
         self._members = np.arange(len(self._pool.labels)) < self._size
@@ -153,16 +157,20 @@ class Study:
         results = self._attack("before", before, dropped, plain, None)
         results += self._attack("after", after, dropped, plain, aware) if after else []
         non_members = int((self._questioned & ~self._members).sum())
-        return Exposure(
-            self._settings, self._scoring, defence, before, after, dropped_in[: self._size], results, non_members
-        )
+        study = self._settings, self._fit_of.model, self._scoring, defence
+        return Exposure(*study, before, after, dropped_in[: self._size], results, non_members)
 
     def _fit(self, params: Any, rows: Any) -> Fit:
-        fit = measure(self._fit_of, params, rows)
+        fit = measure(self._fit_of, params, rows, *self._fit_of.model.frozen, rows=self._rows)
         if not (np.isfinite(fit.loss).all() and np.isfinite(fit.log_odds).all()):
             rate = self._settings.learning_rate
             raise InputError(f"The model diverged. Lower learning_rate={rate}, or scale the inputs.")
         return fit
+
+    @functools.cached_property
+    def _untuned(self) -> Fit:
+        rows = jax.device_put(Split(*(column[self._questioned] for column in self._pool)))
+        return self._fit(self._scorer.plain.init(jax.random.key(0)), rows)
 
     def _examine(self, trained: Trained) -> Scored:
         fit, size = self._fit(trained.params, self._scorer.plain.pool), self._size
@@ -189,6 +197,8 @@ class Study:
             *(np.concatenate(sides)[self._questioned] for sides in zip(target.train, target.held_out, strict=True))
         )
         scores = {"Loss threshold": attacks.loss_threshold(fit.loss)}
+        if self._settings.is_pretrained:
+            scores["Loss against the untuned model"] = attacks.loss_against_reference(fit.loss, self._untuned.loss)
         if plain:
             scores |= {"LiRA": attacks.lira(fit.log_odds, *plain), "RMIA": attacks.rmia(fit.log_odds, *plain)}
         if aware:

@@ -55,7 +55,7 @@ def train_shadows(
     """
     pool, size = on_device(data)
     require_count(1, batch_size=batch_size)
-    learner = Learner(init, loss, lambda _: optimizer, pool, int(batch_size), epochs)
+    learner = Learner(jax.jit(init), loss, lambda _: optimizer, pool, int(batch_size), epochs)
     always = np.zeros(size, bool) if known is None else row_flags("known", known, size)
 
     def observe(members: np.ndarray, random: np.random.Generator, report: Report) -> np.ndarray:

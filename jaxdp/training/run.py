@@ -7,26 +7,29 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
+from jaxdp.accounting.blogs import Claim
 from jaxdp.accounting.guarantee import Guarantee
 from jaxdp.accounting.schedule import count_steps
 from jaxdp.data.dataset import Dataset
 from jaxdp.errors import InputError
 from jaxdp.models import catalog
-from jaxdp.plan.plan import Plan
+from jaxdp.models.model import Model
 from jaxdp.sampling.batches import open_reader
 from jaxdp.sampling.samplers import ShuffleSampler
 from jaxdp.training.evaluation import evaluate
 from jaxdp.training.loop import fit
+from jaxdp.training.mechanisms import make_plan, make_shuffling
 from jaxdp.training.optimizers import build_optimizer
 from jaxdp.training.settings import Settings
-from jaxdp.training.step import State, Step, StepInfo, make_microbatch_step, make_step
-from jaxdp.transforms.aggregate import mean_over_examples
+from jaxdp.training.step import State, Step, StepInfo, make_microbatch_step, make_ordinary_step, make_step
 from jaxdp.transforms.keys import Stream, sampling_key, stream_key
 
 _EVALUATIONS = 10
+_TOKENS_AT_ONCE = 1024  # for a pretrained model, whose logits take the most memory
 
 
 class Point(NamedTuple):
@@ -48,30 +51,43 @@ class Progress(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Outcome:
     settings: Settings
+    model: Model
     params: Any
     curve: list[Point]
     guarantee: Guarantee | None
+    claim: Claim | None
+    block_sizes: Any
     private: dict[str, Any]  # computed from the training data without noise
+
+
+def build_model(settings: Settings, dataset: Dataset) -> Model:
+    """The model that resolved settings name."""
+    shape, kind = dataset.train.inputs.shape[1:], (settings.lora_rank, settings.dtype)
+    return catalog.build(str(settings.model), shape, dataset.num_classes, dataset.is_text, *kind)
 
 
 class Run:
     """A run whose settings have all been checked. `train` carries it out."""
 
-    def __init__(self, settings: Settings, dataset: Dataset, seed: int | None = None) -> None:
+    def __init__(
+        self, settings: Settings, dataset: Dataset, seed: int | None = None, model: Model | None = None
+    ) -> None:
         self.dataset, self.seed, self._size = dataset, seed, len(dataset.train.labels)
         self.settings = chosen = settings.resolve(self._size, dataset.is_text)
-        self.model = catalog.build(
-            str(chosen.model), dataset.train.inputs.shape[1:], dataset.num_classes, dataset.is_text
-        )
-        self._model_key = jax.random.wrap_key_data(stream_key(seed, Stream.MODEL), impl="threefry2x32")
-        self.plan = make_plan(chosen, self._size, seed) if chosen.mechanism == "dpsgd" else None
+        self.plan = make_plan(chosen, self._size, seed)
         self._batch_size = int(chosen.batch_size or 0)
         self.steps = count_steps(self._size, self._batch_size, chosen.epochs, None, chosen.sampling or "shuffle")
+        self.model = model or build_model(chosen, dataset)
+        model_key = jax.random.wrap_key_data(stream_key(seed, Stream.MODEL), impl="threefry2x32")
+        self.initial = self.model.init(model_key, jnp.asarray(dataset.train.inputs[:1]))
+        self.shuffling = make_shuffling(chosen, self.initial, self.steps, self._size, seed)
 
     def train(self, report: Callable[[Progress], None] = lambda _: None) -> Outcome:
         started = time.perf_counter()
         step, state, batches = self.start()
-        stops = sorted({math.ceil(self.steps * part / _EVALUATIONS) for part in range(1, _EVALUATIONS + 1)})
+        # Evaluating a pretrained model ten times could take longer than training it.
+        parts = 1 if self.settings.is_pretrained else _EVALUATIONS
+        stops = sorted({math.ceil(self.steps * part / parts) for part in range(1, parts + 1)})
         curve, infos = [self._evaluate(0, state)], []
 
         def observe(done: int, state: State, info: StepInfo) -> None:
@@ -84,38 +100,49 @@ class Run:
 
         params, opt_state = fit(step, state, batches, [observe])
         private = {"seed": self.seed, "seconds": time.perf_counter() - started} | _statistics(infos)
-        if self.plan is None:
-            return Outcome(self.settings, params, curve, None, private)
-        guarantee = self.plan.guarantee(opt_state)
-        public = (*guarantee.not_covered, "the number of classes and the inputs' shape")
-        settings = dataclasses.replace(self.settings, delta=self.plan.delta)
-        return Outcome(settings, params, curve, dataclasses.replace(guarantee, not_covered=public), private)
+        (_, claim, block_sizes), guarantee, settings = self.shuffling, None, self.settings
+        if self.plan:
+            guarantee = self.plan.guarantee(opt_state)
+            public = (*guarantee.not_covered, "the number of classes and the inputs' shape")
+            public += ("the data that the model was pretrained on",) * settings.is_pretrained
+            guarantee = dataclasses.replace(guarantee, not_covered=public)
+        if stated := guarantee or claim:
+            settings = dataclasses.replace(settings, delta=stated.delta)
+        private |= self.dataset.truncation()
+        return Outcome(settings, self.model, params, curve, guarantee, claim, block_sizes, private)
 
     def start(self) -> tuple[Step, State, Iterable[Iterable[Any]]]:
         """The arguments of `fit`."""
-        plan, data, pieces = self.plan, self.dataset.train, self.microbatch_size()
-        optimizer = optax.chain(
-            plan.aggregate() if plan else mean_over_examples(), build_optimizer(self.settings, self.steps)
-        )
-        params = jax.jit(self.model.init)(self._model_key, data.inputs[:1])
-        state = params, optimizer.init(params)
-        if plan and pieces:
-            step = make_microbatch_step(self.model.loss, optimizer, plan.accumulate)
+        plan, data, pieces, model = self.plan, self.dataset.train, self.microbatch_size(), self.model
+        optimizer = optax.chain(*[plan.aggregate()] if plan else [], self.shuffling.transform, self.optimizer())
+        state = self.initial, optimizer.init(self.initial)
+        if plan is None:
+            return make_ordinary_step(model.loss, optimizer, model.frozen), state, self._shuffled_batches(pieces)
+        if pieces:
+            step = make_microbatch_step(model.loss, optimizer, plan.accumulate, model.frozen)
             return step, state, plan.microbatches(data, min(pieces, self._size))
-        return make_step(self.model.loss, optimizer), state, plan.batches(data) if plan else self._shuffled_batches()
+        return make_step(model.loss, optimizer), state, ((*batch, *model.frozen) for batch in plan.batches(data))
+
+    def optimizer(self) -> optax.GradientTransformation:
+        """What follows the mechanism."""
+        return build_optimizer(self.settings, self.steps)
 
     def microbatch_size(self) -> int | None:
-        """On a CPU, convolutions run a quarter faster in pieces of about 256 rows."""
-        pieces = round(self._batch_size / 256)
-        images = self.settings.model in catalog.IMAGE_MODELS
-        if self.settings.microbatch_size or pieces < 2 or not images or jax.default_backend() != "cpu":
+        if self.settings.microbatch_size:
             return self.settings.microbatch_size
+        if self.settings.is_pretrained:
+            return max(1, _TOKENS_AT_ONCE // self.dataset.train.inputs.shape[1])
+        # On a CPU, convolutions run a quarter faster in pieces of about 256 rows.
+        pieces = round(self._batch_size / 256)
+        if pieces < 2 or self.settings.model not in catalog.IMAGE_MODELS or jax.default_backend() != "cpu":
+            return None
         return math.ceil((self._batch_size + 1.5 * math.sqrt(self._batch_size)) / pieces)  # room for most Poisson draws
 
-    def _shuffled_batches(self) -> Iterable[Iterable[Any]]:
+    def _shuffled_batches(self, piece: int | None) -> Iterable[Iterable[Any]]:
         sampler = ShuffleSampler(self._size, self._batch_size, sampling_key(self.seed))
-        read = open_reader(self.dataset.train, self._size)
-        return (read(sampler.indices(step), self._batch_size) for step in range(self.steps))
+        read, rows = open_reader(self.dataset.train, self._size), min(piece or self._batch_size, self._batch_size)
+        for indices in map(sampler.indices, range(self.steps)):
+            yield [read(indices[start : start + rows], rows) for start in range(0, len(indices), rows)]
 
     def _evaluate(self, step: int, state: State) -> Point:
         accuracy, loss = evaluate(self.model, state[0], self.dataset.held_out, self.dataset.num_classes)
@@ -123,16 +150,6 @@ class Run:
             rate = self.settings.learning_rate
             raise InputError(f"The model diverged by step {step}. Lower learning_rate={rate}, or scale the inputs.")
         return Point(step, self.plan.guarantee_after(step).epsilon if self.plan else None, accuracy, loss)
-
-
-def make_plan(settings: Settings, num_examples: int, seed: int | None) -> Plan:
-    """The plan for resolved, private settings."""
-    given = vars(settings)
-    shared = {name: given[name] for name in ("batch_size", "max_norm", "epochs", "delta", "sampling")}
-    shared |= {"num_examples": num_examples, "key": seed}
-    if given["noise_multiplier"] is None:
-        return Plan.calibrate(epsilon=given["epsilon"], **shared)
-    return Plan(noise_multiplier=given["noise_multiplier"], **shared)
 
 
 def _statistics(infos: list[StepInfo]) -> dict[str, Any]:

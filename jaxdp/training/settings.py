@@ -22,10 +22,25 @@ _PRIVATE = {
     "deep_cnn": Recipe(1024, 20, "adam", 1e-2),
     "resnet": Recipe(1024, 20, "adam", 3e-2),
     "gpt": Recipe(256, 10, "adam", 1e-2),
+    "pretrained": Recipe(64, 2, "adam", 5e-4),
+    "lora": Recipe(64, 2, "adam", 3e-3),
 }
 _ADAM_TUNING_STEPS = 80
 _ORDINARY = Recipe(128, 20, "adam", 3e-3)
-_PRIVACY_SETTINGS = ("epsilon", "delta", "noise_multiplier", "max_norm", "sampling", "microbatch_size")
+_FINE_TUNING = {"pretrained": Recipe(8, 2, "adam", 1e-4), "lora": Recipe(8, 2, "adam", 1e-3)}
+
+_CLAIM, _NOISE, _BLOCKS = (
+    ("epsilon", "delta", "max_norm"),
+    ("noise_multiplier", "sampling"),
+    ("block_size", "padded_blocks"),
+)
+# Each mechanism, and the settings that it reads.
+MECHANISMS = {
+    "dpsgd": _CLAIM + _NOISE,
+    "none": (),
+    "blogs": _CLAIM + _BLOCKS,
+    "blogs_gaussian": _CLAIM + _NOISE + _BLOCKS,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,35 +54,56 @@ class Settings:
     noise_multiplier: float | None = None
     max_norm: float | None = None
     sampling: str | None = None
+    block_size: int | None = None
+    padded_blocks: bool = False
     batch_size: int | None = None
     microbatch_size: int | None = None
     epochs: float | None = None
     optimizer: str | None = None
     learning_rate: float | None = None
     schedule: str = "cooldown"
+    lora_rank: int | None = None
+    dtype: str = "float32"
 
     def __post_init__(self) -> None:
-        if self.epsilon is not None and self.noise_multiplier is not None:
-            raise InputError(
-                f"epsilon={self.epsilon} and noise_multiplier={self.noise_multiplier} each fix the other. Give one."
-            )
-        for name in _PRIVACY_SETTINGS:
-            if self.mechanism == "none" and getattr(self, name) is not None:
-                raise InputError(f"{name}={getattr(self, name)} has no effect with mechanism=none. Drop one of them.")
-        require_positive(**{name: value for name, value in vars(self).items() if isinstance(value, int | float)})
+        given = {name: value for name, value in vars(self).items() if value is not None and value is not False}
+        for name in MECHANISMS["blogs_gaussian"]:
+            if name in given and name not in MECHANISMS[self.mechanism]:
+                raise InputError(
+                    f"{name}={given[name]} has no effect with mechanism={self.mechanism}. Drop one of them."
+                )
+        if "epsilon" in given and (other := self._sets_epsilon) in given:
+            raise InputError(f"epsilon={self.epsilon} and {other}={given[other]} each fix the other. Give one.")
+        if "lora_rank" in given and not self.is_pretrained:
+            raise InputError(f"lora_rank={self.lora_rank} needs a pretrained model to adapt. Give model=hf:NAME.")
+        require_positive(**{name: value for name, value in given.items() if isinstance(value, int | float)})
+
+    @property
+    def is_private(self) -> bool:
+        return "noise_multiplier" in MECHANISMS[self.mechanism]
+
+    @property
+    def is_pretrained(self) -> bool:
+        return str(self.model).startswith("hf:")
+
+    @property
+    def _sets_epsilon(self) -> str:
+        return "noise_multiplier" if self.is_private else "block_size"
 
     def resolve(self, num_examples: int, is_text: bool) -> "Settings":
         """These settings with the defaults filled in, from public facts alone."""
         model = self.model or ("gpt" if is_text else "linear")
-        private = self.mechanism == "dpsgd"
-        recipe = _PRIVATE.get(model, _ORDINARY) if private else _ORDINARY
+        kind = "lora" if self.lora_rank else "pretrained" if self.is_pretrained else model
+        recipe = (_PRIVATE if self.is_private else _FINE_TUNING).get(kind, _ORDINARY)
         if self.optimizer not in (None, recipe.optimizer) and self.learning_rate is None:
             raise InputError(f"optimizer={self.optimizer} has no default rate for this model. Give learning_rate=RATE.")
         defaults: dict[str, Any] = recipe._asdict() | {"model": model}
         defaults["batch_size"] = min(recipe.batch_size, max(1, num_examples // 4))
-        if private:
-            defaults |= {"max_norm": 0.1, "sampling": "poisson", "epsilon": None if self.noise_multiplier else 3.0}
-        if private and recipe.optimizer == "adam":
+        if self.mechanism != "none":
+            defaults |= {"max_norm": 0.1, "epsilon": None if getattr(self, self._sets_epsilon) else 3.0}
+        if self.is_private:
+            defaults["sampling"] = "poisson"
+        if self.is_private and recipe.optimizer == "adam":
             # Under noise Adam walks at random, so a longer run needs shorter steps to stray no further.
             steps = (self.epochs or recipe.epochs) * num_examples / (self.batch_size or defaults["batch_size"])
             defaults["learning_rate"] /= math.sqrt(max(1, steps / _ADAM_TUNING_STEPS))

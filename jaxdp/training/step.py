@@ -1,5 +1,6 @@
 """The training step."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -42,24 +43,49 @@ def make_step(
     return step
 
 
-def make_microbatch_step(loss: Loss, optimizer: optax.GradientTransformation, accumulate: Callable[..., Any]) -> Step:
-    """`step(state, *pieces)`, for `Plan.microbatches` and `Plan.accumulate`.
+def make_microbatch_step(
+    loss: Loss, optimizer: optax.GradientTransformation, accumulate: Callable[..., Any], shared: Iterable[Any] = ()
+) -> Step:
+    """`step(state, *pieces)`, for `Plan.microbatches` and `Plan.accumulate`."""
 
-    The loop over pieces runs on the host, since their number varies from step to step.
-    """
+    def add(params: Any, total: Any, batch: Any, mask: jax.Array, *shared: Any) -> tuple[Any, StepInfo]:
+        grads, info = _differentiate(loss, params, batch, mask, shared)
+        return accumulate(total, grads), info
 
-    @jax.jit
-    def add(params: Any, total: Any, seen: StepInfo | None, batch: Any, mask: jax.Array) -> tuple[Any, StepInfo]:
-        grads, info = _differentiate(loss, params, batch, mask, ())
-        return accumulate(total, grads), info if seen is None else jax.tree.map(jnp.add, seen, info)
+    return _in_pieces(add, lambda state, total, _: _update(optimizer, state, total), shared)
 
-    update = jax.jit(lambda state, total: _update(optimizer, state, total))
+
+def make_ordinary_step(loss: Loss, optimizer: optax.GradientTransformation, shared: Iterable[Any] = ()) -> Step:
+    """`step(state, *pieces)`, for an optimizer that takes the mean gradient. No example is seen on its own."""
+
+    def add(params: Any, total: Any, batch: Any, mask: jax.Array, *shared: Any) -> tuple[Any, StepInfo]:
+        def summed(params: Any) -> jax.Array:
+            return jax.vmap(lambda example: loss(params, example, *shared))(batch).sum(where=mask)
+
+        value, gradient = jax.value_and_grad(summed)(params)
+        return gradient if total is None else optax.tree.add(total, gradient), StepInfo(value, mask.sum(), jnp.int32(0))
+
+    def finish(state: State, total: Any, info: StepInfo) -> State:
+        return _update(optimizer, state, jax.tree.map(lambda leaf: leaf / info.examples.astype(leaf.dtype), total))
+
+    return _in_pieces(add, finish, shared)
+
+
+def _in_pieces(add: Callable[..., tuple[Any, StepInfo]], finish: Callable[..., State], shared: Iterable[Any]) -> Step:
+    """The loop over pieces runs on the host, since their number varies from step to step."""
+
+    @functools.partial(jax.jit, donate_argnums=1)
+    def add_piece(params: Any, total: Any, seen: StepInfo | None, *piece: Any) -> tuple[Any, StepInfo]:
+        total, info = add(params, total, *piece)
+        return total, info if seen is None else jax.tree.map(jnp.add, seen, info)
+
+    finish = jax.jit(finish)
 
     def step(state: State, *pieces: tuple[Any, jax.Array]) -> tuple[State, StepInfo]:
-        total, info = add(state[0], None, None, *pieces[0])
+        total, info = add_piece(state[0], None, None, *pieces[0], *shared)
         for piece in pieces[1:]:
-            total, info = add(state[0], total, info, *piece)
-        return update(state, total), info
+            total, info = add_piece(state[0], total, info, *piece, *shared)
+        return finish(state, total, info), info
 
     return step
 

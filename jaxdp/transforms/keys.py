@@ -21,6 +21,7 @@ class Stream(enum.IntEnum):
     NOISE = 0xD9000001
     SAMPLING = 0xD9000002
     MODEL = 0xD9000003
+    SHUFFLE = 0xD9000004
 
 
 def stream_key(key: Key | None, stream: Stream) -> jax.Array:

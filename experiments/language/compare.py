@@ -1,0 +1,119 @@
+"""No privacy, DP-SGD and DP-BloGS on the small GPT. Each gets the learning rate that is best on validation records.
+
+python experiments/language/compare.py --size=cpu --gsm8k=FOLDER
+python experiments/language/compare.py --size=cpu --gsm8k=FOLDER --shakespeare=FILE --study=beyond
+"""
+
+import dataclasses
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import corpus
+import jax
+import leaks
+import numpy as np
+from absl import flags
+from corpus import Corpus
+from scipy import stats
+
+from jaxdp.cli import experiment
+from jaxdp.data.dataset import Dataset
+from jaxdp.models.pretrained.language_model import LanguageModel
+from jaxdp.reports.experiment import Row, over_seeds
+from jaxdp.studies.exposure import build_learner
+from jaxdp.training.run import Run
+from jaxdp.training.settings import Settings
+
+STUDY = flags.DEFINE_enum("study", "range", ["range", "beyond"], "range: of ε. beyond: LoRA, more records, other text.")
+
+RATES = (1e-4, 1e-3, 3e-3, 1e-2)
+MAX_NORM = 0.05  # low enough that DP-BloGS can claim 1; Adam undoes the scale
+CANARIES = 16
+KEYS = (
+    "case",
+    "mechanism",
+    "target",
+    "epsilon",
+    "claimed_epsilon",
+    "audited_lower_bound",
+    "rate",
+    "validation_by_rate",
+)
+Method = tuple[str, float | None]
+
+
+def contest(case: str, text: Corpus, model: LanguageModel, methods: list[Method], epochs: float) -> Iterator[Row]:
+    planted, others = np.split(leaks.secrets(np.random.default_rng(0), CANARIES + 511), [CANARIES])
+    train, validation, test = (
+        corpus.rows(model.tokenizer, part) for part in ([*text.private, *planted], text.validation, text.test)
+    )
+    everyone, attacker = np.ones(len(train.labels), bool), leaks.Attacker(model, train, test, len(text.test))
+
+    def examine(params: Any) -> dict[str, float]:
+        exposure = leaks.exposure(model, params, planted.tolist(), others.tolist()).mean()
+        return {"perplexity": leaks.perplexity(model, params, test), "exposure": exposure} | attacker.attack(params)
+
+    yield {"case": case, "mechanism": "untuned"} | examine(model.init(jax.random.key(0)))
+    for mechanism, target in methods:
+        chosen = Settings("gpt", mechanism, target, max_norm=MAX_NORM if target else None, epochs=epochs)
+        batch_size = min(len(everyone) // 8, 256) if chosen.is_private else 32
+        grid = [
+            dataclasses.replace(chosen, batch_size=batch_size, learning_rate=rate).resolve(len(everyone), True)
+            for rate in RATES[: 1 if experiment.is_smoke() else None]
+        ]
+        learners = [build_learner(model, settings, train, len(everyone)) for settings in grid]
+        tried = [
+            leaks.perplexity(model, one.train(everyone, np.random.default_rng(99)).params, validation)
+            for one in learners
+        ]
+        best = int(np.argmin(tried))
+        row = {
+            "case": case,
+            "mechanism": mechanism,
+            "target": target,
+            "rate": RATES[best],
+            "validation_by_rate": tuple(tried),
+        }
+        row |= leaks.privacy(Run(grid[best], Dataset(train, test, model.tokenizer.size), model=model))
+        for seed in range(corpus.size().seeds):
+            started = time.perf_counter()
+            params = learners[best].train(everyone, np.random.default_rng(seed)).params
+            yield row | {"seconds": time.perf_counter() - started} | examine(params)
+
+
+def paired(rows: list[Row]) -> Iterator[Row]:
+    """DP-BloGS less DP-SGD at the same target, paired by seed."""
+    found = {(row["case"], row["mechanism"], row.get("target")): row for row in rows}
+    for (case, mechanism, target), blogs in found.items():
+        for name in ("perplexity", "membership_auc", "tokens_matched", "exposure", "seconds") * (mechanism == "blogs"):
+            differences = np.subtract(blogs[name]["by_seed"], found[case, "dpsgd", target][name]["by_seed"])
+            p_value = float(stats.ttest_1samp(differences, 0).pvalue) if differences.std() else None
+            shared = {"case": case, "target": target, "measure": name, "p_value": p_value}
+            yield from (shared | {"blogs_less_dpsgd": difference} for difference in differences)
+
+
+def main() -> None:
+    text, epochs = corpus.gsm8k(), corpus.size().epochs
+    model = corpus.pretrain(text)
+    methods: list[Method] = [("none", None), ("dpsgd", 8.0), ("blogs", 8.0)]
+    if experiment.is_smoke():
+        contests = [("LoRA", text, corpus.with_adapters(model, 2), methods[1:], epochs)]
+    elif STUDY.value == "range":
+        methods[1:] = [(name, target) for name in ("dpsgd", "blogs") for target in (1.0, 3.0, 8.0)]
+        contests = [(text.name, text, model, [*methods, ("blogs_gaussian", 8.0)], epochs)]
+    else:
+        whole, plays = corpus.gsm8k(10**6), corpus.shakespeare()
+        contests = [
+            (f"{text.name}, LoRA", text, corpus.with_adapters(model, 8), methods, epochs),
+            (whole.name, whole, model, methods, epochs // 6),
+            (plays.name, plays, corpus.pretrain(plays), methods, epochs // 2),
+        ]
+    rows, name = over_seeds((row for one in contests for row in contest(*one)), *KEYS), f"language_{STUDY.value}"
+    experiment.write(name, rows, panels="case", labels=["mechanism", "target"], bars="perplexity")
+    tests = over_seeds(paired(rows), "case", "target", "measure", "p_value")
+    experiment.write(f"{name}_paired", tests, panels="measure", labels=["case", "target"], bars="blogs_less_dpsgd")
+
+
+if __name__ == "__main__":
+    experiment.start(main)

@@ -1,0 +1,52 @@
+"""The GNQ paper's extraction experiment, on the small GPT: are records with a high GNQ the ones that it gives back?
+
+python experiments/language/extraction.py --size=cpu --gsm8k=FOLDER
+"""
+
+import functools
+from collections.abc import Iterator
+
+import corpus
+import leaks
+import numpy as np
+
+import jaxdp
+from jaxdp import attacks
+from jaxdp.cli import experiment
+from jaxdp.reports.experiment import Row, over_seeds
+from jaxdp.studies.exposure import build_learner
+from jaxdp.training.settings import Settings
+
+RECORDS, BATCH_SIZE, CHECKPOINTS, QUANTILES = 500, 8, 11, 5
+EPOCHS = {"smoke": 2, "cpu": 20, "paper": 20}
+
+
+def run(text: corpus.Corpus) -> Iterator[Row]:
+    model = corpus.pretrain(text, 2 * corpus.size().width)
+    data = corpus.rows(model.tokenizer, text.private)
+    data = data._make(column[data.labels[:, -1] >= 0][:RECORDS] for column in data)
+    count, prefix = len(data.labels), 45 * corpus.size().length // 64
+    settings = Settings(mechanism="none", batch_size=BATCH_SIZE, epochs=EPOCHS[experiment.SIZE.value])
+    learner = build_learner(model, settings.resolve(count, True), data, count)
+    for seed in range(corpus.size().seeds):
+        trained = learner.train(np.ones(count, bool), np.random.default_rng(seed), CHECKPOINTS)
+        found = attacks.extract(functools.partial(model.complete, trained.params), data.inputs.tolist(), prefix)
+        scores = {
+            "GNQ": jaxdp.score_checkpoints(
+                model.loss, trained.checkpoints, data, batch_size=BATCH_SIZE, seed=seed
+            ).totals,
+            "final loss": leaks.losses(model, trained.params, data),
+        }
+        for name, values in scores.items():
+            for quantile, rows in enumerate(np.array_split(np.argsort(values), QUANTILES), start=1):
+                rates = {"extracted": found.extracted[rows].mean(), "tokens_matched": found.matched[rows].mean()}
+                yield {"score": name, "fifth_from_lowest": quantile} | rates
+
+
+def main() -> None:
+    rows = over_seeds(run(corpus.gsm8k()), "score", "fifth_from_lowest")
+    experiment.write("language_extraction", rows, panels="score", labels=["fifth_from_lowest"], bars="extracted")
+
+
+if __name__ == "__main__":
+    experiment.start(main)

@@ -1,0 +1,75 @@
+"""Attacks a mechanism, and sets the measured ε beside the stated one."""
+
+import dataclasses
+import json
+import sys
+
+from absl import flags
+
+from jaxdp.cli.common import Definer, define_training_flags, from_flags, new_folder, open_data
+from jaxdp.cli.progress import ProgressBar
+from jaxdp.errors import InputError
+from jaxdp.studies.audit_settings import CANARIES, NEIGHBOURINGS, ONE_RUN_TESTS, OneRun, Trials
+from jaxdp.training.settings import Settings
+
+REFUTED = 1  # the exit status; bad input has 2
+_ALWAYS = {"epsilon", "delta", "max_norm", "confidence", "seed", "out", "json"}
+_BUILT_IN = {"mechanism", "noise_multiplier", "block_size", "padded_blocks"}
+
+
+def define_flags(define: Definer) -> None:
+    define.number("confidence", 0.95, "A true claim is refuted with probability at most 1 minus this.")
+    define.count("trials", Trials.trials, "Runs of the mechanism for each test, with and without its canary.")
+    define.count("steps", Trials.steps, "Updates in each trial, all of which the claim covers.")
+    define.count("tensor_size", Trials.tensor_size, "The elements of the tensor that trials update.")
+    define.text("transform", None, "FILE.py:NAME of your own optax transform, whose claim is --epsilon.")
+    define.choice(
+        "neighbouring", Trials.neighbouring, list(NEIGHBOURINGS), "zero_out takes the batch's size as public."
+    )
+    one_run = "In place of trials, train once with these canaries. The data, model and training flags need this."
+    define.choice("canaries", None, list(CANARIES), one_run)
+    define.count("num_canaries", None, "Default: 20,000 gradient canaries, or up to 1,000 for inputs and for text.")
+    define.count("num_guesses", None, "Fixed before the run. Default: a fortieth of the canaries, and at least 100.")
+    define.choice("test", OneRun.test, list(ONE_RUN_TESTS), "fdp is tighter, and needs a full batch.")
+    define_training_flags(define, "dpsgd", " In trials: 1.")
+
+
+def run(values: flags.FlagValues) -> int:
+    _refuse_idle_flags(values)
+    settings, folder = from_flags(Settings, values), new_folder(values)
+
+    from jaxdp.reports import audit_folder, run_folder
+    from jaxdp.studies.mechanism_audit import audit_mechanism
+    from jaxdp.studies.run_audit import RunAudit
+
+    if values.canaries:
+        study = RunAudit(settings, open_data(values), from_flags(OneRun, values), values.confidence, values.seed)
+    with run_folder.claimed(folder):
+        if values.canaries:
+            with ProgressBar(study.training.steps, study.training.dataset.held_out_name) as bar:
+                audited = study.run(bar.show)
+        else:
+            audited = audit_mechanism(settings, from_flags(Trials, values), values.confidence, values.seed)
+        result = audit_folder.write(folder, audited, values.seed)
+    print(f"Wrote {folder}", file=sys.stderr)
+    print(json.dumps(result) if values.json else f"{audited.verdict}\nReport: {folder / 'report.html'}")
+    return REFUTED if audited.verdict.refuted else 0
+
+
+def _refuse_idle_flags(values: flags.FlagValues) -> None:
+    of_trials = {field.name for field in dataclasses.fields(Trials)}
+    for name in (name for name in values if values[name].present and name not in _ALWAYS):
+        if values.canaries and name in of_trials:
+            raise InputError(f"--{name} has no effect with --canaries, which trains once. Drop one of them.")
+        if not values.canaries and name not in of_trials | _BUILT_IN:
+            raise InputError(
+                f"--{name} is for an audit of a training run. Add --canaries=gradient or --canaries=input."
+            )
+        if values.transform and name in _BUILT_IN:
+            raise InputError(
+                f"--{name} has no effect on your own --transform. Drop it, and give the claim as --epsilon."
+            )
+    if values.transform and values.epsilon is None:
+        raise InputError(
+            "--transform needs a claim to test. Give --epsilon, and --delta and --max_norm if they differ."
+        )

@@ -1,0 +1,95 @@
+"""Reads the records of a .txt or a JSON Lines file."""
+
+import itertools
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from jaxdp.data.dataset import check_size
+from jaxdp.data.text_format import TextFormat
+from jaxdp.errors import InputError
+
+Record: TypeAlias = str | tuple[str, str]  # a text, or a prompt and its response
+
+SUFFIXES = (".txt", ".jsonl", ".ndjson")
+MOST_CHARACTERS = 2**20
+_USUAL_FIELDS = (("prompt", "response"), ("prompt", "completion"), ("question", "answer"), ("text",))
+
+
+def read_records(path: Path, form: TextFormat) -> list[Record]:
+    if path.suffix.lower() not in SUFFIXES or not path.is_file():
+        raise InputError(f"{path} is not a text file that exists. Give a .txt or a .jsonl file.")
+    check_size(str(path), path.stat().st_size)
+    plain = path.suffix.lower() == ".txt"
+    for name in ("prompt_field", "response_field") if plain else ("records",):
+        if getattr(form, name) is not None:
+            raise InputError(f"{name}={getattr(form, name)} has no effect on a {path.suffix} file. Drop it.")
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            lines = _lines(path, iter(lambda: file.readline(MOST_CHARACTERS + 1), ""))
+            records = list(_plain(lines, form.records == "paragraphs") if plain else _json(path, lines, form))
+    except UnicodeError as error:
+        raise InputError(f"{path} is not valid UTF-8 text ({error.__class__.__name__}). Save it as UTF-8.") from error
+    if not records:
+        raise InputError(f"{path} holds no records. Give at least one line of text.")
+    return records
+
+
+def _lines(path: Path, lines: Iterable[str]) -> Iterator[str]:
+    for number, line in enumerate(lines, start=1):
+        if len(line) > MOST_CHARACTERS:
+            raise InputError(f"{path}, line {number}, has over {MOST_CHARACTERS:,} characters. Split it into records.")
+        if "\0" in line:
+            raise InputError(f"{path}, line {number}, holds a NUL, as UTF-16 and binary files do. Save it as UTF-8.")
+        yield line.strip()
+
+
+def _plain(lines: Iterable[str], paragraphs: bool) -> Iterable[Record]:
+    if paragraphs:
+        return ("\n".join(group) for filled, group in itertools.groupby(lines, bool) if filled)
+    return filter(None, lines)
+
+
+def _json(path: Path, lines: Iterable[str], form: TextFormat) -> Iterator[Record]:
+    fields = None
+    for number, line in enumerate(lines, start=1):
+        if not line:
+            continue
+        place = f"{path}, line {number},"
+        try:
+            found = json.loads(line, parse_int=str, parse_float=str)  # a number stays as it was written
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{place} is not JSON ({error}). Write one whole object on each line.") from error
+        if not isinstance(found, dict):
+            raise InputError(f'{place} is not an object. Write one on each line, such as {{"text": "..."}}.')
+        fields = fields or _choose_fields(place, found, form)
+        texts = [_field(place, found, name) for name in fields]
+        yield texts[0] if len(texts) == 1 else (texts[0], texts[1])
+
+
+def _choose_fields(place: str, first: dict[str, Any], form: TextFormat) -> tuple[str, ...]:
+    if form.response_field is not None:
+        return (form.response_field,) if form.prompt_field is None else (form.prompt_field, form.response_field)
+    usual = [fields for fields in _USUAL_FIELDS if set(fields) <= set(map(_folded, first))]
+    if len(usual) != 1 or form.prompt_field is not None:
+        raise InputError(
+            f"{place} has the fields {', '.join(list(first)[:8])[:200]}, and which to learn is unclear. "
+            "Name it with response_field=NAME, and any prompt with prompt_field=NAME."
+        )
+    return usual[0]
+
+
+def _field(place: str, found: dict[str, Any], name: str) -> str:
+    values = [value for key, value in found.items() if _folded(key) == _folded(name)]
+    if len(values) != 1 or not isinstance(values[0], str):
+        raise InputError(f"{place} needs one field '{name}' that holds text. Fix or remove that line.")
+    try:
+        values[0].encode()
+    except UnicodeError as error:
+        raise InputError(f"{place} holds half of a surrogate pair in '{name}'. Fix or remove that line.") from error
+    return values[0]
+
+
+def _folded(name: str) -> str:
+    return name.strip().casefold()

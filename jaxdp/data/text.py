@@ -1,0 +1,55 @@
+"""A data set of text records, one row of tokens each."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from jaxdp.data.dataset import Dataset, Split, Text, check_size
+from jaxdp.data.records import SUFFIXES, Record, read_records
+from jaxdp.data.text_format import DEFAULT_LENGTH, TextFormat
+from jaxdp.errors import InputError, require_count
+
+_MOST_HELD_OUT = 1000
+
+
+class Vocabulary(Protocol):
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def decode(self) -> Callable[[Sequence[int]], str]: ...
+
+    def rows(self, records: Sequence[Record], max_length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]: ...
+
+
+def find_text(folder: Path, stem: str) -> Path | None:
+    found = [path for path in folder.iterdir() if path.stem.lower() == stem and path.suffix.lower() in SUFFIXES]
+    if len(found) > 1:
+        raise InputError(f"{folder} holds {len(found)} text files named {stem}. Name the one to use.")
+    return found[0] if found else None
+
+
+def load_text(path: Path, test_path: Path | None, form: TextFormat, vocabulary: Callable[[], Vocabulary]) -> Dataset:
+    """Without a test file, a fixed tenth of the records is held out. `vocabulary` may download, so it comes last."""
+    length = DEFAULT_LENGTH if form.max_length is None else form.max_length
+    require_count(1, max_length=length)
+    test_path = test_path if form.test_data is None else Path(os.path.expanduser(form.test_data))
+    records, numbers = read_records(path, form), None
+    if test_path is not None:
+        held_out = read_records(test_path, form)
+    elif len(records) < 2:
+        raise InputError(f"{path} holds one record, so none can be held out. Put each record on its own line.")
+    else:
+        count = min(max(len(records) // 10, 1), _MOST_HELD_OUT)
+        unseen, numbers = map(np.sort, np.split(np.random.default_rng(0).permutation(len(records)), [count]))
+        records, held_out = [records[row] for row in numbers], [records[row] for row in unseen]
+    check_size(f"{path}, at max_length={length},", 8 * length * (len(records) + len(held_out)))
+    words = vocabulary()
+    (inputs, labels, truncated), (test_inputs, test_labels, _) = (words.rows(x, length) for x in (records, held_out))
+    if labels.max() < 0 or test_labels.max() < 0:
+        raise InputError(f"The prompts fill all of max_length={length}, and leave no response to learn. Raise it.")
+    splits = Split(inputs, labels), Split(test_inputs, test_labels)
+    return Dataset(*splits, words.size, source_rows=numbers, text=Text(words.decode, truncated))

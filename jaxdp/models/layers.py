@@ -1,0 +1,65 @@
+"""What the language models share. Activations have a row per token, so that XLA transposes nothing."""
+
+from typing import Any, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+LORA = "lora"  # the variable collection of the adapters
+
+
+class Decoding(NamedTuple):
+    """Makes a model keep keys and values in the "cache" collection, and predict for one token of each row."""
+
+    positions: jax.Array  # (rows, length): each token's place in its sequence
+    wanted: jax.Array  # (rows,): the token whose successor is wanted
+    capacity: int
+
+
+class Linear(nn.Dense):
+    """A dense layer that adds `x @ a @ b` if it is given an adapter (LoRA; Hu et al. 2022)."""
+
+    def __call__(self, inputs: jax.Array) -> jax.Array:
+        outputs = super().__call__(inputs)
+        if not self.has_variable(LORA, "a"):
+            return outputs
+        a, b = (jnp.asarray(self.variables[LORA][name], outputs.dtype) for name in "ab")
+        return outputs + inputs.astype(outputs.dtype) @ a @ b
+
+
+class CausalAttention(nn.Module):
+    """Takes (rows, heads, length, size), with fewer heads of keys and values if queries share them."""
+
+    @nn.compact
+    def __call__(self, queries: jax.Array, keys: jax.Array, values: jax.Array, decoding: Decoding | None) -> jax.Array:
+        rows, heads, length, size = queries.shape
+        visible = jnp.tri(length, dtype=bool)[None, None]
+        if decoding is not None:
+            keys, values = self._remember("keys", keys, decoding), self._remember("values", values, decoding)
+            visible = jnp.arange(decoding.capacity)[None, None, None] <= decoding.positions[:, None, :, None]
+        # Queries that share their keys are laid end to end.
+        sharing = heads // keys.shape[1]
+        scores = queries.reshape(rows, -1, sharing * length, size) @ keys.swapaxes(-1, -2) * size**-0.5
+        visible = jnp.broadcast_to(jnp.tile(visible, (1, 1, sharing, 1)), scores.shape)
+        weights = nn.softmax(jnp.where(visible, widen(scores), -jnp.inf)).astype(values.dtype)
+        return (weights @ values).reshape(queries.shape).swapaxes(1, 2).reshape(rows * length, -1)
+
+    def _remember(self, name: str, new: jax.Array, decoding: Decoding) -> jax.Array:
+        rows, heads, _, size = new.shape
+        kept = self.variable("cache", name, jnp.zeros, (rows, heads, decoding.capacity, size), new.dtype)
+        kept.value = kept.value.at[jnp.arange(rows)[:, None], :, decoding.positions].set(new.swapaxes(1, 2))
+        return jnp.asarray(kept.value)
+
+
+def widen(values: jax.Array) -> jax.Array:
+    return values.astype(jnp.promote_types(values.dtype, jnp.float32))
+
+
+def predict(hidden: jax.Array, table: jax.Array, tokens: jax.Array, decoding: Decoding | None, dtype: Any) -> jax.Array:
+    """Logits from the last hidden rows and a table with a row per word. They are never narrower than float32."""
+    shape = tokens.shape
+    if decoding is not None:
+        hidden, shape = hidden.reshape(*shape, -1)[jnp.arange(len(tokens)), decoding.wanted], shape[:1]
+    operands = (hidden, table) if dtype is None else (hidden.astype(dtype), table.astype(dtype))
+    return jnp.einsum("tw,vw->tv", *operands, preferred_element_type=hidden.dtype).reshape(*shape, len(table))

@@ -1,0 +1,27 @@
+"""Low-rank adapters (Hu et al. 2022) for every dense layer of a model. Their scale, α/r, is 1."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import traverse_util
+
+
+def init_adapters(key: jax.Array, weights: Any, rank: int) -> Any:
+    """Adapters that start by changing nothing."""
+    kernels = {path[:-1]: leaf for path, leaf in traverse_util.flatten_dict(weights).items() if path[-1] == "kernel"}
+    adapters = {}
+    for (layer, kernel), layer_key in zip(sorted(kernels.items()), jax.random.split(key, len(kernels)), strict=True):
+        inputs, outputs = kernel.shape
+        adapters[*layer, "a"] = jax.random.normal(layer_key, (inputs, rank), jnp.float32) / inputs**0.5
+        adapters[*layer, "b"] = jnp.zeros((rank, outputs), jnp.float32)
+    return traverse_util.unflatten_dict(adapters)
+
+
+def merge_adapters(weights: Any, adapters: Any) -> Any:
+    """The weights that do alone what `weights` do with `adapters`."""
+    merged, parts = traverse_util.flatten_dict(weights), traverse_util.flatten_dict(adapters)
+    for layer in {path[:-1] for path in parts}:
+        change = jnp.matmul(parts[*layer, "a"], parts[*layer, "b"], precision="highest")
+        merged[*layer, "kernel"] = merged[*layer, "kernel"].astype(change.dtype) + change
+    return traverse_util.unflatten_dict(merged)

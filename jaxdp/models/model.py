@@ -1,0 +1,47 @@
+"""A flax module with its loss: what the trainer and the studies need of a model."""
+
+import dataclasses
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from jaxdp.models.losses import cross_entropy
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    """A flax module together with the fixed preparation of its inputs. Equal models share compilations."""
+
+    module: nn.Module
+    adds_channel: bool = False
+
+    @property
+    def frozen(self) -> tuple[Any, ...]:
+        """The weights that are not trained. They are arguments, or `jit` would compile them in."""
+        return ()
+
+    def init(self, key: jax.Array, inputs: jax.Array) -> Any:
+        return _init(self.module, key, self._prepare(jnp.asarray(inputs)))
+
+    def logits(self, params: Any, inputs: jax.Array, *frozen: Any) -> jax.Array:
+        return jnp.asarray(self.module.apply(self.variables(params, *frozen), self._prepare(inputs)))
+
+    def loss(self, params: Any, example: tuple[jax.Array, jax.Array], *frozen: Any) -> jax.Array:
+        """One example's loss: for text, the mean over its own tokens."""
+        inputs, labels = example
+        losses = cross_entropy(self.logits(params, inputs, *frozen), labels)
+        return losses.sum() / jnp.maximum((labels >= 0).sum(dtype=losses.dtype), 1)
+
+    def variables(self, params: Any, *frozen: Any) -> dict[str, Any]:
+        return {"params": params}
+
+    def _prepare(self, inputs: jax.Array) -> jax.Array:
+        inputs = inputs.astype(jnp.float32) / 255 if inputs.dtype == jnp.uint8 else inputs
+        return inputs[..., None] if self.adds_channel else inputs
+
+
+@jax.jit(static_argnums=0)
+def _init(module: nn.Module, key: jax.Array, inputs: jax.Array) -> Any:
+    return module.init(key, inputs)["params"]

@@ -1,0 +1,75 @@
+"""Loads a model of the GPT-2 or the Llama family."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import traverse_util
+
+from jaxdp.errors import InputError, require_count
+from jaxdp.models.pretrained import files
+from jaxdp.models.pretrained.families import FAMILIES, Family
+from jaxdp.models.pretrained.language_model import LanguageModel
+
+DTYPES = {"float32": None, "bfloat16": jnp.bfloat16}
+
+
+def load_language_model(
+    name: str | os.PathLike[str], *, lora_rank: int | None = None, dtype: str = "float32"
+) -> LanguageModel:
+    """A pretrained model with its tokenizer. It has no dropout, and nothing in its files is executed.
+
+    Args:
+        name: a model on the Hugging Face Hub, or a folder with config.json, tokenizer.json and safetensors.
+        lora_rank: if given, only adapters of this rank are trained, one on each dense layer.
+        dtype: "float32" or "bfloat16", for the matrix products. Trained weights stay float32.
+    """
+    if dtype not in DTYPES:
+        raise InputError(f"dtype={dtype} is unknown. Use one of: {', '.join(DTYPES)}.")
+    name = os.fspath(name)
+    config = files.read_config(files.locate(name, weights=False))
+    if (family := FAMILIES.get(str(config.get("model_type")))) is None:
+        raise InputError(f"{name} is of type {config.get('model_type')!r}. Use a model of type gpt2 or llama.")
+    try:
+        module = family.build(config, DTYPES[dtype])
+        shapes = jax.eval_shape(module.init, jax.random.key(0), jnp.zeros(1, jnp.int32))["params"]
+    except InputError:
+        raise
+    except (KeyError, TypeError, ValueError, ArithmeticError) as error:
+        raise InputError(
+            f"The config.json of {name} lacks a size, or has a wrong one ({error}). Restore it."
+        ) from error
+    if lora_rank is not None:
+        require_count(1, lora_rank=lora_rank)
+        if lora_rank > module.width:
+            raise InputError(f"lora_rank={lora_rank} exceeds the model's width. Use at most {module.width}.")
+    source = files.locate(name, weights=True)
+    tokenizer = files.read_tokenizer(source)
+    if tokenizer.size > module.vocabulary:
+        raise InputError(f"The tokenizer of {name} has more tokens than its model. Use the model's own tokenizer.json.")
+    return LanguageModel(
+        module,
+        tokenizer=tokenizer,
+        lora_rank=lora_rank and int(lora_rank),
+        weights=_read_weights(source, family, shapes),
+        family=family,
+        source=source,
+        name=str(source) if Path(name).expanduser().is_dir() else name,
+    )
+
+
+def _read_weights(source: Path, family: Family, shapes: Any) -> Any:
+    tensors = {key.removeprefix(f"{family.prefix}."): tensor for key, tensor in files.read_tensors(source).items()}
+    weights = {}
+    for path, expected in traverse_util.flatten_dict(shapes).items():
+        name = family.tensor_name(path)
+        tensor = tensors.pop(name.removeprefix(f"{family.prefix}."), None)
+        if tensor is None or family.orient(path, tensor).shape != expected.shape or tensor.dtype.kind in "iub":
+            raise InputError(
+                f"{source} lacks the tensor {name}, or holds it in another shape or quantised. "
+                "Use the unquantised weights that belong with its config.json."
+            )
+        weights[path] = family.orient(path, tensor).astype(jnp.float32)
+    return traverse_util.unflatten_dict(weights)

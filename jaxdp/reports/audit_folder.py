@@ -1,0 +1,45 @@
+"""What `jaxdp audit` leaves on disk."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from jaxdp.accounting.blogs import WHY_NOT_PRIVATE
+from jaxdp.accounting.guarantee import round_down, round_up
+from jaxdp.reports import pages, run_folder
+from jaxdp.studies.verdict import Audited
+
+FORMAT_VERSION = 1
+
+
+def write(folder: Path, audited: Audited, seed: int | None) -> dict[str, Any]:
+    """Fills a claimed folder. result.json comes last, so that it marks a finished audit."""
+    verdict, guarantee, claim, details = audited
+    run_folder.write_json(folder / "private" / "training.json", {"format_version": FORMAT_VERSION, "seed": seed})
+    page = pages.render(
+        "audit.html",
+        verdict=verdict,
+        guarantee=guarantee,
+        why_not=WHY_NOT_PRIVATE if claim else None,
+        settings=details["settings"],
+        scale=max(verdict.epsilon or 0, verdict.epsilon_lower_bound, 1e-9),
+        round_up=round_up,
+        round_down=round_down,
+    )
+    pages.save(folder, page)
+    result = {
+        "format_version": FORMAT_VERSION,
+        "refuted": verdict.refuted,
+        "epsilon_lower_bound": verdict.epsilon_lower_bound,
+        "privacy": dataclasses.asdict(guarantee) if guarantee and not verdict.refuted else None,
+        "claimed_epsilon": verdict.epsilon if verdict.refuted or not guarantee else None,
+        "delta": verdict.delta,
+        "confidence": verdict.confidence,
+        "neighbouring": verdict.neighbouring,
+        "findings": [finding._asdict() for finding in verdict.findings],
+        "notes": verdict.notes,
+        **details,
+        **run_folder.environment(),
+    }
+    run_folder.write_json(folder / "result.json", result, 2)
+    return result

@@ -1,0 +1,22 @@
+"""HTML pages, with nothing to fetch and no script. Whatever they are given is shown as text."""
+
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+
+def render(template: str, /, **content: Any) -> str:
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader("jaxdp", "reports"), autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    pages.filters |= {"percent": "{:.1%}".format, "count": "{:,}".format, "multiple": _multiple}
+    return pages.get_template(template).render(content)
+
+
+def save(folder: Path, page: str) -> None:
+    (folder / "report.html").write_text(page, "utf-8", "replace")  # a file name need not be valid UTF-8
+
+
+def _multiple(value: float) -> str:
+    return f"{value:,.0f}×" if 10 <= value < 1e7 else f"{value:.2g}×"

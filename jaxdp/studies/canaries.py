@@ -1,0 +1,63 @@
+"""Canaries for a one-run audit. One that is left out stays as a blank row, so the data's length tells nothing."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdp.data.dataset import Dataset, Split
+from jaxdp.models.model import Model
+
+_BLANK = -1  # the label that costs nothing; gradient canary i has the label -2 - i
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class WithCanaryWeights(Model):
+    """A model with a spare weight for each gradient canary, whose whole gradient falls on that weight."""
+
+    inner: Model
+    count: int
+    strength: float
+
+    @property
+    def frozen(self) -> tuple[Any, ...]:
+        return self.inner.frozen
+
+    def init(self, key: jax.Array, inputs: jax.Array) -> Any:
+        return {"model": self.inner.init(key, inputs), "canaries": jnp.zeros((self.count, 1), jnp.float32)}
+
+    def logits(self, params: Any, inputs: jax.Array, *frozen: Any) -> jax.Array:
+        return self.inner.logits(params["model"], inputs, *frozen)
+
+    def loss(self, params: Any, example: tuple[jax.Array, jax.Array], *frozen: Any) -> jax.Array:
+        index = _BLANK - 1 - example[1].ravel()[0]
+        pull = jnp.where(index >= 0, params["canaries"][jnp.maximum(index, 0)][0], 0)
+        return self.inner.loss(params["model"], example, *frozen) - self.strength * pull
+
+
+def with_gradient_canaries(dataset: Dataset, included: np.ndarray) -> Dataset:
+    inputs, labels = (np.zeros((len(included), *column.shape[1:]), column.dtype) for column in dataset.train)
+    labels.T[...] = np.where(included, _BLANK - 1 - np.arange(len(included)), _BLANK)
+    real = Split(dataset.train.inputs, np.maximum(dataset.train.labels, _BLANK))  # -100 is padding too
+    return _joined(dataset, real, Split(inputs, labels))
+
+
+def with_input_canaries(dataset: Dataset, included: np.ndarray, random: np.random.Generator) -> tuple[Dataset, Split]:
+    """The data with canaries, and all the canaries: training rows given a wrong label, or for text, random tokens."""
+    real, count = dataset.train, len(included)
+    if dataset.is_text:
+        tokens = random.integers(dataset.num_classes, size=(count, real.inputs.shape[1] + 1), dtype=np.int32)
+        canaries = Split(tokens[:, :-1], tokens[:, 1:])
+    else:
+        taken, left = np.split(random.permutation(len(real.labels)), [count])
+        wrong = (real.labels[taken] + random.integers(1, dataset.num_classes, count, np.int32)) % dataset.num_classes
+        canaries, real = Split(real.inputs[taken], wrong), Split(real.inputs[left], real.labels[left])
+    offered = Split(canaries.inputs, np.where(included, canaries.labels.T, _BLANK).T)
+    return _joined(dataset, real, offered), canaries
+
+
+def _joined(dataset: Dataset, real: Split, canaries: Split) -> Dataset:
+    train = Split(*map(np.concatenate, zip(real, canaries, strict=True)))
+    return Dataset(train, dataset.held_out, dataset.num_classes, dataset.held_out_name)

@@ -1,0 +1,83 @@
+"""Audits one of the trainer's mechanisms, or a user's transform, apart from any model or data."""
+
+import dataclasses
+import os
+import runpy
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxdp.accounting import budget
+from jaxdp.errors import InputError, require_count
+from jaxdp.studies.audit_settings import Trials
+from jaxdp.studies.transform_audit import MOST_ELEMENTS, audit
+from jaxdp.studies.verdict import Audited
+from jaxdp.training.mechanisms import make_shuffling
+from jaxdp.training.settings import Settings
+from jaxdp.transforms.aggregate import dp_aggregate, mean_over_examples
+
+_EXPECTED_BATCH_SIZE = 16
+
+
+def audit_mechanism(
+    settings: Settings, trials: Trials, confidence: float = 0.95, seed: int | None = None, sampling_rate: float = 1.0
+) -> Audited:
+    """By default the claim is ε = 1 at δ = 1e-5, with a clip norm of 1."""
+    require_count(1, steps=trials.steps, tensor_size=trials.tensor_size)
+    if trials.tensor_size > MOST_ELEMENTS:
+        raise InputError(f"tensor_size={trials.tensor_size} is too large to audit. Use at most {MOST_ELEMENTS:,}.")
+    max_norm, delta = settings.max_norm or 1.0, settings.delta or 1e-5
+    if settings.mechanism != "none":
+        fixed = settings.noise_multiplier if settings.is_private else settings.block_size
+        target = None if fixed else settings.epsilon or 1.0
+        settings = dataclasses.replace(settings, max_norm=max_norm, delta=delta, epsilon=target)
+    params, guarantee, claim = jnp.zeros(trials.tensor_size), None, None
+    if trials.transform is not None:
+        epsilon, mechanism = settings.epsilon, _read_transform(trials.transform, params)
+    else:
+        aggregate = mean_over_examples()
+        if settings.is_private:
+            run: dict[str, Any] = {"sampling_rate": sampling_rate, "steps": trials.steps, "delta": delta}
+            noise = settings.noise_multiplier or budget.calibrate_noise(epsilon=settings.epsilon or 0, **run)
+            guarantee = budget.account(noise, sampling="poisson", **run)
+            aggregate = dp_aggregate(max_norm, noise, _EXPECTED_BATCH_SIZE)
+        shuffle, claim, _ = make_shuffling(settings, params, trials.steps, 1, None)
+        stated, mechanism = guarantee or claim, optax.chain(aggregate, shuffle)
+        epsilon = stated.epsilon if stated else None
+    verdict = audit(
+        mechanism,
+        epsilon=epsilon,
+        delta=delta,
+        max_norm=max_norm,
+        steps=trials.steps,
+        sampling_rate=sampling_rate,
+        neighbouring=trials.neighbouring,
+        params=params,
+        trials=trials.trials,
+        confidence=confidence,
+        seed=seed,
+    )
+    used = {name: vars(settings)[name] for name in ("mechanism", "max_norm", "block_size", "padded_blocks")}
+    used["mechanism"] = None if trials.transform else settings.mechanism
+    return Audited(verdict, guarantee, claim, {"settings": used | dataclasses.asdict(trials)})
+
+
+def _read_transform(source: str, params: jax.Array) -> Any:
+    """Runs the user's file, and tries its transform once, so that a fault in it is told in one line."""
+    file, _, name = source.rpartition(":")
+    path = Path(os.path.expanduser(file))
+    if not path.is_file():
+        raise InputError(f"transform={source} names no file. Write it as FILE.py:NAME.")
+    try:
+        found = runpy.run_path(str(path))[name]
+        transform = found if hasattr(found, "update") else found(jax.random.key(0))
+        jax.eval_shape(transform.update, jnp.stack([params] * 2), transform.init(params), params)
+    except Exception as error:
+        raise InputError(
+            f"transform={source} failed with {type(error).__name__}: {str(error).partition(chr(10))[0]}. "
+            "Name a jittable optax transform, or a function from a key to one."
+        ) from error
+    return found

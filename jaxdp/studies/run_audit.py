@@ -1,0 +1,129 @@
+"""Audits the trainer itself, from one run with canaries (Steinke, Nasr and Jagielski 2023)."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import optax
+
+from jaxdp import attacks
+from jaxdp.accounting.budget import choose_delta
+from jaxdp.accounting.guarantee import round_down
+from jaxdp.data.dataset import Dataset, check_size
+from jaxdp.errors import InputError, require_count, require_share
+from jaxdp.studies import canaries
+from jaxdp.studies.arguments import seeded
+from jaxdp.studies.audit_settings import OneRun
+from jaxdp.studies.exposure import FitOf
+from jaxdp.studies.verdict import Audited, Finding, Verdict
+from jaxdp.training.evaluation import rows_at_once
+from jaxdp.training.learner import measure
+from jaxdp.training.run import Outcome, Progress, Run, build_model
+from jaxdp.training.settings import Settings
+
+MOST_CANARIES = 10**6
+_ROWS_AT_ONCE, _STRENGTH, _GUESSED_SHARE = 4096, 1e3, 0.025
+
+
+class _WatchedRun(Run):
+    """The canaries' weights add up the mechanism's outputs, as an attacker who sees every update would."""
+
+    def optimizer(self) -> optax.GradientTransformation:
+        parts = {"model": super().optimizer(), "canaries": optax.sgd(1.0)}
+        return optax.partition(parts, {name: name for name in parts})
+
+
+class RunAudit:
+    """An audit whose settings have all been checked. `run` carries it out."""
+
+    def __init__(
+        self, settings: Settings, dataset: Dataset, audit: OneRun, confidence: float, seed: int | None
+    ) -> None:
+        require_share(confidence=confidence)
+        self._audit, self._confidence = _resolve(audit, dataset), confidence
+        count, random = int(self._audit.num_canaries or 0), seeded(seed)
+        self._included = random.random(count) < 0.5
+        if audit.canaries == "gradient":
+            data = canaries.with_gradient_canaries(dataset, self._included)
+        else:
+            data, self._inputs = canaries.with_input_canaries(dataset, self._included, random)
+        size = len(data.train.labels)
+        if settings.batch_size is None and audit.canaries == "gradient":
+            pieces = (
+                None if settings.is_pretrained else min(_ROWS_AT_ONCE, 16 * rows_at_once(data.train, data.num_classes))
+            )
+            settings = dataclasses.replace(settings, batch_size=size, microbatch_size=pieces)
+        model = build_model(resolved := settings.resolve(size, data.is_text), data)
+        if audit.canaries == "gradient":
+            strength = _STRENGTH * (resolved.max_norm or 1)
+            model = canaries.WithCanaryWeights(model.module, inner=model, count=count, strength=strength)
+        self.training = (_WatchedRun if audit.canaries == "gradient" else Run)(settings, data, seed, model)
+        plan = self.training.plan
+        self._claims_gaussian = plan is not None and (plan.sampling, plan.sampling_rate) == ("poisson", 1)
+        if audit.test == "fdp" and not self._claims_gaussian:
+            raise InputError(
+                "test=fdp assumes a Gaussian curve, which only a full batch with noise claims. "
+                f"Use test=steinke, or mechanism=dpsgd with batch_size={size}."
+            )
+
+    def run(self, report: Callable[[Progress], None] = lambda _: None) -> Audited:
+        outcome, made = self.training.train(report), int(self._audit.num_guesses or 0)
+        stated = outcome.guarantee or outcome.claim
+        delta = stated.delta if stated else choose_delta(None, len(self.training.dataset.train.labels))
+        guesses = attacks.guess_canaries(
+            self._scores(outcome), self._included, num_in=made - made // 2, num_out=made // 2
+        )
+        level: dict[str, Any] = {"delta": delta, "confidence": self._confidence}
+        gaussian = attacks.one_run_gaussian_estimate(guesses, **level)
+        view = "every update" if self._audit.canaries == "gradient" else "the last model's losses"
+        notes = [
+            f"Seeing {view}, the attacker got {guesses.correct:,} of {made:,} guesses right, "
+            f"among {guesses.canaries:,} canaries."
+        ]
+        looks_for = f"{self._audit.canaries} canaries that the run gives away"
+        if self._audit.test == "fdp":
+            finding = Finding("the f-DP test", looks_for, gaussian)
+        else:
+            finding = Finding("Steinke et al.'s test", looks_for, attacks.one_run_lower_bound(guesses, **level))
+            notes.append(
+                f"An estimate that assumes a Gaussian curve, and decides nothing here: ε ≈ {round_down(gaussian, 3)}."
+            )
+        if outcome.claim:
+            notes.append("These canaries do not look for a shuffle's leak. The audit without canaries does.")
+        verdict = Verdict(
+            stated.epsilon if stated else None, delta, self._confidence, "zero_out", (finding,), tuple(notes)
+        )
+        details = {
+            "guesses": guesses._asdict(),
+            "gaussian_epsilon_estimate": gaussian,
+            f"{self.training.dataset.held_out_name}_accuracy": outcome.curve[-1].accuracy,
+            "settings": dataclasses.asdict(outcome.settings) | dataclasses.asdict(self._audit),
+        }
+        return Audited(verdict, outcome.guarantee, outcome.claim, details)
+
+    def _scores(self, outcome: Outcome) -> np.ndarray:
+        if self._audit.canaries == "gradient":
+            return np.asarray(outcome.params["canaries"][:, 0])
+        rows = rows_at_once(self._inputs, self.training.dataset.num_classes)
+        before, after = (
+            measure(FitOf(outcome.model), params, self._inputs, *outcome.model.frozen, rows=rows).loss
+            for params in (self.training.initial, outcome.params)
+        )
+        return attacks.loss_against_reference(after, before)
+
+
+def _resolve(audit: OneRun, dataset: Dataset) -> OneRun:
+    takes_rows = audit.canaries == "input" and not dataset.is_text
+    most = len(dataset.train.labels) - 1 if takes_rows else MOST_CANARIES
+    usual = 20_000 if audit.canaries == "gradient" and not dataset.is_text else min(1000, most // 2)
+    count = usual if audit.num_canaries is None else audit.num_canaries
+    made = min(count, max(100, round(_GUESSED_SHARE * count))) if audit.num_guesses is None else audit.num_guesses
+    require_count(1, num_canaries=count, num_guesses=made)
+    if count > most or made > count:
+        raise InputError(
+            f"num_canaries={count} with num_guesses={made} is out of range. "
+            f"Use at most {most:,} canaries, and no more guesses than canaries."
+        )
+    check_size(f"num_canaries={count}", count * dataset.train.inputs[0].nbytes)
+    return dataclasses.replace(audit, num_canaries=count, num_guesses=made)

@@ -1,0 +1,33 @@
+"""Runs each language and audit experiment at its smoke size, in this process so that they share their imports."""
+
+import importlib
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from absl import flags
+
+
+@pytest.mark.parametrize(
+    ("script", "result", "column", "low", "high"),
+    [
+        ("language/compare", "language_range", "perplexity", 10, 400),
+        ("language/pretrained", "language_pretrained", "perplexity", 10, 400),
+        ("language/blocks", "language_blocks", "cosine", -0.5, 0.9),
+        ("language/sorting", "language_sorting", "candidates", 3, 5),
+        ("language/extraction", "language_extraction", "tokens_matched", -0.01, 0.9),
+        ("language/knowledge", "language_knowledge", "auc_of_false", 0.1, 0.9),
+        ("audits/power", "audit_power", "median_lower_bound", 0.7, 6),
+        ("benchmarks/language_step", "language_step", "peak_mib", 1, np.inf),
+    ],
+)
+def test_an_experiment_writes_its_results(tmp_path, monkeypatch, script, result, column, low, high):
+    path = Path(__file__).parent.parent / "experiments" / script
+    monkeypatch.syspath_prepend(path.parent)
+    experiment = importlib.import_module(path.name)
+    flags.FLAGS([script, "--size=smoke", f"--out={tmp_path}"])
+    experiment.main()
+    cells = [row[column] for row in json.loads((tmp_path / f"{result}.json").read_text())["rows"]]
+    assert cells
+    assert all(low < (cell["mean"] if isinstance(cell, dict) else cell) < high for cell in cells)
