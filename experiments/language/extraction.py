@@ -5,6 +5,7 @@ python experiments/language/extraction.py --size=cpu --gsm8k=FOLDER
 
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import corpus
 import leaks
@@ -13,6 +14,7 @@ import numpy as np
 import jaxdp
 from jaxdp import attacks
 from jaxdp.cli import experiment
+from jaxdp.data.dataset import Split
 from jaxdp.reports.experiment import Row, over_seeds
 from jaxdp.studies.exposure import build_learner
 from jaxdp.training.settings import Settings
@@ -24,14 +26,14 @@ EPOCHS = {"smoke": 2, "cpu": 20, "paper": 20}
 def run(text: corpus.Corpus) -> Iterator[Row]:
     model = corpus.pretrain(text, 2 * corpus.size().width)
     data = corpus.rows(model.tokenizer, text.private)
-    data = data._make(column[data.labels[:, -1] >= 0][:RECORDS] for column in data)
+    data = Split(*(column[data.labels[:, -1] >= 0][:RECORDS] for column in data))
     count, prefix = len(data.labels), 45 * corpus.size().length // 64
     settings = Settings(mechanism="none", batch_size=BATCH_SIZE, epochs=EPOCHS[experiment.SIZE.value])
     learner = build_learner(model, settings.resolve(count, True), data, count)
     for seed in range(corpus.size().seeds):
         trained = learner.train(np.ones(count, bool), np.random.default_rng(seed), CHECKPOINTS)
         found = attacks.extract(functools.partial(model.complete, trained.params), data.inputs.tolist(), prefix)
-        scores = {
+        scores: dict[str, Any] = {
             "GNQ": jaxdp.score_checkpoints(
                 model.loss, trained.checkpoints, data, batch_size=BATCH_SIZE, seed=seed
             ).totals,

@@ -51,7 +51,8 @@ class Attacker:
 
     def attack(self, params: Any) -> dict[str, float]:
         sides = zip(self._sides, self._untuned, strict=True)
-        found = attacks.roc(*(attacks.loss_against_reference(losses(self._model, params, s), u) for s, u in sides))
+        inside, outside = (attacks.loss_against_reference(losses(self._model, params, s), u) for s, u in sides)
+        found = attacks.roc(inside, outside)
         complete, prefix = functools.partial(self._model.complete, params), 3 * self._sides[0].inputs.shape[1] // 4
         full = [side.inputs[side.labels[:, -1] >= 0][:64].tolist() for side in self._sides]
         members, others = (attacks.extract(complete, records, prefix) for records in full)
