@@ -10,6 +10,7 @@ from scipy import stats
 
 import jaxdp
 from tests.brute_force import flat
+from tests.models.checkpoints import write_checkpoint
 
 ROOT = Path(__file__).parent.parent
 
@@ -80,6 +81,21 @@ def test_the_exposure_page_scores_attacks_and_defends():
     assert stats.spearmanr(names["scores"][:300], names["risk"][:300]).statistic > 0.2
     assert names["later"][300:].mean() > names["later"][:300].mean()
     assert names["defended"].kept.sum() == 270
+
+
+def test_the_audit_pages_five_lines_refute_a_false_claim(capsys):
+    exec(python_blocks((ROOT / "docs/audits.md").read_text()), {})
+    assert "is REFUTED" in capsys.readouterr().out
+
+
+def test_the_language_page_tunes_and_exports_a_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_checkpoint(Path("distilbert/distilgpt2"), "gpt2")  # a folder comes before the Hub
+    names = {}
+    exec(python_blocks((ROOT / "docs/language-models.md").read_text()), names)
+    batch = names["inputs"], names["labels"]
+    before, after = (jaxdp.load_language_model(name) for name in ("distilbert/distilgpt2", "tuned/model"))
+    assert after.loss(after.weights, batch) < before.loss(before.weights, batch) - 0.1
 
 
 def test_the_api_page_lists_every_export():

@@ -118,9 +118,6 @@ class OneHot:
     def form(self, right: jax.Array) -> jax.Array:
         return jax.vmap(self._scatter)(self.ids, right[:, 0])
 
-    def contract(self, right: jax.Array) -> jax.Array:
-        return self._scatter(self.ids, right[:, 0])
-
     def project(self, matrices: jax.Array) -> jax.Array:
         return matrices[0][self.ids][:, None]
 

@@ -90,9 +90,13 @@ class FactoredLeaf:
         return dataclasses.replace(self, terms=terms, offsets=offsets).form()[0]
 
     def sum(self) -> jax.Array:
-        parts = [_contract(term) for term in self.terms]
+        parts = [_contract(term.left, term) for term in self.terms if isinstance(term.left, Matrix)]
         parts += [offset.scale.sum() * offset.matrices for offset in self.offsets]
-        return sum(parts[1:], parts[0])
+        total = sum(parts[1:], parts[0]) if parts else jnp.zeros(self.layout.shape, self.dtype)
+        for term in self.terms:
+            if isinstance(term.left, OneHot):  # in place, so that a tied table is held once
+                total = total[0].at[term.left.ids].add(term.scaled_right()[:, 0])[None]
+        return total
 
     @jax.jit
     def form(self) -> jax.Array:
@@ -114,8 +118,7 @@ def form_terms(terms: tuple[Term, ...]) -> jax.Array:
     return sum(parts[1:], parts[0])
 
 
-def _contract(term: Term) -> jax.Array:
-    left = term.left
+def _contract(left: Matrix, term: Term) -> jax.Array:
     if type(left) is Matrix and left.values.size < term.right.size:
         # Scaling copies a factor, so scale the smaller one.
         return Matrix(left.values * term.scale[:, None, None, None]).contract(term.right)

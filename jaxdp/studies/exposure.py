@@ -104,7 +104,8 @@ def build_learner(model: Model, settings: Settings, pool: Split, num_members: in
     if plan := make_plan(settings, num_members, None):
         aggregate = dp_aggregate(plan.max_norm, plan.noise_multiplier, plan.batch_size)
     length = count_steps(num_members, settings.batch_size or 0, settings.epochs, None, settings.sampling or "shuffle")
-    shuffle = make_shuffling(settings, jax.eval_shape(init, jax.random.key(0)), length, num_members, None).transform
+    shapes, promised = jax.eval_shape(init, jax.random.key(0)), plan.guarantee_after(length) if plan else None
+    shuffle = make_shuffling(settings, shapes, length, num_members, promised).transform
     return Learner(
         init=init,
         loss=model.loss,

@@ -44,7 +44,7 @@ def audit_mechanism(
             noise = settings.noise_multiplier or budget.calibrate_noise(epsilon=settings.epsilon or 0, **run)
             guarantee = budget.account(noise, sampling="poisson", **run)
             aggregate = dp_aggregate(max_norm, noise, _EXPECTED_BATCH_SIZE)
-        shuffle, claim, _ = make_shuffling(settings, params, trials.steps, 1, None)
+        shuffle, claim, _ = make_shuffling(settings, params, trials.steps, 1, guarantee)
         stated, mechanism = guarantee or claim, optax.chain(aggregate, shuffle)
         epsilon = stated.epsilon if stated else None
     verdict = audit(

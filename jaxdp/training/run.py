@@ -80,7 +80,8 @@ class Run:
         self.model = model or build_model(chosen, dataset)
         model_key = jax.random.wrap_key_data(stream_key(seed, Stream.MODEL), impl="threefry2x32")
         self.initial = self.model.init(model_key, jnp.asarray(dataset.train.inputs[:1]))
-        self.shuffling = make_shuffling(chosen, self.initial, self.steps, self._size, seed)
+        promised = self.plan.guarantee_after(self.steps) if self.plan else None
+        self.shuffling = make_shuffling(chosen, self.initial, self.steps, self._size, promised, seed)
 
     def train(self, report: Callable[[Progress], None] = lambda _: None) -> Outcome:
         started = time.perf_counter()

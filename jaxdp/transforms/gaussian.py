@@ -19,7 +19,7 @@ from jaxdp.errors import InputError
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _ROOT_HALF_BITS = np.float32(math.sqrt(0.5)).view(np.int32)
-_SMALL_LEAF = 2**14
+_SMALL_LEAF, _LARGE_LEAF = 2**14, 2**21
 _KEY_PARITY = np.uint32(0x1BD11BDA)
 
 
@@ -66,22 +66,29 @@ def box_muller(first: jax.Array, second: jax.Array) -> tuple[jax.Array, jax.Arra
     return radius * _cos_of_root(angle * angle), radius * angle * _sinc_of_root(angle * angle)
 
 
-def standard_normals(key: jax.Array, shapes: Sequence[tuple[int, ...]]) -> list[jax.Array]:
-    """Independent float32 noise of each shape. `key` is two words, and must not be used again."""
+def standard_normals(
+    key: jax.Array, shapes: Sequence[tuple[int, ...]], after: Sequence[jax.Array] = ()
+) -> list[jax.Array]:
+    """Independent float32 noise of each shape. `key` is two words, and must not be used again.
+
+    `after` has an array for each shape, and changes no value. A large draw waits for its array, or
+    XLA would make it first, and hold it through the whole backward pass.
+    """
     sizes = [math.prod(shape) for shape in shapes]
     if max(sizes, default=0) > 2**33:
         raise InputError(f"A leaf of {max(sizes):,} elements would repeat its noise. Split it below 2**33.")
     # Each draw is a kernel to compile, so the small leaves share one.
     small = [size for size in sizes if size < _SMALL_LEAF]
     pooled = iter(jnp.split(_draw(key, 0, sum(small)), np.cumsum(small[:-1], dtype=int)))
-    return [
-        (next(pooled) if size < _SMALL_LEAF else _draw(key, stream, size)).reshape(shape)
-        for stream, (size, shape) in enumerate(zip(sizes, shapes, strict=True), start=1)
-    ]
+    drawn = []
+    for index, (size, shape) in enumerate(zip(sizes, shapes, strict=True)):
+        awaited = after[index].ravel()[0] > 0 if after and size >= _LARGE_LEAF else False
+        drawn.append((next(pooled) if size < _SMALL_LEAF else _draw(key, index + 1, size, awaited)).reshape(shape))
+    return drawn
 
 
 @functools.partial(jax.jit, static_argnames="size")
-def _draw(key: jax.Array, stream: int, size: int) -> jax.Array:
+def _draw(key: jax.Array, stream: int, size: int, awaited: jax.Array | bool = False) -> jax.Array:
     def pairs() -> jax.Array:
         counters = lax.iota(jnp.uint32, (size + 1) // 2)
         return lax.complex(*box_muller(*threefry(key, counters, jnp.asarray(stream, jnp.uint32))))
@@ -89,7 +96,7 @@ def _draw(key: jax.Array, stream: int, size: int) -> jax.Array:
     def unfused_pairs() -> jax.Array:
         # Fused into its consumer, the cipher would run once for each half of a pair, and often not
         # vectorise. A branch that is always taken stops that on a CPU, where a barrier does not.
-        return lax.cond(key[0] | 1 > 0, pairs, lambda: jnp.full((size + 1) // 2, jnp.nan, jnp.complex64))
+        return lax.cond((key[0] | 1 > 0) | awaited, pairs, lambda: jnp.full((size + 1) // 2, jnp.nan, jnp.complex64))
 
     drawn = lax.platform_dependent(cpu=unfused_pairs, default=pairs)
     # Laying the halves out in alternate rows reads each pair twice while it is still in the cache.

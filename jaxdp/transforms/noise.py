@@ -43,7 +43,8 @@ def add_gaussian_noise(stddev: float, key: Key | None = None) -> optax.GradientT
         step_key = subkey(state.key, state.count, purpose=0)
         leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, updates))
         noisy = []
-        for leaf, noise in zip(leaves, standard_normals(step_key, [leaf.shape for leaf in leaves]), strict=True):
+        normals = standard_normals(step_key, [leaf.shape for leaf in leaves], after=leaves)
+        for leaf, noise in zip(leaves, normals, strict=True):
             if not jnp.issubdtype(leaf.dtype, jnp.floating):
                 raise InputError(f"Cannot add noise to a {leaf.dtype} leaf. Leave constant leaves as None.")
             dtype = working_dtype(leaf.dtype)
