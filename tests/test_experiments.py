@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.experiment
+
 EXPERIMENTS = Path(__file__).parent.parent / "experiments"
 # The step benchmark has to run on an image that lacks these.
 WITHOUT_ACCOUNTING = (

@@ -11,6 +11,7 @@ from absl import flags
 from jaxdp.reports.experiment import over_seeds
 
 
+@pytest.mark.experiment
 @pytest.mark.parametrize(
     ("script", "column", "low", "high"),
     [

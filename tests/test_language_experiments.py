@@ -9,6 +9,7 @@ import pytest
 from absl import flags
 
 
+@pytest.mark.experiment
 @pytest.mark.parametrize(
     ("script", "result", "column", "low", "high"),
     [

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxdp.data.text_format import TextFormat
 from jaxdp.errors import InputError
 
 MOST_BYTES = 8 * 2**30
@@ -20,10 +21,11 @@ class Split(NamedTuple):
 
 
 class Text(NamedTuple):
-    """For a data set that was read from text: how to read its tokens, and which training records were cut short."""
+    """For a data set that was read from text: how to read its tokens, which training records were cut, and the flags."""
 
     decode: Callable[[Sequence[int]], str]
     truncated: np.ndarray
+    form: TextFormat
 
 
 @dataclasses.dataclass(frozen=True)

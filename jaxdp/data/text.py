@@ -1,5 +1,6 @@
 """A data set of text records, one row of tokens each."""
 
+import dataclasses
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -52,4 +53,9 @@ def load_text(path: Path, test_path: Path | None, form: TextFormat, vocabulary: 
     if labels.max() < 0 or test_labels.max() < 0:
         raise InputError(f"The prompts fill all of max_length={length}, and leave no response to learn. Raise it.")
     splits = Split(inputs, labels), Split(test_inputs, test_labels)
-    return Dataset(*splits, words.size, source_rows=numbers, text=Text(words.decode, truncated))
+    return Dataset(
+        *splits,
+        words.size,
+        source_rows=numbers,
+        text=Text(words.decode, truncated, dataclasses.replace(form, max_length=length)),
+    )

@@ -70,6 +70,7 @@ def describe(data: str, dataset: Dataset, settings: Settings) -> dict[str, Any]:
         "settings": {
             "data": data,
             **dataclasses.asdict(settings),
+            **(dataclasses.asdict(dataset.text.form) if dataset.text else {}),
             "validation_size": len(dataset.held_out.labels) if dataset.held_out_name == "validation" else None,
         },
         "data": {

@@ -23,7 +23,7 @@ from jaxdp.training.run import Outcome, Progress, Run, build_model
 from jaxdp.training.settings import Settings
 
 MOST_CANARIES = 10**6
-_ROWS_AT_ONCE, _STRENGTH, _GUESSED_SHARE = 4096, 1e3, 0.025
+_ROWS_AT_ONCE, _STRENGTH, _GUESSED_SHARE = 256, 1e3, 0.025
 
 
 class _WatchedRun(Run):
@@ -50,9 +50,7 @@ class RunAudit:
             data, self._inputs = canaries.with_input_canaries(dataset, self._included, random)
         size = len(data.train.labels)
         if settings.batch_size is None and audit.canaries == "gradient":
-            pieces = (
-                None if settings.is_pretrained else min(_ROWS_AT_ONCE, 16 * rows_at_once(data.train, data.num_classes))
-            )
+            pieces = None if settings.is_pretrained else _ROWS_AT_ONCE
             settings = dataclasses.replace(settings, batch_size=size, microbatch_size=pieces)
         model = build_model(resolved := settings.resolve(size, data.is_text), data)
         if audit.canaries == "gradient":

@@ -33,6 +33,7 @@ def test_fine_tuning_lowers_perplexity_and_exports_that_model(capsys, flags):
     result = json.loads(Path("run/result.json").read_text())
     assert result["test_perplexity"] < result["initial_test_perplexity"] / 3
     assert "truncated" not in str(result)
+    assert (result["settings"]["max_length"], result["settings"]["test_data"]) == (16, "b.jsonl")
     assert json.loads(Path("run/private/training.json").read_text())["records_cut_to_their_prompt"] == 1
     (inputs,), (labels,), _ = jaxdp.load_language_model("run/model").tokenizer.rows([("0", "abab")], 16)
     losses = -special.log_softmax(reference_logits(Path("run/model"), inputs), axis=-1)[np.arange(16), labels]
