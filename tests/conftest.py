@@ -6,10 +6,10 @@ import pytest
 
 from jaxdp.gradients import chunking, routes
 
-# The tests spend their time compiling, and XLA's older code generator takes half as long. Later
-# versions have only the new one, which CI's second run covers.
-if jax.__version__.startswith("0.10."):
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+# The tests spend their time compiling. Unoptimised machine code takes half as long to make, and so
+# does the older code generator that jax 0.10 still has. Set XLA_FLAGS, even to nothing, for the real one.
+OLDER_GENERATOR = "--xla_cpu_use_fusion_emitters=false" * jax.__version__.startswith("0.10.")
+os.environ.setdefault("XLA_FLAGS", f"--xla_backend_optimization_level=0 {OLDER_GENERATOR}")
 
 
 @pytest.fixture(params=["factored", "chunked", "formed"])

@@ -78,7 +78,7 @@ def test_the_exposure_page_scores_attacks_and_defends():
     names = {}
     exec(python_blocks((ROOT / "docs/exposure.md").read_text()), names)
     assert names["found"].auc.low > 0.6
-    assert stats.spearmanr(names["scores"][:300], names["risk"][:300]).statistic > 0.2
+    assert stats.spearmanr(names["scores"], names["risk"][:300]).statistic > 0.2
     assert names["later"][300:].mean() > names["later"][:300].mean()
     assert names["defended"].kept.sum() == 270
 

@@ -39,6 +39,14 @@ def test_the_one_run_bound_matches_steinke_et_als_examples(guesses, delta, expec
     assert attacks.one_run_lower_bound(guesses, delta=delta) == pytest.approx(expected, abs=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("guesses", "steinke", "gaussian"), [((20_000, 2000, 1800), 2.0727, 3.1582), ((20_000, 500, 495), 3.8330, 5.6000)]
+)
+def test_both_one_run_tests_match_jax_privacys_values(guesses, steinke, gaussian):
+    assert attacks.one_run_lower_bound(guesses, delta=1e-6) == pytest.approx(steinke, abs=1e-3)
+    assert attacks.one_run_gaussian_estimate(guesses, delta=1e-6) == pytest.approx(gaussian, abs=1e-3)
+
+
 def test_one_run_audits_of_randomised_response_are_sound():
     random, bounds = np.random.default_rng(0), []
     for included in random.random((100, 1000)) < 0.5:
