@@ -14,6 +14,7 @@ _EXPORTS = {
     "InputError": "errors",
     "PerExampleGrads": "gradients.per_example",
     "Plan": "plan.plan",
+    "TradeOff": "accounting.trade_off",
     "add_gaussian_noise": "transforms.noise",
     "as_per_example": "gradients.per_example",
     "audit": "studies.transform_audit",
@@ -21,8 +22,11 @@ _EXPORTS = {
     "blogs_block_sizes": "accounting.blogs",
     "blogs_claimed_epsilon": "accounting.blogs",
     "calibrate_noise": "accounting.budget",
+    "calibrate_noise_to_risk": "accounting.budget",
+    "central_limit_mu": "accounting.rules",
     "clip_and_sum": "transforms.aggregate",
     "clip_each_tensor": "transforms.shuffle",
+    "closed_form_noise": "accounting.rules",
     "defend": "studies.defence",
     "disclosed_bits": "disclosure.bits",
     "dp_aggregate": "transforms.aggregate",
@@ -40,6 +44,7 @@ _EXPORTS = {
     "split_nnx": "gradients.adapters",
     "track_gnq": "disclosure.tracking",
     "tracked_gnq": "disclosure.tracking",
+    "trade_off": "accounting.budget",
     "train_shadows": "studies.shadows",
 }
 __all__ = sorted([*_EXPORTS, "attacks"])
@@ -49,8 +54,13 @@ if TYPE_CHECKING:
     from jaxdp.accounting.blogs import blogs_block_sizes as blogs_block_sizes
     from jaxdp.accounting.blogs import blogs_claimed_epsilon as blogs_claimed_epsilon
     from jaxdp.accounting.budget import calibrate_noise as calibrate_noise
+    from jaxdp.accounting.budget import calibrate_noise_to_risk as calibrate_noise_to_risk
     from jaxdp.accounting.budget import epsilon as epsilon
+    from jaxdp.accounting.budget import trade_off as trade_off
     from jaxdp.accounting.guarantee import Guarantee as Guarantee
+    from jaxdp.accounting.rules import central_limit_mu as central_limit_mu
+    from jaxdp.accounting.rules import closed_form_noise as closed_form_noise
+    from jaxdp.accounting.trade_off import TradeOff as TradeOff
     from jaxdp.disclosure.bits import disclosed_bits as disclosed_bits
     from jaxdp.disclosure.tracking import track_gnq as track_gnq
     from jaxdp.disclosure.tracking import tracked_gnq as tracked_gnq

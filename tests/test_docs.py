@@ -83,6 +83,14 @@ def test_the_exposure_page_scores_attacks_and_defends():
     assert names["defended"].kept.sum() == 270
 
 
+def test_the_privacy_page_builds_a_runs_curve_by_hand():
+    names = {}
+    exec(python_blocks((ROOT / "docs/privacy.md").read_text()), names)
+    curve, same, more = (names[name].epsilon(1e-5) for name in ("curve", "same", "with_a_count"))
+    assert curve == pytest.approx(same)
+    assert curve < more < curve + 0.1
+
+
 def test_the_audit_pages_five_lines_refute_a_false_claim(capsys):
     exec(python_blocks((ROOT / "docs/audits.md").read_text()), {})
     assert "is REFUTED" in capsys.readouterr().out

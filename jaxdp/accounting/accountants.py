@@ -10,6 +10,9 @@ import dp_accounting
 import numpy as np
 from dp_accounting import pld, rdp
 
+from jaxdp.accounting import curves
+from jaxdp.accounting.curves import Course
+
 _RELATION = dp_accounting.NeighboringRelation
 # Below this, the round-off of the PLD's Fourier transforms rivals δ.
 _LEAST_PLD_DELTA = 1e-12
@@ -17,37 +20,37 @@ _LEAST_PLD_DELTA = 1e-12
 _POINTS_PER_RUN, _POINTS_PER_STEP = 2e5, 2e4
 
 
-def poisson(noise_multiplier: float, sampling_rate: float, steps: int, delta: float) -> dict[str, float]:
-    event = dp_accounting.PoissonSampledDpEvent(sampling_rate, dp_accounting.GaussianDpEvent(noise_multiplier))
-    bounds = {
-        "gdp": _gaussian(math.sqrt(steps) / noise_multiplier, delta),
-        "rdp": _renyi(event, steps, delta, _RELATION.ADD_OR_REMOVE_ONE),
-    }
-    scale = min(bounds.values())
-    if sampling_rate < 1 and delta >= _LEAST_PLD_DELTA and 0 < scale < 1e5:
-        # A fixed grid is too coarse for a small ε, and takes gigabytes for a large one.
-        step_span = np.logaddexp(0, math.log(sampling_rate) + 0.5 / noise_multiplier**2 + 10 / noise_multiplier)
-        interval = max(scale / _POINTS_PER_RUN, float(step_span) / _POINTS_PER_STEP, 1e-8)
-        accountant = pld.PLDAccountant(_RELATION.ADD_OR_REMOVE_ONE, interval)
-        bounds["pld"] = accountant.compose(event, steps).get_epsilon(delta)
-    return bounds
+def bounds(course: Course, delta: float) -> dict[str, float]:
+    found = {"gdp": _gaussian(course.unamplified_mu, delta)}
+    if course.sampling == "shuffle":
+        return found
+    if course.group_size == 1:
+        found["rdp"] = _renyi(*_step(course), course.steps, delta)
+    scale = min(found.values())
+    if course.sampling_rate < 1 and delta >= _LEAST_PLD_DELTA and scale > 0:
+        if course.sampling == "fixed" or course.group_size > 1:
+            found["fdp" if course.sampling == "fixed" else "pld"] = curves.curve(course).epsilon(delta)
+        elif scale < 1e5:
+            found["pld"] = _poisson(course, delta, scale)
+    return found
 
 
-def fixed(noise_multiplier: float, sampling_rate: float, steps: int, delta: float) -> dict[str, float]:
-    sigma = noise_multiplier / 2  # replacing an example moves the sum by twice the clip norm
-    rate = fractions.Fraction(sampling_rate)
-    gaussian = dp_accounting.GaussianDpEvent(min(sigma, 1e6))  # dp-accounting's series fails on more noise
+def _step(course: Course) -> tuple[dp_accounting.DpEvent, dp_accounting.NeighboringRelation]:
+    if course.sampling == "poisson":
+        gaussian = dp_accounting.GaussianDpEvent(course.noise_multiplier)
+        return dp_accounting.PoissonSampledDpEvent(course.sampling_rate, gaussian), _RELATION.ADD_OR_REMOVE_ONE
+    rate = fractions.Fraction(course.sampling_rate)
+    gaussian = dp_accounting.GaussianDpEvent(min(course.sigma, 1e6))  # dp-accounting's series fails on more noise
     event = dp_accounting.SampledWithoutReplacementDpEvent(rate.denominator, rate.numerator, gaussian)
-    return {
-        "gdp": _gaussian(math.sqrt(steps) / sigma, delta),
-        "rdp": _renyi(event, steps, delta, _RELATION.REPLACE_ONE),
-    }
+    return event, _RELATION.REPLACE_ONE
 
 
-def shuffle(noise_multiplier: float, sampling_rate: float, steps: int, delta: float) -> dict[str, float]:
-    steps_per_epoch = math.ceil((1 - 1e-14) / sampling_rate)  # the margin undoes the rate's rounding
-    epochs_begun = -(-steps // steps_per_epoch)
-    return {"gdp": _gaussian(math.sqrt(epochs_begun) / noise_multiplier, delta)}
+def _poisson(course: Course, delta: float, scale: float) -> float:
+    # A fixed grid is too coarse for a small ε, and takes gigabytes for a large one.
+    step_span = np.logaddexp(0, math.log(course.sampling_rate) + 0.5 / course.sigma**2 + 10 / course.sigma)
+    interval = max(scale / _POINTS_PER_RUN, float(step_span) / _POINTS_PER_STEP, 1e-8)
+    event, relation = _step(course)
+    return pld.PLDAccountant(relation, interval).compose(event, course.steps).get_epsilon(delta)
 
 
 def _gaussian(mu: float, delta: float) -> float:
@@ -58,7 +61,7 @@ def _gaussian(mu: float, delta: float) -> float:
 
 
 def _renyi(
-    event: dp_accounting.DpEvent, steps: int, delta: float, relation: dp_accounting.NeighboringRelation
+    event: dp_accounting.DpEvent, relation: dp_accounting.NeighboringRelation, steps: int, delta: float
 ) -> float:
     with _quiet():
         accountant = rdp.RdpAccountant(neighboring_relation=relation).compose(event)

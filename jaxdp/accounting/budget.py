@@ -2,37 +2,47 @@
 
 import functools
 import math
+from collections.abc import Callable
 
-from scipy import optimize
+from scipy import optimize, special
 
-from jaxdp.accounting import accountants
+from jaxdp.accounting import accountants, curves
+from jaxdp.accounting.curves import Course
 from jaxdp.accounting.guarantee import SAMPLINGS, Guarantee
 from jaxdp.accounting.schedule import MOST_STEPS
-from jaxdp.errors import InputError, require_count, require_non_negative, require_positive
+from jaxdp.accounting.trade_off import TradeOff, check_group
+from jaxdp.errors import InputError, require_count, require_non_negative, require_positive, require_share
 
-_ACCOUNTANTS = {"poisson": accountants.poisson, "fixed": accountants.fixed, "shuffle": accountants.shuffle}
 _LEAST_NOISE, _MOST_NOISE = 1e-6, 1e12
 
 
 @functools.lru_cache(maxsize=1024)
-def account(noise_multiplier: float, sampling_rate: float, steps: int, delta: float, sampling: str) -> Guarantee:
+def account(
+    noise_multiplier: float, sampling_rate: float, steps: int, delta: float, sampling: str, group_size: int = 1
+) -> Guarantee:
     """The tightest guarantee that we can prove for `steps` steps of DP-SGD."""
-    require_non_negative(noise_multiplier=noise_multiplier)
-    check_run(sampling_rate, steps, delta, sampling)
+    course = _course(noise_multiplier, sampling_rate, steps, sampling, group_size)
+    _check_delta(delta)
     if steps == 0 or noise_multiplier < _LEAST_NOISE:
         bounds = {"gdp": 0.0 if steps == 0 else math.inf}
     else:
-        # More noise is post-processing, so the bound for less noise still holds.
-        bounds = _ACCOUNTANTS[sampling](min(noise_multiplier, _MOST_NOISE), sampling_rate, int(steps), delta)
+        bounds = accountants.bounds(course, delta)
     best = min(bounds, key=bounds.__getitem__)
-    bound, relation = max(0.0, float(bounds[best])), SAMPLINGS[sampling][0]
-    return Guarantee(bound, delta, noise_multiplier, sampling, sampling_rate, int(steps), "example", relation, best)
+    run = delta, noise_multiplier, sampling, sampling_rate, course.steps
+    relation = SAMPLINGS[sampling][0]
+    return Guarantee(max(0.0, float(bounds[best])), *run, "example", relation, best, group_size=course.group_size)
 
 
 def epsilon(
-    *, noise_multiplier: float, sampling_rate: float, steps: int, delta: float, sampling: str = "poisson"
+    *,
+    noise_multiplier: float,
+    sampling_rate: float,
+    steps: int,
+    delta: float,
+    sampling: str = "poisson",
+    group_size: int = 1,
 ) -> float:
-    """An upper bound on the ε of DP-SGD, for one example.
+    """An upper bound on the ε of DP-SGD.
 
     Args:
         noise_multiplier: the noise's standard deviation, in units of the clip norm.
@@ -41,17 +51,30 @@ def epsilon(
         delta: δ.
         sampling: how batches are really drawn: "poisson" (neighbours add or remove an example),
             "fixed" (they replace one) or "shuffle" (they replace one by a blank).
+        group_size: how many examples the neighbours differ in.
 
     Example:
         >>> round(epsilon(noise_multiplier=0.7, sampling_rate=0.01, steps=120, delta=1e-5), 2)
         2.46
     """
     require_count(0, steps=steps)
-    return account(float(noise_multiplier), float(sampling_rate), int(steps), float(delta), sampling).epsilon
+    check_group(group_size)
+    run = float(sampling_rate), int(steps), float(delta), sampling, int(group_size)
+    return account(float(noise_multiplier), *run).epsilon
+
+
+def trade_off(
+    *, noise_multiplier: float, sampling_rate: float, steps: int, sampling: str = "poisson", group_size: int = 1
+) -> TradeOff:
+    """The whole trade-off curve of DP-SGD. Arguments are as for `epsilon`."""
+    course = _course(noise_multiplier, sampling_rate, steps, sampling, group_size)
+    if steps == 0 or noise_multiplier < _LEAST_NOISE:
+        return TradeOff(0, float(steps > 0))
+    return curves.curve(course)
 
 
 def calibrate_noise(
-    *, epsilon: float, sampling_rate: float, steps: int, delta: float, sampling: str = "poisson"
+    *, epsilon: float, sampling_rate: float, steps: int, delta: float, sampling: str = "poisson", group_size: int = 1
 ) -> float:
     """The least noise multiplier, to about 0.1%, that meets `epsilon`. Arguments are as for `epsilon`.
 
@@ -59,15 +82,42 @@ def calibrate_noise(
     """
     require_positive(epsilon=epsilon)
     require_count(1, steps=steps)
-    check_run(sampling_rate, steps, delta, sampling)
+    check_group(group_size)
+    run = float(sampling_rate), int(steps), float(delta), sampling, int(group_size)
+    return _least_noise(lambda noise: account(noise, *run).epsilon / epsilon, f"epsilon={epsilon}")
+
+
+def calibrate_noise_to_risk(
+    *, tpr: float, fpr: float, sampling_rate: float, steps: int, sampling: str = "poisson", group_size: int = 1
+) -> float:
+    """The least noise multiplier that holds every attack to `tpr`, at a false positive rate of `fpr`.
+
+    It is less than any one (ε, δ) with that promise would take. Other arguments are as for `epsilon`.
+    """
+    require_share(tpr=tpr, fpr=fpr)
+    require_count(1, steps=steps)
+    if tpr <= fpr:
+        raise InputError(f"tpr={tpr} is not above fpr={fpr}, which a guess reaches. Raise the first.")
+    run: dict = {"sampling_rate": sampling_rate, "steps": steps, "sampling": sampling, "group_size": group_size}
+
+    def share_of_target(noise: float) -> float:
+        # On the normal scale, the attack's lead falls about as 1/z.
+        reached, target, guess = special.ndtri([trade_off(noise_multiplier=noise, **run).best_tpr(fpr), tpr, fpr])
+        return float((reached - guess) / (target - guess))
+
+    return _least_noise(share_of_target, f"tpr={tpr}")
+
+
+def _least_noise(share_of_target: Callable[[float], float], target: str) -> float:
     enough = []
 
+    @functools.cache
     def excess(log_noise: float) -> float:
         noise = float(f"{math.exp(log_noise):.5g}")  # short enough to print in full
-        spent = account(noise, float(sampling_rate), int(steps), float(delta), sampling).epsilon
-        if spent <= epsilon:
+        share = share_of_target(noise)
+        if share <= 1:
             enough.append(noise)
-        return math.log(min(max(spent / epsilon, 1e-3), 1e30))
+        return math.log(min(max(share, 1e-3), 1e30))
 
     # ε falls at least as fast as 1/z, so a step of the excess usually brackets the answer at once.
     here = 0.0
@@ -76,10 +126,19 @@ def calibrate_noise(
         if (excess(here) > 0) != (excess(there) > 0):
             break
         if not _LEAST_NOISE < math.exp(there) < _MOST_NOISE:
-            raise InputError(f"No noise multiplier gives epsilon={epsilon}. Use a less extreme target.")
+            raise InputError(f"No noise multiplier gives {target}. Use a less extreme target.")
         here = there
     optimize.brentq(excess, here, there, xtol=5e-4)
     return min(enough)
+
+
+def _course(noise_multiplier: float, sampling_rate: float, steps: int, sampling: str, group_size: int) -> Course:
+    require_non_negative(noise_multiplier=noise_multiplier)
+    check_sampling(sampling_rate, steps, sampling)
+    check_group(group_size)
+    # More noise is post-processing, so the bound for less noise still holds.
+    noise = min(float(noise_multiplier), _MOST_NOISE)
+    return Course(noise, float(sampling_rate), int(steps), sampling, int(group_size))
 
 
 def require_noise(noise_multiplier: float) -> None:
@@ -101,12 +160,20 @@ def choose_delta(delta: float | None, num_examples: int) -> float:
 
 
 def check_run(sampling_rate: float, steps: int, delta: float, sampling: str) -> None:
+    check_sampling(sampling_rate, steps, sampling)
+    _check_delta(delta)
+
+
+def _check_delta(delta: float) -> None:
+    if not 0 < delta < 1:
+        raise InputError(f"delta={delta} is out of range. Use a number between 0 and 1, such as 1e-5.")
+
+
+def check_sampling(sampling_rate: float, steps: int, sampling: str) -> None:
     require_count(0, steps=steps)
     if steps > MOST_STEPS:
         raise InputError(f"steps={steps} is past the accountant's limit. Use at most {MOST_STEPS}.")
     if not 1e-12 <= sampling_rate <= 1:
         raise InputError(f"sampling_rate={sampling_rate} is out of range. Use a number from 1e-12 up to 1.")
-    if not 0 < delta < 1:
-        raise InputError(f"delta={delta} is out of range. Use a number between 0 and 1, such as 1e-5.")
     if sampling not in SAMPLINGS:
         raise InputError(f"sampling={sampling} is unknown. Use one of: {', '.join(SAMPLINGS)}.")

@@ -6,10 +6,11 @@ import math
 
 # For each sampler: its neighbouring relation, and how a paper would name the two.
 SAMPLINGS = {
-    "poisson": ("add_or_remove", "adding or removing one example", "Poisson sampling"),
-    "fixed": ("replace_one", "replacing one example", "fixed-size batches drawn afresh"),
-    "shuffle": ("zero_out", "replacing one example by a blank", "shuffled epochs, with no amplification,"),
+    "poisson": ("add_or_remove", "adding or removing {}", "Poisson sampling"),
+    "fixed": ("replace_one", "replacing {}", "fixed-size batches drawn afresh"),
+    "shuffle": ("zero_out", "replacing {} by a blank", "shuffled epochs, with no amplification,"),
 }
+_ACCOUNTANTS = {"pld": "PLD", "rdp": "RDP", "gdp": "GDP", "fdp": "f-DP"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,13 +27,20 @@ class Guarantee:
     neighbouring: str
     accountant: str
     not_covered: tuple[str, ...] = ("the number of training examples", "evaluation data", "hyperparameter tuning")
+    group_size: int = 1
+
+    @property
+    def neighbours(self) -> str:
+        """The change to the data that is hidden, in words."""
+        who = f"one {self.unit}" if self.group_size == 1 else f"a group of {self.group_size:,} {self.unit}s"
+        return SAMPLINGS[self.sampling][1].format(who)
 
     def __str__(self) -> str:
-        _, neighbours, sampler = SAMPLINGS[self.sampling]
+        sampler = SAMPLINGS[self.sampling][2]
         return (
-            f"({round_up(self.epsilon)}, {round_up(self.delta)})-differential privacy for {neighbours}: "
+            f"({round_up(self.epsilon)}, {round_up(self.delta)})-differential privacy for {self.neighbours}: "
             f"{self.steps:,} steps of DP-SGD with {sampler} at rate {self.sampling_rate:.6g} and noise multiplier "
-            f"{self.noise_multiplier:.6g}, by the {self.accountant.upper()} accountant. "
+            f"{self.noise_multiplier:.6g}, by the {_ACCOUNTANTS[self.accountant]} accountant. "
             f"Not covered: {'; '.join(self.not_covered)}."
         )
 

@@ -21,7 +21,7 @@ class Split(NamedTuple):
 
 
 class Text(NamedTuple):
-    """For a data set that was read from text: how to read its tokens, which training records were cut, and the flags."""
+    """For a data set read from text: how to read its tokens, which training records were cut, and the flags."""
 
     decode: Callable[[Sequence[int]], str]
     truncated: np.ndarray

@@ -7,8 +7,9 @@ import pytest
 from scipy import optimize, stats
 
 import jaxdp
-from jaxdp.accounting import accountants
+from jaxdp.accounting.accountants import bounds
 from jaxdp.accounting.budget import account, choose_delta
+from jaxdp.accounting.curves import Course
 from jaxdp.accounting.guarantee import SAMPLINGS, round_up
 
 
@@ -30,7 +31,7 @@ def epsilon(z, rate, steps, delta=1e-5, sampling="poisson"):
 )
 def test_poisson_reference_values(rate, z, steps, delta, pld, rdp):
     assert epsilon(z, rate, steps, delta) == pytest.approx(pld or rdp, rel=1e-3)
-    assert accountants.poisson(z, rate, steps, delta)["rdp"] == pytest.approx(rdp, rel=1e-3)
+    assert bounds(Course(z, rate, steps, "poisson"), delta)["rdp"] == pytest.approx(rdp, rel=1e-3)
 
 
 def test_the_guarantee_names_the_accountant_that_answered():
@@ -48,8 +49,12 @@ def test_one_step_is_just_above_the_closed_form(z, rate):
     assert exact - 1e-9 <= epsilon(z, rate, 1) <= exact * 1.001
 
 
-def test_fixed_size_batches_pay_for_twice_the_sensitivity():
-    assert epsilon(2.6, 256 / 60_000, 3516, sampling="fixed") == pytest.approx(1.9947, rel=1e-3)
+def test_fixed_size_batches_get_the_tight_bound_for_twice_the_sensitivity():
+    course = Course(2.6, 256 / 60_000, 3516, "fixed")
+    assert bounds(course, 1e-5)["rdp"] == pytest.approx(1.9947, rel=1e-3)
+    guarantee = account(*course[:3], 1e-5, "fixed")
+    assert (guarantee.epsilon, guarantee.accountant) == (pytest.approx(1.067, rel=1e-3), "fdp")
+    assert account(*course[:3], 1e-18, "fixed").accountant == "rdp"
 
 
 @pytest.mark.parametrize(("epochs", "expected"), [(1, 1.9931), (4, 4.3772), (16, 9.9973)])

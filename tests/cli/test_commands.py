@@ -83,6 +83,25 @@ def test_epsilon_works_in_both_directions(capsys):
     assert capsys.readouterr().out.startswith("(2.462, 1e-05)-differential privacy for adding or removing one example")
 
 
+def test_epsilon_meets_a_risk_for_a_group_and_plots_the_curve(tmp_path, capsys):
+    run = ["--sampling=shuffle", "--sampling_rate=0.1", "--steps=40", "--group_size=3"]
+    result = result_of(capsys, "epsilon", "--tpr=0.05", *run, "--plot=curve.PNG")
+    assert 3 * 2 / result["noise_multiplier"] == pytest.approx(2.3263 - 1.6449, rel=2e-3)  # μ, between two quantiles
+    assert 0.0498 < result["best_attack"]["tpr"] <= 0.05
+    assert (tmp_path / "curve.PNG").read_bytes().startswith(b"\x89PNG")
+    assert "exists already" in error_of(capsys, "epsilon", "--tpr=0.05", *run, "--plot=curve.PNG")
+    assert main(["epsilon", "--noise_multiplier=6", *run]) == 0
+    assert "(4.378, 1e-05)-differential privacy for replacing a group of 3 examples" in capsys.readouterr().out
+
+
+def test_rules_of_thumb_are_labelled_and_kept_apart(capsys):
+    run = ["--sampling=fixed", "--num_examples=60000", "--batch_size=256", "--epochs=15", "--rules"]
+    result = result_of(capsys, "epsilon", "--noise_multiplier=2.6", *run)
+    assert result["central_limit"]["estimated_epsilon"] == pytest.approx(1.0686, rel=1e-3)
+    assert "no bound" in result["central_limit"]["summary"]
+    assert list(result["closed_form"]) == ["summary"]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -118,6 +137,11 @@ def test_epsilon_works_in_both_directions(capsys):
         ("epsilon --epsilon=1 --sampling_rate=0.1 --batch_size=5 --steps=1", "described twice"),
         ("epsilon --epsilon=1 --num_examples=10 --batch_size=11 --epochs=1", "Use at most 10"),
         ("epsilon --epsilon=1 --num_examples=10 --batch_size=1 --epochs=1 --delta=0.1", "not under 1/N"),
+        ("epsilon --tpr=0.01 --sampling_rate=0.1 --steps=1", "--tpr=0.01 is not above --fpr=0.01"),
+        ("epsilon --tpr=5 --sampling_rate=0.1 --steps=1", "between 0 and 1"),
+        ("epsilon --epsilon=1 --sampling_rate=0.1 --steps=1 --group_size=5000", "at most 1,000"),
+        ("epsilon --epsilon=1 --sampling_rate=0.1 --steps=1 --plot=curve.txt", ".png"),
+        ("epsilon --epsilon=1 --sampling_rate=0.1 --steps=1 --plot=nowhere/curve.png", "its folder does not"),
         ("epsilon --noise_multiplier=0 --sampling_rate=0.1 --steps=1", "above 0"),
     ],
 )

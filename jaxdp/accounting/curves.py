@@ -1,0 +1,68 @@
+"""The trade-off curve of a run of DP-SGD, for each sampler."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special, stats
+
+from jaxdp.accounting import profiles
+from jaxdp.accounting.trade_off import TradeOff
+
+_THRESHOLDS, _DEVIATIONS = 20_001, 11
+
+
+class Course(NamedTuple):
+    """All that a run's privacy depends on."""
+
+    noise_multiplier: float
+    sampling_rate: float
+    steps: int
+    sampling: str
+    group_size: int = 1
+
+    @property
+    def sigma(self) -> float:
+        """The noise over the sensitivity. Replacing an example moves the sum by twice the clip norm."""
+        return self.noise_multiplier / (2 if self.sampling == "fixed" else 1)
+
+    @property
+    def unamplified_mu(self) -> float:
+        """The μ of Gaussian DP, if the group is in every batch that it could be in."""
+        # The margin undoes the rate's rounding.
+        steps_per_use = math.ceil((1 - 1e-14) / self.sampling_rate) if self.sampling == "shuffle" else 1
+        return self.group_size * math.sqrt(-(-self.steps // steps_per_use)) / self.sigma
+
+
+@functools.lru_cache(maxsize=4)
+def curve(course: Course) -> TradeOff:
+    if course.sampling == "shuffle" or course.sampling_rate == 1 or course.unamplified_mu < 1e-6:
+        return TradeOff.gaussian(course.unamplified_mu)
+    if course.sampling == "fixed":
+        step = TradeOff.gaussian(1 / course.sigma).subsample(course.sampling_rate)
+        return step.group(course.group_size).repeat(course.steps)
+    return TradeOff(*profiles.repeat(*_poisson_step(course), course.steps))
+
+
+def _poisson_step(course: Course) -> tuple[profiles.Profile, profiles.Profile]:
+    """The profiles of removing the group and of adding it.
+
+    At worst its gradients agree, so the sum moves by a binomial number of clip norms (Ganesh 2024).
+    The best tests are thresholds on that sum, and each gives one point of each profile.
+    """
+    counts = np.arange(course.group_size + 1)
+    chances = stats.binom.logpmf(counts, course.group_size, course.sampling_rate)
+    likely = (chances > -80) | (counts <= 1)
+    shifts, chances = counts[likely, None] / min(course.sigma, 1e6), chances[likely, None]
+    left_out = float(np.exp(stats.binom.logpmf(counts[~likely], course.group_size, course.sampling_rate)).sum())
+    cuts = np.linspace(-_DEVIATIONS, shifts.max() + _DEVIATIONS, _THRESHOLDS)
+    losses = special.logsumexp(chances + shifts * (cuts - shifts / 2), axis=0)
+
+    def profile(side: int) -> profiles.Profile:
+        with_group = special.logsumexp(chances + special.log_ndtr(side * (shifts - cuts)), axis=0)
+        upper, lower = (with_group, special.log_ndtr(-side * cuts))[::side]
+        epsilons, deltas = side * losses, -np.exp(upper) * np.expm1(np.minimum(side * losses + lower - upper, 0))
+        return profiles.ordered(epsilons, deltas + left_out)
+
+    return profile(1), profile(-1)

@@ -1,0 +1,121 @@
+"""The arithmetic of privacy profiles: tables of δ against ε.
+
+A true profile is convex in e^ε, so its chords lie above it. Every step here moves along chords, and so errs upwards.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+from dp_accounting.pld import common
+from numpy.typing import ArrayLike
+from scipy import signal
+
+from jaxdp.accounting.schedule import MOST_STEPS
+
+# A composition's grid has at most this many points across one part's losses, and across the whole's.
+_POINTS_PER_PART, _POINTS_PER_WHOLE = 1e5, 5e5
+_TAIL = 1e-16  # the mass that a composition may cut off, which is added to δ
+
+
+class Profile(NamedTuple):
+    """Every pair is a guarantee. The ε rise from 0, and the δ fall."""
+
+    epsilons: np.ndarray
+    deltas: np.ndarray
+
+
+def from_pairs(epsilons: ArrayLike, deltas: ArrayLike) -> Profile:
+    given, bounds = np.asarray(epsilons, float).ravel(), np.clip(np.ravel(deltas), 0, 1)
+    at_zero = (bounds + (1 - bounds) * np.tanh(given / 2)).min(initial=1)
+    return ordered(np.append(0, given), np.append(at_zero, bounds))
+
+
+def ordered(epsilons: np.ndarray, deltas: np.ndarray) -> Profile:
+    """The pairs with ε from 0 up, and each δ lowered to the least one before it."""
+    order = np.lexsort((deltas, epsilons))
+    distinct, first = np.unique(epsilons[order], return_index=True)
+    whole = Profile(distinct, np.minimum.accumulate(deltas[order])[first])
+    grid = np.append(0, distinct[distinct > 0])
+    return Profile(grid, np.append(delta_at(whole, grid[:1]), whole.deltas[distinct > 0]))
+
+
+def delta_at(profile: Profile, epsilons: np.ndarray) -> np.ndarray:
+    """The chords' heights. Past the last pair, δ stays as it is."""
+    grid, deltas = np.append(profile.epsilons, profile.epsilons[-1] + 1), np.append(profile.deltas, profile.deltas[-1])
+    inside = np.minimum(epsilons, grid[-2])
+    left = np.minimum(np.searchsorted(grid, inside, "right"), len(grid) - 1) - 1
+    to_go = np.expm1(inside - grid[left + 1]) / np.expm1(grid[left] - grid[left + 1])
+    return deltas[left + 1] + to_go * (deltas[left] - deltas[left + 1])
+
+
+def epsilon_at(profile: Profile, delta: float) -> float:
+    grid, deltas = profile
+    right = int(np.searchsorted(-deltas, -delta))
+    if right in (0, len(grid)):
+        return math.inf if right else 0.0
+    to_go = (delta - deltas[right]) / (deltas[right - 1] - deltas[right])
+    return float(grid[right] + math.log1p(to_go * math.expm1(grid[right - 1] - grid[right])))
+
+
+def compose(first: Profile, second: Profile) -> Profile:
+    """Of two mechanisms, each of which has its profile in both orders of the neighbours."""
+    first, second = _trimmed(first), _trimmed(second)
+    interval = _interval(max(first.epsilons[-1], second.epsilons[-1]), 0)
+    (one, one_low), (other, other_low) = _losses(first, first, interval), _losses(second, second, interval)
+    infinite = first.deltas[-1] + second.deltas[-1] - first.deltas[-1] * second.deltas[-1]
+    return from_pairs(*_from_losses(signal.fftconvolve(one, other), one_low + other_low, interval, infinite))
+
+
+def repeat(forward: Profile, backward: Profile, times: int) -> Profile:
+    """Composes a mechanism that has a profile for each order of the neighbours. The result covers both orders."""
+    pair = _trimmed(forward), _trimmed(backward)
+    orders, reach = (pair,) if forward is backward else (pair, pair[::-1]), max(side.epsilons[-1] for side in pair)
+    if max(side.deltas[-1] for side in pair) >= 1:
+        return from_pairs(0, 1)
+    fine, span = _interval(reach, 0), 0.0
+    for order in orders:
+        masses, lowest = _losses(*order, fine)
+        losses = fine * (lowest + np.arange(len(masses)))
+        span = max(span, times * (masses @ losses) + 10 * math.sqrt(times * (masses @ losses**2)))
+    interval, results = _interval(reach, span), []
+    for order in orders:
+        masses, lowest = _losses(*order, interval)
+        skipped, summed = common.self_convolve(masses, times, _TAIL)
+        infinite = _TAIL - math.expm1(times * math.log1p(-order[0].deltas[-1]))
+        results.append(from_pairs(*_from_losses(np.asarray(summed), skipped + times * lowest, interval, infinite)))
+    grid = functools.reduce(np.union1d, (result.epsilons for result in results))
+    return Profile(grid, np.max([delta_at(result, grid) for result in results], axis=0))
+
+
+def _trimmed(profile: Profile) -> Profile:
+    """Without the far tail, which would only coarsen a grid."""
+    end = np.argmax(profile.deltas <= profile.deltas[-1] + _TAIL / MOST_STEPS) + 1
+    return Profile(profile.epsilons[:end], profile.deltas[:end])
+
+
+def _interval(part: float, whole: float) -> float:
+    return max(part / _POINTS_PER_PART, whole / _POINTS_PER_WHOLE, 1e-12)
+
+
+def _losses(forward: Profile, backward: Profile, interval: float) -> tuple[np.ndarray, int]:
+    """The chances of the finite privacy losses on a grid, and the lowest one's index (Doroshenko et al. 2022)."""
+
+    def above_zero(profile: Profile) -> np.ndarray:
+        falls = -np.diff(delta_at(profile, interval * np.arange(math.ceil(profile.epsilons[-1] / interval) + 3)))
+        return np.maximum(falls[:-1] - math.exp(-interval) * falls[1:], 0) / -math.expm1(-interval)
+
+    # A negative loss is a positive one in the other order, whose small δ keep their digits.
+    positive, mirrored = above_zero(forward), above_zero(backward)
+    negative = mirrored * np.exp(-interval * np.arange(1, len(mirrored) + 1))
+    rest = max(1 - forward.deltas[-1] - positive.sum() - negative.sum(), 0)
+    return np.concatenate([negative[::-1], [rest], positive]), -len(negative)
+
+
+def _from_losses(masses: np.ndarray, lowest: int, interval: float, infinite: float) -> tuple[np.ndarray, np.ndarray]:
+    # A Fourier transform's round-off has either sign, and must not cancel a real mass.
+    from_top = np.abs(masses[max(-lowest, 0) :][::-1])
+    above = np.append(0, np.cumsum(from_top)[:-1])
+    deltas = signal.lfilter([-math.expm1(-interval)], [1, -math.exp(-interval)], above)[::-1] + infinite
+    return interval * (max(lowest, 0) + np.arange(len(deltas))), deltas
