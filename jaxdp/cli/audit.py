@@ -6,8 +6,9 @@ import sys
 
 from absl import flags
 
-from jaxdp.cli.common import Definer, define_training_flags, from_flags, new_folder, open_data
+from jaxdp.cli.common import Definer, define_microbatches, define_training_flags, from_flags, new_folder, open_data
 from jaxdp.cli.progress import ProgressBar
+from jaxdp.data.text_format import TextFormat
 from jaxdp.errors import InputError
 from jaxdp.studies.audit_settings import CANARIES, NEIGHBOURINGS, ONE_RUN_TESTS, OneRun, Trials
 from jaxdp.training.settings import Settings
@@ -21,7 +22,7 @@ def define_flags(define: Definer) -> None:
     define.number("confidence", 0.95, "A true claim is refuted with probability at most 1 minus this.")
     define.count("trials", Trials.trials, "Runs of the mechanism for each test, with and without its canary.")
     define.count("steps", Trials.steps, "Updates in each trial, all of which the claim covers.")
-    define.count("tensor_size", Trials.tensor_size, "The elements of the tensor that trials update.")
+    define.count("tensor_size", Trials.tensor_size, "The elements to update: one tensor, or three for --transform.")
     define.text("transform", None, "FILE.py:NAME of your own optax transform, whose claim is --epsilon.")
     define.choice(
         "neighbouring", Trials.neighbouring, list(NEIGHBOURINGS), "zero_out takes the batch's size as public."
@@ -32,10 +33,14 @@ def define_flags(define: Definer) -> None:
     define.count("num_guesses", None, "Fixed before the run. Default: a fortieth of the canaries, and at least 100.")
     define.choice("test", OneRun.test, list(ONE_RUN_TESTS), "fdp is tighter, and needs a full batch.")
     define_training_flags(define, "dpsgd", " In trials: 1.")
+    define_microbatches(define)
 
 
 def run(values: flags.FlagValues) -> int:
     _refuse_idle_flags(values)
+    pure = bool(values.transform) and values.delta == 0  # a claim that none of our own mechanisms can make
+    if pure:
+        values["delta"].unparse()
     settings, folder = from_flags(Settings, values), new_folder(values)
 
     from jaxdp.reports import audit_folder, run_folder
@@ -48,8 +53,11 @@ def run(values: flags.FlagValues) -> int:
         if values.canaries:
             with ProgressBar(study.training.steps, study.training.dataset.held_out_name) as bar:
                 audited = study.run(bar.show)
+            audited.details["settings"] |= {"data": values.data} | dataclasses.asdict(from_flags(TextFormat, values))
+            if study.reads_real_rows:
+                folder.chmod(0o700)
         else:
-            audited = audit_mechanism(settings, from_flags(Trials, values), values.confidence, values.seed)
+            audited = audit_mechanism(settings, from_flags(Trials, values), values.confidence, values.seed, pure=pure)
         result = audit_folder.write(folder, audited, values.seed)
     print(f"Wrote {folder}", file=sys.stderr)
     print(json.dumps(result) if values.json else f"{audited.verdict}\nReport: {folder / 'report.html'}")

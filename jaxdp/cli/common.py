@@ -61,13 +61,17 @@ def define_training_flags(define: Definer, mechanism: str, other_default: str = 
     define.choice("dtype", "float32", ["float32", "bfloat16"], "The type of a language model's matrix products.")
     define.count("max_length", None, f"The tokens kept of each text record. Default: {DEFAULT_LENGTH}.")
     define.choice("records", None, list(RECORDS), "What one record, the unit of privacy, is in a .txt. Default: lines.")
-    define.text("prompt_field", None, "The .jsonl field that the model is given and does not learn.")
+    define.text("prompt_field", None, "With --response_field, the .jsonl field that is given and not learnt.")
     define.text("response_field", None, "The .jsonl field to learn. Default: text, response, completion or answer.")
     define.text("test_data", None, "A text file to evaluate on. Default: a tenth of --data, up to 1,000 records.")
     define.count("validation_size", None, "Evaluate on this many held-out training rows, not on the test split.")
     define.count("seed", None, "Makes the run repeatable, and voids the guarantee against whoever knows it.")
     define.text("out", None, "A new folder for the results. Default: one under runs/.")
     define_shared_flags(define)
+
+
+def define_microbatches(define: Definer) -> None:
+    define.count("microbatch_size", None, "Process each batch this many rows at a time, to save memory.")
 
 
 def from_flags(kind: type[Fields], values: flags.FlagValues) -> Fields:

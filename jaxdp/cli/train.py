@@ -5,14 +5,14 @@ import sys
 
 from absl import flags
 
-from jaxdp.cli.common import Definer, define_training_flags, from_flags, new_folder, open_data
+from jaxdp.cli.common import Definer, define_microbatches, define_training_flags, from_flags, new_folder, open_data
 from jaxdp.cli.progress import ProgressBar
 from jaxdp.training.settings import Settings
 
 
 def define_flags(define: Definer) -> None:
     define_training_flags(define, "dpsgd")
-    define.count("microbatch_size", None, "Process each batch this many rows at a time, to save memory.")
+    define_microbatches(define)
 
 
 def run(values: flags.FlagValues) -> None:
@@ -29,6 +29,9 @@ def run(values: flags.FlagValues) -> None:
         result = run_folder.write(folder, values.data, dataset, outcome)
     if outcome.private["nonfinite_gradients"]:
         print(f"Some gradients were not finite and were dropped: see {folder / 'private'}.", file=sys.stderr)
+    if outcome.guarantee and dataset.source_rows is not None:
+        count = len(dataset.held_out.labels)
+        print(f"Not private: the {count:,} held-out rows of --data are scored without noise.", file=sys.stderr)
     print(f"Wrote {folder}", file=sys.stderr)
     if values.json:
         print(json.dumps(result))

@@ -1,6 +1,8 @@
 """A data set of text records, one row of tokens each."""
 
 import dataclasses
+import hashlib
+import json
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -41,11 +43,15 @@ def load_text(path: Path, test_path: Path | None, form: TextFormat, vocabulary: 
     records, numbers = read_records(path, form), None
     if test_path is not None:
         held_out = read_records(test_path, form)
+        if held_out == records:
+            raise InputError(f"{test_path} holds the training records, and evaluation has no noise. Give other text.")
     elif len(records) < 2:
         raise InputError(f"{path} holds one record, so none can be held out. Put each record on its own line.")
     else:
         count = min(max(len(records) // 10, 1), _MOST_HELD_OUT)
-        unseen, numbers = map(np.sort, np.split(np.random.default_rng(0).permutation(len(records)), [count]))
+        # By content, not position, so that one more record in the file is one more record to train on.
+        digests = [hashlib.sha256(json.dumps(record).encode()).hexdigest() for record in records]
+        unseen, numbers = map(np.sort, np.split(np.argsort(digests, kind="stable"), [count]))
         records, held_out = [records[row] for row in numbers], [records[row] for row in unseen]
     check_size(f"{path}, at max_length={length},", 8 * length * (len(records) + len(held_out)))
     words = vocabulary()

@@ -31,6 +31,7 @@ def write(folder: Path, audited: Audited, seed: int | None) -> dict[str, Any]:
         "format_version": FORMAT_VERSION,
         "refuted": verdict.refuted,
         "epsilon_lower_bound": verdict.epsilon_lower_bound,
+        "highest_possible_bound": verdict.reach,
         "privacy": dataclasses.asdict(guarantee) if guarantee and not verdict.refuted else None,
         "claimed_epsilon": verdict.epsilon if verdict.refuted or not guarantee else None,
         "delta": verdict.delta,

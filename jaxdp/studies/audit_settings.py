@@ -9,7 +9,7 @@ NEIGHBOURINGS = ("add_or_remove", "zero_out")
 
 @dataclasses.dataclass(frozen=True)
 class Trials:
-    """An audit of the mechanism alone, on one tensor."""
+    """An audit of the mechanism alone, apart from any model."""
 
     trials: int = 100_000
     steps: int = 1

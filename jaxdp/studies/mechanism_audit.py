@@ -1,19 +1,20 @@
 """Audits one of the trainer's mechanisms, or a user's transform, apart from any model or data."""
 
+import contextlib
 import dataclasses
 import os
 import runpy
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import optax
 
 from jaxdp.accounting import budget
 from jaxdp.errors import InputError, require_count
 from jaxdp.studies.audit_settings import Trials
-from jaxdp.studies.transform_audit import MOST_ELEMENTS, audit
+from jaxdp.studies.transform_audit import MOST_ELEMENTS, audit, default_params
 from jaxdp.studies.verdict import Audited
 from jaxdp.training.mechanisms import make_shuffling
 from jaxdp.training.settings import Settings
@@ -23,9 +24,14 @@ _EXPECTED_BATCH_SIZE = 16
 
 
 def audit_mechanism(
-    settings: Settings, trials: Trials, confidence: float = 0.95, seed: int | None = None, sampling_rate: float = 1.0
+    settings: Settings,
+    trials: Trials,
+    confidence: float = 0.95,
+    seed: int | None = None,
+    sampling_rate: float = 1.0,
+    pure: bool = False,
 ) -> Audited:
-    """By default the claim is ε = 1 at δ = 1e-5, with a clip norm of 1."""
+    """By default the claim is ε = 1 at δ = 1e-5, with a clip norm of 1. A `pure` claim has δ = 0."""
     require_count(1, steps=trials.steps, tensor_size=trials.tensor_size)
     if trials.tensor_size > MOST_ELEMENTS:
         raise InputError(f"tensor_size={trials.tensor_size} is too large to audit. Use at most {MOST_ELEMENTS:,}.")
@@ -36,7 +42,7 @@ def audit_mechanism(
         settings = dataclasses.replace(settings, max_norm=max_norm, delta=delta, epsilon=target)
     params, guarantee, claim = jnp.zeros(trials.tensor_size), None, None
     if trials.transform is not None:
-        epsilon, mechanism = settings.epsilon, _read_transform(trials.transform, params)
+        epsilon, mechanism = settings.epsilon, _read_transform(trials.transform)
     else:
         aggregate = mean_over_examples()
         if settings.is_private:
@@ -47,37 +53,43 @@ def audit_mechanism(
         shuffle, claim, _ = make_shuffling(settings, params, trials.steps, 1, guarantee)
         stated, mechanism = guarantee or claim, optax.chain(aggregate, shuffle)
         epsilon = stated.epsilon if stated else None
-    verdict = audit(
-        mechanism,
-        epsilon=epsilon,
-        delta=delta,
-        max_norm=max_norm,
-        steps=trials.steps,
-        sampling_rate=sampling_rate,
-        neighbouring=trials.neighbouring,
-        params=params,
-        trials=trials.trials,
-        confidence=confidence,
-        seed=seed,
-    )
+    with _told_in_one_line(trials.transform) if trials.transform else contextlib.nullcontext():
+        verdict = audit(
+            mechanism,
+            epsilon=epsilon,
+            delta=0 if pure else delta,
+            max_norm=max_norm,
+            steps=trials.steps,
+            sampling_rate=sampling_rate,
+            neighbouring=trials.neighbouring,
+            params=default_params(trials.tensor_size) if trials.transform else params,
+            trials=trials.trials,
+            confidence=confidence,
+            seed=seed,
+        )
     used = {name: vars(settings)[name] for name in ("mechanism", "max_norm", "block_size", "padded_blocks")}
     used["mechanism"] = None if trials.transform else settings.mechanism
     return Audited(verdict, guarantee, claim, {"settings": used | dataclasses.asdict(trials)})
 
 
-def _read_transform(source: str, params: jax.Array) -> Any:
-    """Runs the user's file, and tries its transform once, so that a fault in it is told in one line."""
+def _read_transform(source: str) -> Any:
     file, _, name = source.rpartition(":")
     path = Path(os.path.expanduser(file))
     if not path.is_file():
         raise InputError(f"transform={source} names no file. Write it as FILE.py:NAME.")
+    with _told_in_one_line(source):
+        return runpy.run_path(str(path))[name]
+
+
+@contextlib.contextmanager
+def _told_in_one_line(source: str) -> Iterator[None]:
+    """A fault in the user's code is bad input, and must not exit as a refutation does."""
     try:
-        found = runpy.run_path(str(path))[name]
-        transform = found if hasattr(found, "update") else found(jax.random.key(0))
-        jax.eval_shape(transform.update, jnp.stack([params] * 2), transform.init(params), params)
+        yield
+    except InputError:
+        raise
     except Exception as error:
         raise InputError(
             f"transform={source} failed with {type(error).__name__}: {str(error).partition(chr(10))[0]}. "
-            "Name a jittable optax transform, or a function from a key to one."
+            "Name a jittable optax transform over pytrees, or a function from a key to one."
         ) from error
-    return found

@@ -42,6 +42,7 @@ class RunAudit:
     ) -> None:
         require_share(confidence=confidence)
         self._audit, self._confidence = _resolve(audit, dataset), confidence
+        self.reads_real_rows = audit.canaries == "input" and not dataset.is_text
         count, random = int(self._audit.num_canaries or 0), seeded(seed)
         self._included = random.random(count) < 0.5
         if audit.canaries == "gradient":
@@ -51,7 +52,9 @@ class RunAudit:
         size = len(data.train.labels)
         if settings.batch_size is None and audit.canaries == "gradient":
             pieces = None if settings.is_pretrained else _ROWS_AT_ONCE
-            settings = dataclasses.replace(settings, batch_size=size, microbatch_size=pieces)
+            settings = dataclasses.replace(
+                settings, batch_size=size, microbatch_size=settings.microbatch_size or pieces
+            )
         model = build_model(resolved := settings.resolve(size, data.is_text), data)
         if audit.canaries == "gradient":
             strength = _STRENGTH * (resolved.max_norm or 1)
@@ -80,25 +83,31 @@ class RunAudit:
             f"among {guesses.canaries:,} canaries."
         ]
         looks_for = f"{self._audit.canaries} canaries that the run gives away"
-        if self._audit.test == "fdp":
-            finding = Finding("the f-DP test", looks_for, gaussian)
-        else:
-            finding = Finding("Steinke et al.'s test", looks_for, attacks.one_run_lower_bound(guesses, **level))
+        name, test = "the f-DP test", attacks.one_run_gaussian_estimate
+        if self._audit.test != "fdp":
+            name, test = "Steinke et al.'s test", attacks.one_run_lower_bound
             notes.append(
                 f"An estimate that assumes a Gaussian curve, and decides nothing here: ε ≈ {round_down(gaussian, 3)}."
             )
-        if outcome.claim:
-            notes.append("These canaries do not look for a shuffle's leak. The audit without canaries does.")
-        verdict = Verdict(
-            stated.epsilon if stated else None, delta, self._confidence, "zero_out", (finding,), tuple(notes)
+        if outcome.block_sizes:
+            notes.append("A shuffle hides these canaries from this attack. The audit without canaries looks past it.")
+        guarantee = outcome.guarantee
+        if self.reads_real_rows:
+            notes.append("The canaries are training rows, and were read without noise, so no ε covers this report.")
+            guarantee = guarantee and dataclasses.replace(guarantee, not_covered=(*guarantee.not_covered, "this audit"))
+        findings, reach = (
+            (Finding(name, looks_for, test(guesses, **level)),),
+            test(guesses._replace(correct=made), **level),
         )
+        claim = stated.epsilon if stated else None
+        verdict = Verdict(claim, delta, self._confidence, "zero_out", findings, reach, "guesses", tuple(notes))
         details = {
             "guesses": guesses._asdict(),
             "gaussian_epsilon_estimate": gaussian,
             f"{self.training.dataset.held_out_name}_accuracy": outcome.curve[-1].accuracy,
             "settings": dataclasses.asdict(outcome.settings) | dataclasses.asdict(self._audit),
         }
-        return Audited(verdict, outcome.guarantee, outcome.claim, details)
+        return Audited(verdict, guarantee, outcome.claim, details)
 
     def _scores(self, outcome: Outcome) -> np.ndarray:
         if self._audit.canaries == "gradient":

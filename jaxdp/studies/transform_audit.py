@@ -1,6 +1,8 @@
 """Audits any optax transform, by running it many times on batches that differ in one gradient."""
 
-from collections.abc import Callable
+import collections
+import math
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -19,7 +21,7 @@ from jaxdp.studies.verdict import Finding, Verdict
 Mechanism: TypeAlias = optax.GradientTransformation | Callable[[jax.Array], optax.GradientTransformation]
 
 MOST_TRIALS, MOST_ELEMENTS = 10**7, 2**24
-_OTHER_ROWS, _ELEMENTS_AT_ONCE, _ORIENTING_SHARE = 15, 2**18, 0.05
+_OTHER_ROWS, _ELEMENTS_AT_ONCE, _ORIENTING_SHARE, _MOST_SHAPES = 15, 2**18, 0.05, 4
 _NO_RANDOMNESS = (
     "Every trial gave the same scores. If the transform has a seed of its own, "
     "pass a function from a key to the transform, so that each trial gets another."
@@ -43,8 +45,14 @@ class _Test(NamedTuple):
     statistic: str = "along"
 
 
-def _tests(size: int, neighbouring: str) -> list[_Test]:
-    random = np.random.default_rng(0)
+def default_params(size: int = 256) -> dict[str, jax.Array]:
+    """About `size` elements: two tensors of one shape and a small one, since some faults lie between tensors."""
+    twin, small = jnp.zeros(max(15 * size // 32, 1)), jnp.zeros(max(size // 16, 1))
+    return {"first": twin, "second": twin, "small": small}
+
+
+def _tests(params: Any, neighbouring: str) -> list[_Test]:
+    random, size = np.random.default_rng(0), optax.tree.size(params)
     even, spike = random.choice([-1, 1], size) / np.sqrt(size), np.eye(1, size)[0]
     # Not zeros, which a transform may divide by their norm.
     quiet = random.normal(size=(_OTHER_ROWS, size)) * 1e-4 / np.sqrt(size)
@@ -56,7 +64,21 @@ def _tests(size: int, neighbouring: str) -> list[_Test]:
         _Test("the largest value", "values that are moved and not hidden", quiet, spike, "peak"),
         _Test("one row against two", "a divisor that depends on the batch", quiet[:1], quiet[1], "size"),
     ]
-    return tests if neighbouring == "add_or_remove" else tests[:-1]
+    between = [_Test(name, looks_for, quiet, canary) for name, looks_for, canary in _tensor_canaries(params, even)]
+    return (tests if neighbouring == "add_or_remove" else tests[:-1]) + between
+
+
+def _tensor_canaries(params: Any, signs: np.ndarray) -> Iterator[tuple[str, str, np.ndarray]]:
+    shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(params) if jnp.size(leaf)]
+    owners = np.repeat(np.arange(len(shapes)), [math.prod(shape) for shape in shapes])
+    if len(shapes) > 1:
+        for shape in sorted(set(shapes), key=lambda shape: (math.prod(shape), shape))[:_MOST_SHAPES]:
+            alone = signs * (owners == shapes.index(shape))
+            yield f"a canary in one tensor of shape {shape}", "a tensor without noise", alone / np.linalg.norm(alone)
+    if twins := [shape for shape, count in collections.Counter(shapes).items() if count > 1]:
+        first, second = [index for index, shape in enumerate(shapes) if shape == twins[0]][:2]
+        opposed = (owners == first).astype(float) - (owners == second)
+        yield "opposite canaries in two tensors", "noise that tensors share", opposed / np.linalg.norm(opposed)
 
 
 def audit(
@@ -86,11 +108,11 @@ def audit(
             its randomness elsewhere, give a function from a JAX key to the transform.
         epsilon, delta: the claim. With `epsilon=None`, the audit only measures.
         max_norm: the transform's clip norm, which sets the canaries' scale.
-        steps: how many updates the claim covers.
+        steps: how many updates the claim covers. At 1, it must also survive a second update without the example.
         sampling_rate: the chance that the example is in each batch, if the claim counts on Poisson sampling.
         neighbouring: "add_or_remove", or "zero_out" for a claim that takes the batch's size as
             public. A claim for replacing an example implies the latter.
-        params: the parameters to run it on; by default one vector of 256.
+        params: the parameters to run it on; by default three vectors, with 256 elements in all.
         trials: for each test, with and without its canary. Clipping after the sum takes about 100,000.
         confidence: for all tests together.
         seed: for a repeatable result.
@@ -101,7 +123,7 @@ def audit(
     require_count(20, trials=trials)
     require_share(confidence=confidence)
     check_delta(delta)
-    params = jnp.zeros(256) if params is None else params
+    params = default_params() if params is None else params
     size = optax.tree.size(params)
     if not 0 < sampling_rate <= 1:
         raise InputError(f"sampling_rate={sampling_rate} is out of range. Use a number above 0, up to 1.")
@@ -113,10 +135,11 @@ def audit(
             f"Use at most {MOST_TRIALS:,} trials, and 1 to {MOST_ELEMENTS:,} parameters."
         )
     observe = _observer(_starter(mechanism, params), params, int(trials), sampling_rate, neighbouring)
-    random, tests, findings, varied = seeded(seed), _tests(size, neighbouring), [], False
+    random, tests, findings, varied = seeded(seed), _tests(params, neighbouring), [], False
+    each = 1 - (1 - confidence) / len(tests)
     for test in tests:
         present = np.ones(int(steps), bool)
-        if test.statistic == "last_change":  # a last step without the canary costs it no privacy
+        if test.statistic == "last_change":  # with fresh noise, a last step without the canary costs it nothing
             present = np.append(present[: max(int(steps) - 1, 1)], False)
         rows = [jnp.asarray(max_norm * part, jnp.float32) for part in (test.others, test.canary)]
         inside, outside = (
@@ -124,9 +147,9 @@ def audit(
             for world in (present, np.zeros_like(present))
         )
         varied |= bool((outside != outside[0]).any())
-        bound = _bound(inside, outside, delta, 1 - (1 - confidence) / len(tests))
-        findings.append(Finding(test.name, test.looks_for, bound))
-    return Verdict(epsilon, delta, confidence, neighbouring, tuple(findings), () if varied else (_NO_RANDOMNESS,))
+        findings.append(Finding(test.name, test.looks_for, _bound(inside, outside, delta, each)))
+    reach, notes = _bound(np.ones(int(trials)), np.zeros(int(trials)), delta, each), () if varied else (_NO_RANDOMNESS,)
+    return Verdict(epsilon, delta, confidence, neighbouring, tuple(findings), reach, "trials", notes)
 
 
 def _starter(mechanism: Any, params: Any) -> Callable[[jax.Array], tuple[optax.GradientTransformation, Any]]:
@@ -151,7 +174,8 @@ def _with_new_keys(state: Any, key: jax.Array) -> Any:
         if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
             words = jax.random.bits(key, jax.random.key_data(leaf).shape, jnp.uint32)
             return jax.random.wrap_key_data(words, impl=jax.random.key_impl(leaf))
-        return jax.random.bits(key, (2,), jnp.uint32) if (leaf.dtype, leaf.shape) == (jnp.uint32, (2,)) else leaf
+        is_raw_key = (leaf.dtype, leaf.shape[-1:]) == (jnp.uint32, (2,))
+        return jax.random.bits(key, leaf.shape, jnp.uint32) if is_raw_key else leaf
 
     leaves, structure = jax.tree.flatten(state)
     return jax.tree.unflatten(structure, map(renew, leaves, jax.random.split(key, len(leaves))))
@@ -198,7 +222,7 @@ def _observer(
     return observe
 
 
-def _bound(inside: jax.Array, outside: jax.Array, delta: float, confidence: float) -> float:
+def _bound(inside: Any, outside: Any, delta: float, confidence: float) -> float:
     """An optimizer may flip the update's sign, so a few trials are spent on finding which way is "in"."""
     spent = max(1, int(_ORIENTING_SHARE * len(inside)))
     first, second = (np.nan_to_num(np.asarray(side, np.float64), nan=np.finfo(float).max) for side in (inside, outside))

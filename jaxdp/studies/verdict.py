@@ -22,6 +22,8 @@ class Verdict:
     confidence: float
     neighbouring: str
     findings: tuple[Finding, ...]
+    reach: float  # the bound that a perfect attack would have shown
+    limited_by: str
     notes: tuple[str, ...] = ()
 
     @property
@@ -33,6 +35,10 @@ class Verdict:
         return self.epsilon is not None and self.epsilon_lower_bound > self.epsilon
 
     @property
+    def out_of_reach(self) -> bool:
+        return self.epsilon is not None and self.reach <= self.epsilon and not self.refuted
+
+    @property
     def headline(self) -> str:
         measured = (
             f"the empirical lower bound is ε ≥ {round_down(self.epsilon_lower_bound, 3)} at δ = {self.delta:g}, "
@@ -40,6 +46,11 @@ class Verdict:
         )
         if self.epsilon is None:
             return f"No ε is claimed; {measured}."
+        if self.out_of_reach:
+            return (
+                f"The claim of ε = {round_up(self.epsilon)} is not tested: {measured}, but even a perfect attack "
+                f"would show only {round_down(self.reach, 3)}. Use more {self.limited_by}, or test a smaller ε."
+            )
         outcome = "is REFUTED" if self.refuted else "is not refuted, which does not prove it"
         return f"The claim of ε = {round_up(self.epsilon)} {outcome}: {measured}."
 

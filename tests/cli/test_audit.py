@@ -7,9 +7,11 @@ from jaxdp.cli.main import main
 from tests.cli.calls import error_of, result_of
 
 OWN = """
-import jaxdp, optax
+import jax, jaxdp
 def weak(key):
     return jaxdp.dp_aggregate(1.0, 0.2, 16, key)
+def untraceable(key):
+    return jaxdp.dp_aggregate(1.0, 0.2, 16, int(jax.random.bits(key)))
 """
 
 
@@ -30,7 +32,8 @@ def test_the_claim_of_blogs_is_refuted(capsys):
 
 def test_a_users_own_transform_is_audited(capsys):
     Path("own.py").write_text(OWN)
-    assert refutation_of(capsys, "--transform=own.py:weak", "--epsilon=2", "--trials=2000")["claimed_epsilon"] == 2
+    result = refutation_of(capsys, "--transform=own.py:weak", "--epsilon=2", "--delta=0", "--trials=2000")
+    assert (result["claimed_epsilon"], result["delta"]) == (2, 0)
 
 
 def test_dpsgd_survives(capsys):
@@ -46,7 +49,8 @@ def test_one_white_box_run_comes_near_the_ideal_attack(capsys):
 
 def test_input_canaries_show_in_a_model_that_memorises(capsys):
     flags = "--canaries=input", "--num_canaries=300", "--mechanism=none", "--model=mlp", "--learning_rate=0.03"
-    result = result_of(capsys, "audit", *flags, "--epochs=150", "--seed=0")
+    result = result_of(capsys, "audit", *flags, "--epochs=150", "--seed=0", "--out=run")
+    assert Path("run").stat().st_mode & 0o077 == 0  # the canaries are real rows
     assert result["epsilon_lower_bound"] > 1.5
     assert (result["refuted"], result["privacy"], result["claimed_epsilon"]) == (False, None, None)
 
@@ -61,6 +65,7 @@ def test_input_canaries_show_in_a_model_that_memorises(capsys):
         ("--mechanism=blogs --tensor_size=4", "Use --max_norm="),
         ("--transform=own.py:weak", "needs a claim"),
         ("--transform=own.py:missing --epsilon=1", "KeyError"),
+        ("--transform=own.py:untraceable --epsilon=1", "ConcretizationTypeError"),
         ("--transform=none.py:weak --epsilon=1", "names no file"),
         ("--confidence=95", "between 0 and 1"),
     ],

@@ -80,6 +80,7 @@ def test_score_ranks_text_records(capsys):
         ("--data=a.jsonl --lora_rank=4", "needs a pretrained model"),
         ("--data=a.jsonl --model=hf:./no/such/folder", "is not a folder"),
         ("--data=a.jsonl --records=paragraphs", "no effect on a .jsonl"),
+        ("--data=a.jsonl --test_data=a.jsonl", "holds the training records"),
         ("--max_length=8", "is for .txt and .jsonl"),
         ("--block_size=8", "no effect with --mechanism=dpsgd"),
         ("--mechanism=blogs --max_norm=1 --epsilon=8", "Use --max_norm="),

@@ -67,6 +67,18 @@ def test_a_row_hides_its_prompt_and_padding_and_reports_a_cut():
     assert rows.truncated.tolist() == [False, False, True, True]
 
 
+def test_one_more_record_anywhere_in_the_file_is_one_more_to_train_on(tmp_path):
+    def trained_on(lines):
+        (tmp_path / "a.txt").write_text("\n".join(lines))
+        return {row.tobytes() for row in load(str(tmp_path / "a.txt"), None, lambda: BYTES).train.labels}
+
+    lines = [f"record {number}" for number in range(55)]
+    whole = trained_on(lines)
+    for place in range(55):
+        fewer = trained_on(lines[:place] + lines[place + 1 :])
+        assert (len(whole - fewer), len(fewer - whole)) == (1, 0)
+
+
 def test_every_record_is_trained_on_or_held_out_and_keeps_its_number(tmp_path):
     (tmp_path / "train.jsonl").write_text(
         "".join(json.dumps({"text": chr(40 + i) * (i + 1)}) + "\n" for i in range(50))

@@ -106,6 +106,7 @@ def test_bfloat16_shards_load(tmp_path):
         ("config.json", {"model_type": "bert"}, "type gpt2 or llama"),
         ("config.json", {"activation_function": "relu"}, "activation_function"),
         ("config.json", {"n_layer": 3}, r"lacks the tensor transformer\.h\.2"),
+        ("config.json", {"n_layer": 1}, "a layer that its config.json lacks"),
         ("config.json", {"n_head": None}, "wrong one"),
         ("config.json", {"eos_token_id": None}, "eos_token_id"),
         ("model.safetensors", "cut", "truncated"),

@@ -30,7 +30,10 @@ def test_a_planted_bug_is_refuted(bug, found_by):
     ("mechanism", "options"),
     [
         (dp_sgd(None), {}),
-        (optax.chain(jaxdp.dp_aggregate(1.0, NOISE, 16, key=0), jaxdp.block_shuffle(32), optax.sgd(0.1, 0.9)), {}),
+        (
+            optax.chain(jaxdp.dp_aggregate(1.0, NOISE, 16, key=0), jaxdp.block_shuffle(256), optax.sgd(0.1, 0.9)),
+            {"params": None},
+        ),
         (optax.contrib.differentially_private_aggregate(1.0, NOISE, 0), {"neighbouring": "zero_out"}),
         (jaxdp.dp_aggregate(1.0, 3.3, 16), {"steps": 2, "sampling_rate": 0.5}),
     ],
@@ -49,6 +52,26 @@ def test_clipping_each_leaf_apart_is_refuted():
 
     mechanism = optax.chain(optax.stateless(update), jaxdp.add_gaussian_noise(NOISE))
     assert jaxdp.audit(mechanism, trials=5000, **CLAIM | {"params": [jnp.zeros(1)] * 25}).refuted
+
+
+@pytest.mark.parametrize("looks_for", ["noise that tensors share", "a tensor without noise"])
+def test_a_fault_between_tensors_is_refuted(looks_for):
+    def update(sums, key, params):
+        key, *keys = jax.random.split(key, 4)
+        keys = dict(zip(sums, keys[:1] * 3 if "share" in looks_for else keys, strict=True))
+        noised = {name: total + NOISE * jax.random.normal(keys[name], total.shape) for name, total in sums.items()}
+        return noised if "share" in looks_for else noised | {"small": sums["small"]}, key
+
+    noise = optax.GradientTransformation(lambda _: jax.random.key(0), update)
+    verdict = jaxdp.audit(optax.chain(jaxdp.clip_and_sum(1.0), noise), trials=1000, **CLAIM | {"params": None})
+    assert max(verdict.findings, key=lambda finding: finding.epsilon_lower_bound).looks_for == looks_for
+    assert verdict.refuted
+
+
+def test_a_claim_past_the_trials_reach_is_called_untested():
+    verdict = jaxdp.audit(dp_sgd("no clipping"), trials=1000, **CLAIM | {"epsilon": 8})
+    assert verdict.epsilon_lower_bound == verdict.reach < 8
+    assert "is not tested" in str(verdict)
 
 
 def test_a_transform_that_does_not_reduce_the_batch_is_refused():

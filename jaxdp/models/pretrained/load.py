@@ -1,6 +1,7 @@
 """Loads a model of the GPT-2 or the Llama family."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -72,4 +73,8 @@ def _read_weights(source: Path, family: Family, shapes: Any) -> Any:
                 "Use the unquantised weights that belong with its config.json."
             )
         weights[path] = family.orient(path, tensor).astype(jnp.float32)
+    # Checkpoints may also hold masks and tied copies, but no more tensors of the kinds that were read.
+    kinds = {re.sub(r"\d+", "", family.tensor_name(path).removeprefix(f"{family.prefix}.")) for path in weights}
+    if spare := [name for name in tensors if re.sub(r"\d+", "", name) in kinds]:
+        raise InputError(f"{source} holds {spare[0]}, of a layer that its config.json lacks. Use the model's own one.")
     return traverse_util.unflatten_dict(weights)
