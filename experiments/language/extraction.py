@@ -15,20 +15,20 @@ import jaxdp
 from jaxdp import attacks
 from jaxdp.cli import experiment
 from jaxdp.data.dataset import Split
+from jaxdp.models.pretrained.language_model import LanguageModel
 from jaxdp.reports.experiment import Row, over_seeds
 from jaxdp.studies.exposure import build_learner
 from jaxdp.training.settings import Settings
 
 RECORDS, BATCH_SIZE, CHECKPOINTS, QUANTILES = 500, 8, 11, 5
-EPOCHS = {"smoke": 2, "cpu": 20, "paper": 20}
+EPOCHS = {"smoke": (2,), "cpu": (10, 20), "paper": (10, 20)}  # after 20, nearly every record comes back
 
 
-def run(text: corpus.Corpus) -> Iterator[Row]:
-    model = corpus.pretrain(text, 2 * corpus.size().width)
+def run(text: corpus.Corpus, model: LanguageModel, epochs: int) -> Iterator[Row]:
     data = corpus.rows(model.tokenizer, text.private)
     data = Split(*(column[data.labels[:, -1] >= 0][:RECORDS] for column in data))
     count, prefix = len(data.labels), 45 * corpus.size().length // 64
-    settings = Settings(mechanism="none", batch_size=BATCH_SIZE, epochs=EPOCHS[experiment.SIZE.value])
+    settings = Settings(mechanism="none", batch_size=BATCH_SIZE, epochs=epochs)
     learner = build_learner(model, settings.resolve(count, True), data, count)
     for seed in range(corpus.size().seeds):
         trained = learner.train(np.ones(count, bool), np.random.default_rng(seed), CHECKPOINTS)
@@ -42,12 +42,15 @@ def run(text: corpus.Corpus) -> Iterator[Row]:
         for name, values in scores.items():
             for quantile, rows in enumerate(np.array_split(np.argsort(values), QUANTILES), start=1):
                 rates = {"extracted": found.extracted[rows].mean(), "tokens_matched": found.matched[rows].mean()}
-                yield {"score": name, "fifth_from_lowest": quantile} | rates
+                yield {"epochs": epochs, "score": name, "fifth_from_lowest": quantile} | rates
 
 
 def main() -> None:
-    rows = over_seeds(run(corpus.gsm8k()), "score", "fifth_from_lowest")
-    experiment.write("language_extraction", rows, panels="score", labels=["fifth_from_lowest"], bars="extracted")
+    text = corpus.gsm8k()
+    model = corpus.pretrain(text, 2 * corpus.size().width)
+    found = (row for epochs in EPOCHS[experiment.SIZE.value] for row in run(text, model, epochs))
+    rows = over_seeds(found, "epochs", "score", "fifth_from_lowest")
+    experiment.write("language_extraction", rows, panels="score", labels=["epochs", "fifth_from_lowest"], bars="extracted")
 
 
 if __name__ == "__main__":
