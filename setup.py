@@ -13,6 +13,7 @@ setup(
     package_data={"jaxdp": ["py.typed", "reports/*.html"]},
     install_requires=[
         "absl-py>=2.1",
+        "cryptography>=43",
         "dp-accounting>=0.6,<0.7",
         "flax>=0.12",
         "huggingface_hub>=1",

@@ -32,6 +32,8 @@ _EXPORTS = {
     "dp_aggregate": "transforms.aggregate",
     "epsilon": "accounting.budget",
     "explain": "gradients.explanation",
+    "federate": "federated.rounds",
+    "federate_asynchronously": "federated.asynchronous",
     "fit": "training.loop",
     "gnq": "disclosure.uniqueness",
     "gnq_details": "disclosure.uniqueness",
@@ -67,6 +69,8 @@ if TYPE_CHECKING:
     from jaxdp.disclosure.uniqueness import gnq as gnq
     from jaxdp.disclosure.uniqueness import gnq_details as gnq_details
     from jaxdp.errors import InputError as InputError
+    from jaxdp.federated.asynchronous import federate_asynchronously as federate_asynchronously
+    from jaxdp.federated.rounds import federate as federate
     from jaxdp.gradients.adapters import split_nnx as split_nnx
     from jaxdp.gradients.differentiate import per_example_grad as per_example_grad
     from jaxdp.gradients.differentiate import per_example_value_and_grad as per_example_value_and_grad

@@ -91,6 +91,13 @@ def test_the_privacy_page_builds_a_runs_curve_by_hand():
     assert curve < more < curve + 0.1
 
 
+def test_the_federated_page_trains_privately():
+    names = {}
+    exec(python_blocks((ROOT / "docs/federated.md").read_text()), names)
+    assert np.mean((names["x"] @ names["params"] > 0) == names["data"][1]) > 0.8
+    assert (names["guarantee"].unit, 2.9 < names["guarantee"].epsilon <= 3) == ("user", True)
+
+
 def test_the_audit_pages_five_lines_refute_a_false_claim(capsys):
     exec(python_blocks((ROOT / "docs/audits.md").read_text()), {})
     assert "is REFUTED" in capsys.readouterr().out

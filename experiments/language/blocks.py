@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import corpus
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,6 +18,7 @@ from jaxdp.data.dataset import Dataset
 from jaxdp.data.load import load
 from jaxdp.models import catalog
 from jaxdp.models.gpt import GPT
+from jaxdp.models.lstm import LSTM
 from jaxdp.models.model import Model
 from jaxdp.reports.experiment import Row, over_seeds
 from jaxdp.training.evaluation import evaluate
@@ -26,16 +26,6 @@ from jaxdp.training.evaluation import evaluate
 MAX_NORM, RATE, BATCH_SIZE = 0.05, 3e-3, 16
 STEPS = {"smoke": 3, "cpu": 150, "paper": 5000}
 CLAIMS, UNIFORM = (3, 8, 100), (16, 256, 4096)
-
-
-class LSTM(nn.Module):
-    vocabulary: int
-    width: int
-
-    @nn.compact
-    def __call__(self, tokens: jax.Array) -> jax.Array:
-        hidden = nn.RNN(nn.OptimizedLSTMCell(self.width))(nn.Embed(self.vocabulary, self.width)(tokens))
-        return nn.Dense(self.vocabulary)(jnp.asarray(hidden))
 
 
 def sweep(name: str, model: Model, data: Dataset) -> Iterator[Row]:

@@ -50,7 +50,9 @@ def main() -> None:
     model = corpus.pretrain(text, 2 * corpus.size().width)
     found = (row for epochs in EPOCHS[experiment.SIZE.value] for row in run(text, model, epochs))
     rows = over_seeds(found, "epochs", "score", "fifth_from_lowest")
-    experiment.write("language_extraction", rows, panels="score", labels=["epochs", "fifth_from_lowest"], bars="extracted")
+    experiment.write(
+        "language_extraction", rows, panels="score", labels=["epochs", "fifth_from_lowest"], bars="extracted"
+    )
 
 
 if __name__ == "__main__":

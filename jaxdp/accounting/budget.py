@@ -84,7 +84,7 @@ def calibrate_noise(
     require_count(1, steps=steps)
     check_group(group_size)
     run = float(sampling_rate), int(steps), float(delta), sampling, int(group_size)
-    return _least_noise(lambda noise: account(noise, *run).epsilon / epsilon, f"epsilon={epsilon}")
+    return least_noise(lambda noise: account(noise, *run).epsilon / epsilon, f"epsilon={epsilon}")
 
 
 def calibrate_noise_to_risk(
@@ -105,10 +105,10 @@ def calibrate_noise_to_risk(
         reached, target, guess = special.ndtri([trade_off(noise_multiplier=noise, **run).best_tpr(fpr), tpr, fpr])
         return float((reached - guess) / (target - guess))
 
-    return _least_noise(share_of_target, f"tpr={tpr}")
+    return least_noise(share_of_target, f"tpr={tpr}")
 
 
-def _least_noise(share_of_target: Callable[[float], float], target: str) -> float:
+def least_noise(share_of_target: Callable[[float], float], target: str) -> float:
     enough = []
 
     @functools.cache

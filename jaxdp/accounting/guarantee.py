@@ -10,6 +10,7 @@ SAMPLINGS = {
     "fixed": ("replace_one", "replacing {}", "fixed-size batches drawn afresh"),
     "shuffle": ("zero_out", "replacing {} by a blank", "shuffled epochs, with no amplification,"),
 }
+SEEDED = "anyone who knows or guesses the seed"
 _ACCOUNTANTS = {"pld": "PLD", "rdp": "RDP", "gdp": "GDP", "fdp": "f-DP"}
 
 
@@ -28,6 +29,8 @@ class Guarantee:
     accountant: str
     not_covered: tuple[str, ...] = ("the number of training examples", "evaluation data", "hyperparameter tuning")
     group_size: int = 1
+    method: str = "DP-SGD"
+    holds_against: str = "anyone who sees the noisy updates"
 
     @property
     def neighbours(self) -> str:
@@ -39,9 +42,9 @@ class Guarantee:
         sampler = SAMPLINGS[self.sampling][2]
         return (
             f"({round_up(self.epsilon)}, {round_up(self.delta)})-differential privacy for {self.neighbours}: "
-            f"{self.steps:,} steps of DP-SGD with {sampler} at rate {self.sampling_rate:.6g} and noise multiplier "
-            f"{self.noise_multiplier:.6g}, by the {_ACCOUNTANTS[self.accountant]} accountant. "
-            f"Not covered: {'; '.join(self.not_covered)}."
+            f"{self.steps:,} steps of {self.method} with {sampler} at rate {self.sampling_rate:.6g} and "
+            f"noise multiplier {self.noise_multiplier:.6g}, by the {_ACCOUNTANTS[self.accountant]} accountant. "
+            f"It holds against {self.holds_against}. Not covered: {'; '.join(self.not_covered)}."
         )
 
 

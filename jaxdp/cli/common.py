@@ -41,8 +41,7 @@ def define_shared_flags(define: Definer) -> None:
 
 
 def define_training_flags(define: Definer, mechanism: str, other_default: str = "") -> None:
-    define.text("data", "digits", "digits, tfds:NAME, an .npz, .txt or .jsonl file, or a folder of IDX files.")
-    models = "linear, mlp, cnn, deep_cnn, resnet, gpt, or hf:NAME for a pretrained language model, by name or folder."
+    models = "linear, mlp, cnn, deep_cnn, resnet, lstm, tied_lstm, gpt, or hf:NAME for a pretrained language model."
     define.text("model", None, f"{models} Default: linear, or gpt for text.")
     define.choice("mechanism", mechanism, list(MECHANISMS), "How training is protected. blogs guarantees nothing.")
     define.number("epsilon", None, f"The ε that the run may spend, or that blogs may claim. Default: 3.{other_default}")
@@ -59,6 +58,11 @@ def define_training_flags(define: Definer, mechanism: str, other_default: str = 
     define.choice("schedule", "cooldown", ["cooldown", "constant"], "cooldown takes the rate to 0 over the last fifth.")
     define.count("lora_rank", None, "Train only adapters of this rank on a pretrained model.")
     define.choice("dtype", "float32", ["float32", "bfloat16"], "The type of a language model's matrix products.")
+    define_data_flags(define)
+
+
+def define_data_flags(define: Definer) -> None:
+    define.text("data", "digits", "digits, tfds:NAME, an .npz, .txt or .jsonl file, or a folder of IDX files.")
     define.count("max_length", None, f"The tokens kept of each text record. Default: {DEFAULT_LENGTH}.")
     define.choice("records", None, list(RECORDS), "What one record, the unit of privacy, is in a .txt. Default: lines.")
     define.text("prompt_field", None, "With --response_field, the .jsonl field that is given and not learnt.")
@@ -68,6 +72,11 @@ def define_training_flags(define: Definer, mechanism: str, other_default: str = 
     define.count("seed", None, "Makes the run repeatable, and voids the guarantee against whoever knows it.")
     define.text("out", None, "A new folder for the results. Default: one under runs/.")
     define_shared_flags(define)
+
+
+def define_users(define: Definer, effect: str) -> None:
+    users = "Each row's user: the name of an .npz array or a .jsonl field, or speaker, for a play in a .txt."
+    define.text("users", None, f"{users} {effect}")
 
 
 def define_microbatches(define: Definer) -> None:
@@ -88,11 +97,12 @@ def new_folder(values: flags.FlagValues) -> Path:
     return folder
 
 
-def open_data(values: flags.FlagValues) -> "Dataset":
+def open_data(values: flags.FlagValues, text_model: str = "gpt") -> "Dataset":
     from jaxdp.data.load import load
     from jaxdp.models.catalog import tokenizer_for
 
-    dataset = load(values.data, from_flags(TextFormat, values), lambda: tokenizer_for(values.model))
+    vocabulary, users = functools.partial(tokenizer_for, values.model or text_model), getattr(values, "users", None)
+    dataset = load(values.data, from_flags(TextFormat, values), vocabulary, users)
     dataset = dataset if values.validation_size is None else dataset.with_validation(values.validation_size)
     truncated, emptied = dataset.truncation().values() or (0, 0)
     if truncated:
@@ -103,3 +113,9 @@ def open_data(values: flags.FlagValues) -> "Dataset":
             file=sys.stderr,
         )
     return dataset
+
+
+def note_held_out(dataset: "Dataset") -> None:
+    if dataset.source_rows is not None:
+        count = len(dataset.held_out.labels)
+        print(f"Not private: the {count:,} held-out rows of --data are used without noise.", file=sys.stderr)

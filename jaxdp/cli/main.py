@@ -9,11 +9,11 @@ from types import ModuleType
 from absl import flags
 
 import jaxdp
-from jaxdp.cli import audit, defend, epsilon, score, train
+from jaxdp.cli import audit, defend, epsilon, federate, score, train
 from jaxdp.cli.common import Definer
 from jaxdp.errors import InputError
 
-COMMANDS = {"train": train, "epsilon": epsilon, "score": score, "defend": defend, "audit": audit}
+COMMANDS = {"train": train, "epsilon": epsilon, "score": score, "defend": defend, "audit": audit, "federate": federate}
 _HELP = {"-h", "--help", "-help"}
 
 
@@ -56,7 +56,7 @@ def _parse(name: str, values: flags.FlagValues, arguments: list[str]) -> None:
 
 
 def _overview() -> str:
-    lines = [f"  {name:<9}{command.__doc__}" for name, command in COMMANDS.items()]
+    lines = [f"  {name:<10}{command.__doc__}" for name, command in COMMANDS.items()]
     return "\n".join(
         ["usage: jaxdp COMMAND [--flag=value ...]", "", *lines, "", "`jaxdp COMMAND --help` lists its flags."]
     )

@@ -5,7 +5,16 @@ import sys
 
 from absl import flags
 
-from jaxdp.cli.common import Definer, define_microbatches, define_training_flags, from_flags, new_folder, open_data
+from jaxdp.cli.common import (
+    Definer,
+    define_microbatches,
+    define_training_flags,
+    define_users,
+    from_flags,
+    new_folder,
+    note_held_out,
+    open_data,
+)
 from jaxdp.cli.progress import ProgressBar
 from jaxdp.training.settings import Settings
 
@@ -13,6 +22,8 @@ from jaxdp.training.settings import Settings
 def define_flags(define: Definer) -> None:
     define_training_flags(define, "dpsgd")
     define_microbatches(define)
+    define_users(define, "ε is then for a whole user, and --batch_size and --epochs count users.")
+    define.count("rows_per_user", None, "The most rows of a user in one step, drawn afresh each time. Default: 16.")
 
 
 def run(values: flags.FlagValues) -> None:
@@ -29,9 +40,8 @@ def run(values: flags.FlagValues) -> None:
         result = run_folder.write(folder, values.data, dataset, outcome)
     if outcome.private["nonfinite_gradients"]:
         print(f"Some gradients were not finite and were dropped: see {folder / 'private'}.", file=sys.stderr)
-    if outcome.guarantee and dataset.source_rows is not None:
-        count = len(dataset.held_out.labels)
-        print(f"Not private: the {count:,} held-out rows of --data are scored without noise.", file=sys.stderr)
+    if outcome.guarantee:
+        note_held_out(dataset)
     print(f"Wrote {folder}", file=sys.stderr)
     if values.json:
         print(json.dumps(result))

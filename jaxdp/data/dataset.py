@@ -36,6 +36,7 @@ class Dataset:
     held_out_name: str = "test"
     source_rows: np.ndarray | None = None  # where the training rows were, if some have been held out
     text: Text | None = None
+    users: np.ndarray | None = None  # each training row's
 
     @property
     def is_text(self) -> bool:
@@ -66,7 +67,8 @@ class Dataset:
         order = np.random.default_rng(0).permutation(count)
         train, validation = (Split(*(array[rows] for array in self.train)) for rows in (order[size:], order[:size]))
         text = self.text and self.text._replace(truncated=self.text.truncated[order[size:]])
-        return Dataset(train, validation, self.num_classes, "validation", self.row_numbers()[order[size:]], text)
+        users = None if self.users is None else self.users[order[size:]]
+        return Dataset(train, validation, self.num_classes, "validation", self.row_numbers()[order[size:]], text, users)
 
     def truncation(self) -> dict[str, int]:
         """Counts over the training records. They have no noise, so they are not private."""

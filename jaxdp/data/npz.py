@@ -1,5 +1,6 @@
 """An `.npz` archive of x_train, y_train, x_test and y_test."""
 
+import dataclasses
 import zipfile
 from pathlib import Path
 
@@ -11,10 +12,11 @@ from jaxdp.errors import InputError
 _NAMES = ("x_train", "y_train", "x_test", "y_test")
 
 
-def load_npz(path: Path) -> Dataset:
+def load_npz(path: Path, users: str | None = None) -> Dataset:
+    names = _NAMES if users is None else (*_NAMES, users.lower())
     try:
         with zipfile.ZipFile(path) as archive:
-            members = [_member(path, archive, name) for name in _NAMES]
+            members = [_member(path, archive, name) for name in names]
             check_size(str(path), sum(member.file_size for member in members))
             arrays = [_read(archive, member) for member in members]
     except (InputError, PermissionError):
@@ -23,7 +25,14 @@ def load_npz(path: Path) -> Dataset:
         raise InputError(
             f"{path} is truncated, or is not an archive of numeric arrays ({error}). Save it again with numpy.savez."
         ) from error
-    return Dataset.checked(str(path), Split(*arrays[:2]), Split(*arrays[2:]))
+    dataset = Dataset.checked(str(path), Split(*arrays[:2]), Split(*arrays[2:4]))
+    return dataset if users is None else dataclasses.replace(dataset, users=_users(path, arrays[4], len(arrays[0])))
+
+
+def _users(path: Path, users: np.ndarray, count: int) -> np.ndarray:
+    if users.shape not in ((count,), (count, 1)) or (users.dtype.kind == "f" and np.isnan(users).any()):
+        raise InputError(f"{path} has users of shape {users.shape}, or NaN. Give {count:,}: one per training row.")
+    return np.strings.lower(np.strings.strip(users.ravel())) if users.dtype.kind in "US" else users.ravel()
 
 
 def _read(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray:
@@ -38,5 +47,6 @@ def _member(path: Path, archive: zipfile.ZipFile, name: str) -> zipfile.ZipInfo:
     found = [member for member in archive.infolist() if member.filename.lower() == f"{name}.npy"]
     if len(found) != 1:
         held = ", ".join(filename.removesuffix(".npy") for filename in archive.namelist()[:8]) or "nothing"
-        raise InputError(f"{path} needs one {name}, but holds {held}. Save it with the names {', '.join(_NAMES)}.")
+        wanted = ", ".join(dict.fromkeys((*_NAMES, name)))
+        raise InputError(f"{path} needs one {name}, but holds {held}. Save it with the names {wanted}.")
     return found[0]

@@ -13,6 +13,7 @@ import numpy as np
 from jaxdp.data.dataset import Dataset, Split, Text, check_size
 from jaxdp.data.records import SUFFIXES, Record, read_records
 from jaxdp.data.text_format import DEFAULT_LENGTH, TextFormat
+from jaxdp.data.users import read_owned_records
 from jaxdp.errors import InputError, require_count
 
 _MOST_HELD_OUT = 1000
@@ -35,26 +36,29 @@ def find_text(folder: Path, stem: str) -> Path | None:
     return found[0] if found else None
 
 
-def load_text(path: Path, test_path: Path | None, form: TextFormat, vocabulary: Callable[[], Vocabulary]) -> Dataset:
-    """Without a test file, a fixed tenth of the records is held out. `vocabulary` may download, so it comes last."""
+def load_text(
+    path: Path,
+    test_path: Path | None,
+    form: TextFormat,
+    vocabulary: Callable[[list[Record]], Vocabulary],
+    users: str | None = None,
+) -> Dataset:
+    """Without a test file, a tenth of the records or users is held out. `vocabulary` may download, so it is last."""
     length = DEFAULT_LENGTH if form.max_length is None else form.max_length
     require_count(1, max_length=length)
     test_path = test_path if form.test_data is None else Path(os.path.expanduser(form.test_data))
-    records, numbers = read_records(path, form), None
+    records, owners = (read_records(path, form), None) if users is None else read_owned_records(path, form, users)
+    numbers = None
     if test_path is not None:
         held_out = read_records(test_path, form)
         if held_out == records:
             raise InputError(f"{test_path} holds the training records, and evaluation has no noise. Give other text.")
-    elif len(records) < 2:
-        raise InputError(f"{path} holds one record, so none can be held out. Put each record on its own line.")
     else:
-        count = min(max(len(records) // 10, 1), _MOST_HELD_OUT)
-        # By content, not position, so that one more record in the file is one more record to train on.
-        digests = [hashlib.sha256(json.dumps(record).encode()).hexdigest() for record in records]
-        unseen, numbers = map(np.sort, np.split(np.argsort(digests, kind="stable"), [count]))
-        records, held_out = [records[row] for row in numbers], [records[row] for row in unseen]
+        unseen = _hold_out(path, records, owners)
+        numbers, held_out = np.flatnonzero(~unseen), [records[row] for row in np.flatnonzero(unseen)]
+        records, owners = [records[row] for row in numbers], owners and [owners[row] for row in numbers]
     check_size(f"{path}, at max_length={length},", 8 * length * (len(records) + len(held_out)))
-    words = vocabulary()
+    words = vocabulary(held_out)
     (inputs, labels, truncated), (test_inputs, test_labels, _) = (words.rows(x, length) for x in (records, held_out))
     if labels.max() < 0 or test_labels.max() < 0:
         raise InputError(f"The prompts fill all of max_length={length}, and leave no response to learn. Raise it.")
@@ -64,4 +68,19 @@ def load_text(path: Path, test_path: Path | None, form: TextFormat, vocabulary: 
         words.size,
         source_rows=numbers,
         text=Text(words.decode, truncated, dataclasses.replace(form, max_length=length)),
+        users=None if owners is None else np.unique(list(map(_digest, owners)), return_inverse=True)[1],
     )
+
+
+def _hold_out(path: Path, records: list[Record], owners: list[str] | None) -> np.ndarray:
+    """By content, not position, so that one more record or user in the file is one more to train on."""
+    digests = np.array(list(map(_digest, owners or records)))
+    ranks = np.unique(digests, return_inverse=True)[1] if owners else np.argsort(np.argsort(digests, kind="stable"))
+    if not ranks.any():
+        unit, fix = ("user", "Give test_data=FILE") if owners else ("record", "Put each record on its own line")
+        raise InputError(f"{path} holds one {unit}, so none can be held out. {fix}.")
+    return ranks < min(max((ranks.max() + 1) // 10, 1), _MOST_HELD_OUT)
+
+
+def _digest(content: Record) -> bytes:
+    return hashlib.sha256(json.dumps(content).encode()).digest()

@@ -5,17 +5,21 @@ from typing import Any
 from jaxdp.errors import InputError
 from jaxdp.models.classifiers import CNN, MLP, DeepCNN, Linear, ResNet
 from jaxdp.models.gpt import GPT
+from jaxdp.models.lstm import LSTM
 from jaxdp.models.model import Model
 from jaxdp.models.pretrained import files
 from jaxdp.models.pretrained.load import DTYPES, load_language_model
-from jaxdp.models.tokenizer import BYTES, Tokenizer
+from jaxdp.models.tokenizer import BYTES, Record, Tokenizer, commonest_words
 
 # Each image model, with the shortest side that it accepts.
 IMAGE_MODELS = {"cnn": (CNN, 16), "deep_cnn": (DeepCNN, 8), "resnet": (ResNet, 2)}
-NAMES = ("linear", "mlp", *IMAGE_MODELS, "gpt")
+WORD_MODELS = ("lstm", "tied_lstm")
+NAMES = ("linear", "mlp", *IMAGE_MODELS, *WORD_MODELS, "gpt")
 
 
-def tokenizer_for(name: str | None) -> Tokenizer:
+def tokenizer_for(name: str | None, public: list[Record]) -> Tokenizer:
+    if name in WORD_MODELS:
+        return commonest_words(public)
     pretrained = name is not None and name.startswith("hf:")
     return files.read_tokenizer(files.locate(str(name)[3:], weights=False)) if pretrained else BYTES
 
@@ -31,16 +35,19 @@ def build(
     """The named model, for examples of `shape`."""
     if name not in NAMES and not name.startswith("hf:"):
         raise InputError(f"model={name} is unknown. Use one of: {', '.join(NAMES)}, or hf:NAME.")
-    if name == "gpt" or name.startswith("hf:"):
-        if not is_text:
-            raise InputError(f"model={name} needs text, or rows of tokens with the next as labels. Use model=mlp.")
+    is_large = name == "gpt" or name.startswith("hf:")
+    if (is_large or name in WORD_MODELS) and not is_text:
+        raise InputError(f"model={name} needs text, or rows of tokens with the next as labels. Use model=mlp.")
+    if is_large:
         if name == "gpt":
             return Model(GPT(num_classes, shape[0], dtype=DTYPES[dtype]))
         return _fitting(load_language_model(name[3:], lora_rank=lora_rank, dtype=dtype), shape[0], num_classes)
-    if is_text:
+    if is_text and name not in WORD_MODELS:
         raise InputError(f"model={name} needs one label per row, and this data has one per token. Use model=gpt.")
     if dtype != "float32":
-        raise InputError(f"dtype={dtype} is for language models, and model={name} is none. Drop the flag.")
+        raise InputError(f"dtype={dtype} is for GPT and Llama models, and model={name} is none. Drop the flag.")
+    if name in WORD_MODELS:
+        return Model(LSTM(num_classes, tied=name == "tied_lstm"))
     if name not in IMAGE_MODELS:
         return Model((Linear if name == "linear" else MLP)(num_classes, len(shape)))
     module, side = IMAGE_MODELS[name]

@@ -1,6 +1,8 @@
 """From text records to the rows of tokens that a language model trains on."""
 
+import collections
 import dataclasses
+import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -9,6 +11,10 @@ import numpy as np
 from jaxdp.errors import InputError, require_count
 
 Record: TypeAlias = str | tuple[str, str]  # a text, or a prompt and its response
+
+MARKS = ("<end>", "<unknown>")  # the first tokens of a vocabulary of words
+_MOST_WORDS = 2000
+_WORD = re.compile(r"\w+(?:['’]\w+)*")
 
 
 class Rows(NamedTuple):
@@ -43,6 +49,21 @@ class Tokenizer:
             inputs[row, :length], labels[row, first:length] = tokens[:length], tokens[first + 1 : length + 1]
             truncated[row] = length < len(tokens) - 1
         return Rows(inputs, labels, truncated)
+
+
+def commonest_words(public: Sequence[Record]) -> Tokenizer:
+    """A vocabulary of lower-case words, without punctuation. Its source must not be private."""
+    texts = (record if isinstance(record, str) else "\n".join(record) for record in public)
+    counts = collections.Counter(word for text in texts for word in _WORD.findall(text.lower()))
+    words = [*MARKS, *sorted(counts, key=lambda word: (-counts[word], word))[:_MOST_WORDS]]
+    numbers = {word: number for number, word in enumerate(words)}
+    return Tokenizer(
+        lambda text: [numbers.get(word, 1) for word in _WORD.findall(text.lower())],
+        lambda tokens: " ".join(words[token] for token in tokens),
+        size=len(words),
+        start=0,
+        end=0,
+    )
 
 
 def _decode_bytes(tokens: Sequence[int]) -> str:

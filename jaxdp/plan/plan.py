@@ -11,7 +11,7 @@ import numpy as np
 import optax
 
 from jaxdp.accounting import budget
-from jaxdp.accounting.guarantee import Guarantee
+from jaxdp.accounting.guarantee import SEEDED, Guarantee
 from jaxdp.accounting.schedule import count_steps
 from jaxdp.errors import InputError, require_count, require_positive
 from jaxdp.gradients.per_example import PerExampleGrads
@@ -22,8 +22,6 @@ from jaxdp.sampling.samplers import SAMPLERS
 from jaxdp.transforms.aggregate import noisy_mean
 from jaxdp.transforms.checks import check_settings
 from jaxdp.transforms.keys import Key, sampling_key
-
-SEEDED = "anyone who knows or guesses the seed"
 
 
 class Plan:
@@ -42,6 +40,7 @@ class Plan:
         sampling: "poisson", "fixed" or "shuffle".
         key: a JAX key or integer seed, for a repeatable run. The guarantee fails against whoever
             knows it. By default keys come from the operating system.
+        unit: "example", or "user" if each item of the data is all that one user has.
     """
 
     def __init__(
@@ -56,10 +55,14 @@ class Plan:
         delta: float | None = None,
         sampling: str = "poisson",
         key: Key | None = None,
+        unit: str = "example",
     ) -> None:
         check_settings(require_positive, noise_multiplier=noise_multiplier, max_norm=max_norm)
         budget.require_noise(noise_multiplier)
         check_settings(require_positive, **{"noise_multiplier × max_norm": noise_multiplier * max_norm})
+        if unit not in ("example", "user"):
+            raise InputError(f"unit={unit} is unknown. Use example or user.")
+        self.unit = unit
         self.steps = count_steps(num_examples, batch_size, epochs, steps, sampling)
         self.num_examples, self.batch_size = int(num_examples), float(batch_size) if batch_size % 1 else int(batch_size)
         self.noise_multiplier, self.max_norm = float(noise_multiplier), float(max_norm)
@@ -83,6 +86,7 @@ class Plan:
         delta: float | None = None,
         sampling: str = "poisson",
         key: Key | None = None,
+        unit: str = "example",
     ) -> "Plan":
         """The plan with the least noise whose whole run spends at most `epsilon`."""
         steps = count_steps(num_examples, batch_size, epochs, steps, sampling)
@@ -99,6 +103,7 @@ class Plan:
             delta=delta,
             sampling=sampling,
             key=key,
+            unit=unit,
         )
 
     def batches(self, data: Any) -> Iterator[Batch]:
@@ -168,7 +173,8 @@ class Plan:
     def guarantee_after(self, steps: int) -> Guarantee:
         """The guarantee that the run will have after `steps` steps, if it follows the plan."""
         found = budget.account(self.noise_multiplier, self.sampling_rate, steps, self.delta, self.sampling)
-        return found if self._key is None else dataclasses.replace(found, not_covered=(*found.not_covered, SEEDED))
+        public = (f"the number of training {self.unit}s", *found.not_covered[1:]) + (SEEDED,) * (self._key is not None)
+        return dataclasses.replace(found, unit=self.unit, not_covered=public)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self) and not name.startswith("_"):

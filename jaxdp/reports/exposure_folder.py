@@ -20,7 +20,7 @@ FORMAT_VERSION = 1
 def write(folder: Path, data: str, dataset: Dataset, exposure: Exposure, seed: int | None) -> dict[str, Any]:
     """Fills a claimed folder. result.json comes last, so that it marks a finished run."""
     folder.chmod(0o700)
-    run_folder.write_weights(folder, exposure.model, exposure.final.params)
+    run_folder.write_weights(folder, exposure.model, exposure.final.params, dataset)
     private = {"format_version": FORMAT_VERSION, "seed": seed} | dataset.truncation()
     run_folder.write_json(folder / "private" / "training.json", private)
     columns = _columns(dataset, exposure)

@@ -18,6 +18,7 @@ import jaxdp
 from jaxdp.accounting.blogs import WHY_NOT_PRIVATE
 from jaxdp.data.dataset import Dataset
 from jaxdp.errors import InputError
+from jaxdp.models.lstm import LSTM
 from jaxdp.models.model import Model
 from jaxdp.models.pretrained.language_model import LanguageModel
 from jaxdp.reports.figures import plot_accuracy
@@ -48,20 +49,22 @@ def claimed(folder: Path) -> Iterator[None]:
 
 def summarize(data: str, dataset: Dataset, outcome: Outcome) -> dict[str, Any]:
     """The content of result.json."""
-    split, (first, *_, last) = dataset.held_out_name, outcome.curve
-    quality = {f"{split}_accuracy": last.accuracy}
-    if dataset.is_text:
-        for name, point in ((f"initial_{split}_perplexity", first), (f"{split}_perplexity", last)):
-            quality[name] = math.exp(min(point.loss, 700))
+    first, *_, last = outcome.curve
     return {
         "format_version": FORMAT_VERSION,
-        **quality,
+        **quality(dataset, first.loss, last.loss, last.accuracy),
         "privacy": outcome.guarantee and dataclasses.asdict(outcome.guarantee),
         **({"claimed_epsilon": outcome.claim.epsilon, "why_no_privacy": WHY_NOT_PRIVATE} if outcome.claim else {}),
         **({"block_sizes": outcome.block_sizes} if outcome.block_sizes else {}),
         "curve": [point._asdict() for point in outcome.curve],
         **describe(data, dataset, outcome.settings),
     }
+
+
+def quality(dataset: Dataset, first_loss: float, last_loss: float, accuracy: float) -> dict[str, float]:
+    split = dataset.held_out_name
+    losses = {f"initial_{split}_perplexity": first_loss, f"{split}_perplexity": last_loss} if dataset.is_text else {}
+    return {f"{split}_accuracy": accuracy} | {name: math.exp(min(loss, 700)) for name, loss in losses.items()}
 
 
 def describe(data: str, dataset: Dataset, settings: Settings) -> dict[str, Any]:
@@ -74,7 +77,12 @@ def describe(data: str, dataset: Dataset, settings: Settings) -> dict[str, Any]:
             "validation_size": len(dataset.held_out.labels) if dataset.held_out_name == "validation" else None,
         },
         "data": {
-            "num_examples": len(dataset.train.labels),
+            # A user's guarantee covers how many rows they have.
+            **(
+                {"num_examples": len(dataset.train.labels)}
+                if dataset.users is None
+                else {"num_users": len(np.unique(dataset.users))}
+            ),
             "num_classes": dataset.num_classes,
             "input_shape": dataset.train.inputs.shape[1:],
             "input_dtype": dataset.train.inputs.dtype.name,
@@ -90,7 +98,7 @@ def environment() -> dict[str, Any]:
 
 def write(folder: Path, data: str, dataset: Dataset, outcome: Outcome) -> dict[str, Any]:
     """Fills a claimed folder. result.json comes last, so that it marks a finished run."""
-    write_weights(folder, outcome.model, outcome.params)
+    write_weights(folder, outcome.model, outcome.params, dataset)
     write_json(folder / "private" / "training.json", {"format_version": FORMAT_VERSION} | outcome.private)
     title = f"{outcome.settings.model} on {Path(data).name}"
     plot_accuracy(folder / "accuracy.png", outcome.curve, outcome.guarantee, dataset.held_out_name, title)
@@ -99,7 +107,10 @@ def write(folder: Path, data: str, dataset: Dataset, outcome: Outcome) -> dict[s
     return result
 
 
-def write_weights(folder: Path, model: Model, params: Any) -> None:
+def write_weights(folder: Path, model: Model, params: Any, dataset: Dataset) -> None:
+    if dataset.text and isinstance(model.module, LSTM):
+        words = [dataset.text.decode([token]) for token in range(dataset.num_classes)]
+        write_json(folder / "vocabulary.json", {"format_version": FORMAT_VERSION, "words": words})
     if isinstance(model, LanguageModel):
         model.export(folder, params)
         return

@@ -55,6 +55,15 @@ class ShuffleSampler(FixedSizeSampler):
         return _order(self, epoch)[batch * size : (batch + 1) * size].copy()
 
 
+class EvenShuffleSampler(ShuffleSampler):
+    """As many batches to an epoch, but their sizes differ by one at most."""
+
+    def indices(self, step: int) -> np.ndarray:
+        batches = math.ceil(self.num_examples / self.batch_size)
+        epoch, batch = divmod(step, batches)
+        return _order(self, epoch)[batch::batches].copy()
+
+
 @functools.lru_cache(maxsize=2)
 def _order(sampler: ShuffleSampler, epoch: int) -> np.ndarray:
     return _generator(sampler.key, epoch).permutation(sampler.num_examples)

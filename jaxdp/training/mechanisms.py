@@ -25,7 +25,7 @@ def make_plan(settings: Settings, num_examples: int, seed: int | None) -> Plan |
         return None
     given = vars(settings)
     shared = {name: given[name] for name in ("batch_size", "max_norm", "epochs", "delta", "sampling")}
-    shared |= {"num_examples": num_examples, "key": seed}
+    shared |= {"num_examples": num_examples, "key": seed, "unit": "user" if settings.users else "example"}
     if given["noise_multiplier"] is None:
         return Plan.calibrate(epsilon=given["epsilon"], **shared)
     return Plan(noise_multiplier=given["noise_multiplier"], **shared)

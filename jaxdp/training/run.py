@@ -19,16 +19,17 @@ from jaxdp.errors import InputError
 from jaxdp.models import catalog
 from jaxdp.models.model import Model
 from jaxdp.sampling.batches import open_reader
+from jaxdp.sampling.clients import Clients, UserSource
 from jaxdp.sampling.samplers import ShuffleSampler
 from jaxdp.training.evaluation import evaluate
 from jaxdp.training.loop import fit
 from jaxdp.training.mechanisms import make_plan, make_shuffling
 from jaxdp.training.optimizers import build_optimizer
 from jaxdp.training.settings import Settings
-from jaxdp.training.step import State, Step, StepInfo, make_microbatch_step, make_ordinary_step, make_step
-from jaxdp.transforms.keys import Stream, sampling_key, stream_key
+from jaxdp.training.step import State, Step, StepInfo, make_microbatch_step, make_ordinary_step, make_step, mean_loss
+from jaxdp.transforms.keys import Stream, host_generator, sampling_key, stream_key
 
-_EVALUATIONS = 10
+_EVALUATIONS, _USERS_ROWS_AT_ONCE = 10, 256
 _TOKENS_AT_ONCE = 1024  # for a pretrained model, whose logits take the most memory
 
 
@@ -72,8 +73,12 @@ class Run:
     def __init__(
         self, settings: Settings, dataset: Dataset, seed: int | None = None, model: Model | None = None
     ) -> None:
-        self.dataset, self.seed, self._size = dataset, seed, len(dataset.train.labels)
+        clients = Clients(dataset.train, np.asarray(dataset.users)) if settings.users else None
+        self.dataset, self.seed, self._size = dataset, seed, len(clients or dataset.train.labels)
         self.settings = chosen = settings.resolve(self._size, dataset.is_text)
+        self._units: Any = dataset.train
+        if clients:
+            self._units = UserSource(clients, int(chosen.rows_per_user or 0), host_generator(seed))
         self.plan = make_plan(chosen, self._size, seed)
         self._batch_size = int(chosen.batch_size or 0)
         self.steps = count_steps(self._size, self._batch_size, chosen.epochs, None, chosen.sampling or "shuffle")
@@ -114,15 +119,16 @@ class Run:
 
     def start(self) -> tuple[Step, State, Iterable[Iterable[Any]]]:
         """The arguments of `fit`."""
-        plan, data, pieces, model = self.plan, self.dataset.train, self.microbatch_size(), self.model
+        plan, data, pieces, model = self.plan, self._units, self.microbatch_size(), self.model
+        loss = mean_loss(model.loss) if self.settings.users else model.loss
         optimizer = optax.chain(*[plan.aggregate()] if plan else [], self.shuffling.transform, self.optimizer())
         state = self.initial, optimizer.init(self.initial)
         if plan is None:
-            return make_ordinary_step(model.loss, optimizer, model.frozen), state, self._shuffled_batches(pieces)
+            return make_ordinary_step(loss, optimizer, model.frozen), state, self._shuffled_batches(pieces)
         if pieces:
-            step = make_microbatch_step(model.loss, optimizer, plan.accumulate, model.frozen)
+            step = make_microbatch_step(loss, optimizer, plan.accumulate, model.frozen)
             return step, state, plan.microbatches(data, min(pieces, self._size))
-        return make_step(model.loss, optimizer), state, ((*batch, *model.frozen) for batch in plan.batches(data))
+        return make_step(loss, optimizer), state, ((*batch, *model.frozen) for batch in plan.batches(data))
 
     def optimizer(self) -> optax.GradientTransformation:
         """What follows the mechanism."""
@@ -131,8 +137,11 @@ class Run:
     def microbatch_size(self) -> int | None:
         if self.settings.microbatch_size:
             return self.settings.microbatch_size
+        rows = self.settings.rows_per_user or 1
         if self.settings.is_pretrained:
-            return max(1, _TOKENS_AT_ONCE // self.dataset.train.inputs.shape[1])
+            return max(1, _TOKENS_AT_ONCE // (rows * self.dataset.train.inputs.shape[1]))
+        if self.settings.users:
+            return min(max(1, _USERS_ROWS_AT_ONCE // rows), self._batch_size)
         # On a CPU, convolutions run a quarter faster in pieces of about 256 rows.
         pieces = round(self._batch_size / 256)
         if pieces < 2 or self.settings.model not in catalog.IMAGE_MODELS or jax.default_backend() != "cpu":
@@ -141,7 +150,7 @@ class Run:
 
     def _shuffled_batches(self, piece: int | None) -> Iterable[Iterable[Any]]:
         sampler = ShuffleSampler(self._size, self._batch_size, sampling_key(self.seed))
-        read, rows = open_reader(self.dataset.train, self._size), min(piece or self._batch_size, self._batch_size)
+        read, rows = open_reader(self._units, self._size), min(piece or self._batch_size, self._batch_size)
         for indices in map(sampler.indices, range(self.steps)):
             yield [read(indices[start : start + rows], rows) for start in range(0, len(indices), rows)]
 

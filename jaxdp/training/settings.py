@@ -21,6 +21,8 @@ _PRIVATE = {
     "cnn": Recipe(2048, 40, "sgd", 4.0),
     "deep_cnn": Recipe(1024, 20, "adam", 1e-2),
     "resnet": Recipe(1024, 20, "adam", 3e-2),
+    "lstm": Recipe(256, 10, "adam", 1e-2),
+    "tied_lstm": Recipe(256, 10, "adam", 1e-2),
     "gpt": Recipe(256, 10, "adam", 1e-2),
     "pretrained": Recipe(64, 2, "adam", 5e-4),
     "lora": Recipe(64, 2, "adam", 3e-3),
@@ -64,6 +66,8 @@ class Settings:
     schedule: str = "cooldown"
     lora_rank: int | None = None
     dtype: str = "float32"
+    users: str | None = None
+    rows_per_user: int | None = None
 
     def __post_init__(self) -> None:
         given = {name: value for name, value in vars(self).items() if value is not None and value is not False}
@@ -76,6 +80,8 @@ class Settings:
             raise InputError(f"epsilon={self.epsilon} and {other}={given[other]} each fix the other. Give one.")
         if "lora_rank" in given and not self.is_pretrained:
             raise InputError(f"lora_rank={self.lora_rank} needs a pretrained model to adapt. Give model=hf:NAME.")
+        if "rows_per_user" in given and "users" not in given:
+            raise InputError(f"rows_per_user={self.rows_per_user} needs each row's user. Give users=NAME.")
         require_positive(**{name: value for name, value in given.items() if isinstance(value, int | float)})
 
     @property
@@ -99,6 +105,7 @@ class Settings:
             raise InputError(f"optimizer={self.optimizer} has no default rate for this model. Give learning_rate=RATE.")
         defaults: dict[str, Any] = recipe._asdict() | {"model": model}
         defaults["batch_size"] = min(recipe.batch_size, max(1, num_examples // 4))
+        defaults["rows_per_user"] = 16 if self.users else None
         if self.mechanism != "none":
             defaults |= {"max_norm": 0.1, "epsilon": None if getattr(self, self._sets_epsilon) else 3.0}
         if self.is_private:

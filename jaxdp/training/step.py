@@ -26,6 +26,17 @@ class StepInfo(NamedTuple):
 Step: TypeAlias = Callable[..., tuple[State, StepInfo]]
 
 
+def mean_loss(loss: Loss) -> Loss:
+    """The loss of a user, whose "example" is `(rows, mask)`: the mean over the rows that the mask keeps."""
+
+    def of_user(params: Any, example: tuple[Any, jax.Array], *shared: Any) -> jax.Array:
+        rows, mask = example
+        losses = jax.vmap(lambda row: loss(params, row, *shared))(rows)
+        return losses.sum(where=mask) / jnp.maximum(mask.sum(dtype=losses.dtype), 1)
+
+    return of_user
+
+
 def make_step(
     loss: Loss, optimizer: optax.GradientTransformation, *, ids_of: Callable[[Any], Any] | None = None
 ) -> Step:

@@ -22,6 +22,9 @@ class Stream(enum.IntEnum):
     SAMPLING = 0xD9000002
     MODEL = 0xD9000003
     SHUFFLE = 0xD9000004
+    HOST = 0xD9000005
+    USERS = 0xD9000006
+    CLIENTS = 0xD9000007
 
 
 def stream_key(key: Key | None, stream: Stream) -> jax.Array:
@@ -46,6 +49,15 @@ def stream_key(key: Key | None, stream: Stream) -> jax.Array:
 def sampling_key(key: Key | None) -> tuple[int, ...]:
     """The sampling stream's key, as the plain numbers that a sampler holds."""
     return tuple(stream_key(key, Stream.SAMPLING).tolist())
+
+
+def host_generator(key: Key | None, stream: Stream = Stream.HOST) -> np.random.Generator:
+    return np.random.default_rng(stream_key(key, stream).tolist())
+
+
+def client_keys(key: Key | None, count: int) -> list[jax.Array]:
+    root = jax.random.wrap_key_data(stream_key(key, Stream.CLIENTS), impl="threefry2x32")
+    return list(jax.random.split(root, count))
 
 
 def _is_tracing() -> bool:

@@ -70,7 +70,7 @@ def test_a_row_hides_its_prompt_and_padding_and_reports_a_cut():
 def test_one_more_record_anywhere_in_the_file_is_one_more_to_train_on(tmp_path):
     def trained_on(lines):
         (tmp_path / "a.txt").write_text("\n".join(lines))
-        return {row.tobytes() for row in load(str(tmp_path / "a.txt"), None, lambda: BYTES).train.labels}
+        return {row.tobytes() for row in load(str(tmp_path / "a.txt"), None, lambda _: BYTES).train.labels}
 
     lines = [f"record {number}" for number in range(55)]
     whole = trained_on(lines)
@@ -83,11 +83,11 @@ def test_every_record_is_trained_on_or_held_out_and_keeps_its_number(tmp_path):
     (tmp_path / "train.jsonl").write_text(
         "".join(json.dumps({"text": chr(40 + i) * (i + 1)}) + "\n" for i in range(50))
     )
-    dataset = load(str(tmp_path), TextFormat(max_length=30), lambda: BYTES)
+    dataset = load(str(tmp_path), TextFormat(max_length=30), lambda _: BYTES)
     assert sorted(np.concatenate([dataset.train.labels, dataset.held_out.labels])[:, 0]) == list(range(40, 90))
     for part, size in (dataset, 45), (dataset.with_validation(5), 40):
         assert (part.train.labels[:, 0] - 40).tolist() == part.row_numbers().tolist()
         assert part.text.truncated.tolist() == (part.row_numbers() >= 29).tolist()
         assert len(part.train.labels) == size
     (tmp_path / "Test.jsonl").write_text('{"text": "x"}')
-    assert len(load(str(tmp_path), None, lambda: BYTES).train.labels) == 50
+    assert len(load(str(tmp_path), None, lambda _: BYTES).train.labels) == 50

@@ -1,0 +1,64 @@
+"""Distributed DP with Skellam noise (Agarwal, Kairouz and Liu 2021): the grid of integers, and its guarantee.
+
+A sum of Skellam variables is one, so the honest survivors' shares add up to exactly the noise accounted for.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from dp_accounting import rdp
+from scipy import optimize
+
+from jaxdp.errors import InputError
+
+_ORDERS = np.unique(np.geomspace(2, 10**5, 400).astype(int))  # the bound is for whole orders
+_DEVIATIONS = 4  # of room for the sum. A wrap costs accuracy, and no privacy.
+_MOST_SHARE = 2e6  # of variance. Far above it, numpy's Poisson sampler loses digits.
+
+
+class Grid(NamedTuple):
+    """In units of the integers' spacing."""
+
+    length: int
+    clip_norm: float
+    noise_multiplier: float
+    honest: int  # the fewest clients whose noise is sure to be in the sum, and secret
+
+    @property
+    def sensitivity(self) -> float:
+        """Rounding is repeated until the norm is within this, which takes under three tries on average."""
+        root = math.sqrt(self.length)
+        return min(self.clip_norm + root, math.sqrt(self.clip_norm**2 + self.length / 4 + self.clip_norm + root / 2))
+
+    @property
+    def variance(self) -> float:
+        return (self.noise_multiplier * self.sensitivity) ** 2
+
+    def divergences(self, orders: np.ndarray) -> np.ndarray:
+        """Rényi divergences of one sum, between a client's update and zeros: their Corollary 3.6."""
+        square, variance = self.sensitivity**2, self.variance
+        absolute = min(math.sqrt(self.length * square), square)
+        discrete = np.minimum(((2 * orders - 1) * square + 6 * absolute) / (4 * variance**2), 1.5 * absolute / variance)
+        return orders * square / (2 * variance) + discrete
+
+    def epsilon(self, times: int, delta: float) -> float:
+        return float(rdp.compute_epsilon(_ORDERS, times * self.divergences(_ORDERS), delta)[0])
+
+
+def finest_grid(length: int, bits: int, noise_multiplier: float, size: int, honest: int) -> Grid:
+    """The finest on which the sum of `size` rotated and noised updates fits the bits, even if they all agree."""
+
+    def overflow(clip_norm: float) -> float:
+        share = Grid(length, clip_norm, noise_multiplier, honest).variance / honest
+        spread = math.sqrt((size * clip_norm) ** 2 / length + size / 4 + size * share)
+        return max(_DEVIATIONS * spread / 2 ** (bits - 1), share / _MOST_SHARE) - 1
+
+    coarsest, enough = math.sqrt(length) / 10, 100 * math.sqrt(length)
+    if overflow(coarsest) > 0:
+        raise InputError(
+            f"bits={bits} cannot hold the sum of {size:,} updates of {length:,} numbers, with a noise multiplier of "
+            f"{noise_multiplier:.3g}. Use more bits, or less noise."
+        )
+    clip_norm = enough if overflow(enough) <= 0 else optimize.brentq(overflow, coarsest, enough)
+    return Grid(length, clip_norm, noise_multiplier, honest)

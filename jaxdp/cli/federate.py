@@ -1,0 +1,118 @@
+"""Simulates federated training, and sets each protection's model beside what it leaks."""
+
+import dataclasses
+import json
+import sys
+
+from absl import flags
+
+from jaxdp.cli.common import Definer, define_data_flags, define_users, from_flags, new_folder, note_held_out, open_data
+from jaxdp.cli.progress import RunsBar
+from jaxdp.data.text_format import TextFormat
+from jaxdp.errors import InputError
+from jaxdp.federated.settings import CLIPPINGS, PROTECTIONS, Federation, Network
+from jaxdp.training.settings import Settings
+
+_OF_NETWORK = (*vars(Network()), "clipping")
+
+
+def define_flags(define: Definer) -> None:
+    protections = f"One of {', '.join(PROTECTIONS)}; several, with commas; or all."
+    define.text("protection", None, f"{protections} Default: central, or local_example if asynchronous.")
+    define.text("model", None, "linear, mlp, cnn, deep_cnn, resnet, lstm, tied_lstm or gpt. Default: linear, or lstm.")
+    define_users(define, "Each user is a client.")
+    define.count(
+        "num_clients", None, "Deal the rows to this many clients. Default: a quarter of the rows, up to 1,000."
+    )
+    define.number("dirichlet", None, "Skew each client's classes, by this concentration; 0.1 is strong. Default: IID.")
+    define.count("rounds", Federation.rounds, "The run's length. If asynchronous, the most messages from a client.")
+    define.count("cohort_size", None, "The clients in a round. Default: a quarter of them, up to 1,000.")
+    define.count("local_steps", Federation.local_steps, "A client's steps in a round: 1 is FedSGD, and more is FedAvg.")
+    define.count("batch_size", Federation.batch_size, "The most rows in a client's step.")
+    define.number("client_learning_rate", Federation.client_learning_rate, "For a client's steps of SGD.")
+    define.choice("optimizer", None, ["sgd", "adam"], "The server's. sgd has momentum 0.9. Default: adam.")
+    define.number("learning_rate", None, "The server's peak rate. Default: 0.02, or if asynchronous, by the clients.")
+    define.choice("schedule", "cooldown", ["cooldown", "constant"], "cooldown takes the rate to 0 over the last fifth.")
+    define.number("epsilon", None, "The ε that the run may spend. Default: 3.")
+    define.number("noise_multiplier", None, "The noise in units of the clip norm, in place of --epsilon.")
+    define.number("max_norm", None, "The clip norm of a client's update, or an example's gradient. Default: 0.1.")
+    define.count("bits", None, "Secure sums are modulo 2 to this power. Default: 16 with noise, and 32 without.")
+    define.number("dropout", Federation.dropout, "The share of each cohort that fails to report.")
+    define.number("tolerated_dropout", None, "A secure sum is aborted past this share. Default: --dropout.")
+    define.number("collusion", None, "The share of a cohort that may tell the server its secrets. Default: 0.")
+    define.count("chunk_size", None, "Simulate this many clients at a time. Default: by the model's size.")
+    define.switch("asynchronous", False, "Clients send updates at their own pace, until their budgets are spent.")
+    define.choice("clipping", "example", list(CLIPPINGS), "If asynchronous, clip each example, or the whole batch.")
+    define.number("latency", Network.latency, "A message's mean delay, in units of a batch's time.")
+    define.number("message_loss", Network.message_loss, "The chance that a message is lost.")
+    define.number("duplication", Network.duplication, "The chance that a message arrives twice.")
+    define.number("stragglers", Network.stragglers, "The share of the clients that are slow.")
+    define.number("slowdown", Network.slowdown, "How many times slower they are.")
+    define.count("max_staleness", None, "Discard an update whose model is more broadcasts old. Default: keep all.")
+    define.count("broadcast_every", None, "Updates between broadcasts. Default: the number of clients.")
+    define_data_flags(define)
+
+
+def run(values: flags.FlagValues) -> None:
+    federations, network = _federations(values), _network(values)
+    server = Settings(
+        values.model, "none", optimizer=values.optimizer, learning_rate=values.learning_rate, schedule=values.schedule
+    )
+    folder, dataset = new_folder(values), open_data(values, text_model="lstm")
+
+    from jaxdp.reports import federation_folder, run_folder
+    from jaxdp.studies.federation import Study, make_clients
+
+    clients = make_clients(dataset, values.num_clients, values.dirichlet, values.seed)
+    studies = [Study(dataset, clients, server, one, values.seed, network, values.clipping) for one in federations]
+    given = {name: values[name].value for name in ("data", "users", "dirichlet", "validation_size", "asynchronous")}
+    with run_folder.claimed(folder):
+        with RunsBar(len(studies)) as bar:
+            runs = [study.run(bar.advance) for study in studies]
+        result = federation_folder.write(
+            folder, given | vars(from_flags(TextFormat, values)), dataset, runs, values.seed
+        )
+    if result["privacy"]:
+        note_held_out(dataset)
+    print(f"Wrote {folder}", file=sys.stderr)
+    if values.json:
+        print(json.dumps(result))
+        return
+    for trained in runs:
+        aborted = trained.traffic.get("aborted_rounds")
+        print(
+            f"{trained.settings['protection']}: {dataset.held_out_name} accuracy {trained.curve[-1]['accuracy']:.2%}",
+            end="",
+        )
+        print(f", with {aborted:,} rounds aborted" if aborted else "")
+        print(f"  Privacy: {trained.guarantee or 'none.'}")
+    if len(runs) > 1:
+        print("Each ε is for its own run. None covers them together.")
+    print(f"Report: {folder / 'report.html'}")
+
+
+def _federations(values: flags.FlagValues) -> list[Federation]:
+    usual = "local_example" if values.asynchronous else "central"
+    names = [name.strip().lower() for name in (usual if values.protection is None else values.protection).split(",")]
+    if names == ["all"]:
+        names = ["none", "local_example"] if values.asynchronous else list(PROTECTIONS)
+    given = {field.name: values[field.name].value for field in dataclasses.fields(Federation)[1:]}
+    # A flag is for the protections that read it. One that none reads is kept, to be refused.
+    read = {flag for name in names for flag in PROTECTIONS.get(name, ())}
+    return [
+        Federation(
+            name,
+            **{flag: value for flag, value in given.items() if flag in PROTECTIONS.get(name, ()) or flag not in read},
+        )
+        for name in dict.fromkeys(names)
+    ]
+
+
+def _network(values: flags.FlagValues) -> Network | None:
+    for name in ("optimizer", "schedule") if values.asynchronous else _OF_NETWORK:
+        if values[name].present:
+            fix = (
+                "has no effect with --asynchronous. Drop it" if values.asynchronous else "needs --asynchronous. Add it"
+            )
+            raise InputError(f"--{name} {fix}.")
+    return from_flags(Network, values) if values.asynchronous else None

@@ -1,0 +1,178 @@
+"""The asynchronous algorithm of van Dijk and Nguyen (arXiv 2303.04676, Algorithm 1), on a seeded event clock."""
+
+import collections
+import enum
+import heapq
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import optax
+from numpy.typing import ArrayLike
+
+from jaxdp.data.dataset import check_size
+from jaxdp.errors import InputError, require_positive
+from jaxdp.federated.ledgers import Ledgers
+from jaxdp.federated.local import noisy_gradient
+from jaxdp.federated.rounds import Federated
+from jaxdp.federated.settings import CLIPPINGS, Federation, Network
+from jaxdp.gradients.analysis import Loss
+from jaxdp.gradients.differentiate import per_example_grad
+from jaxdp.sampling.clients import Clients
+from jaxdp.sampling.samplers import FixedSizeSampler
+from jaxdp.transforms.aggregate import mean_over_examples
+from jaxdp.transforms.keys import Key, client_keys, host_generator, sampling_key
+
+_OF_ROUNDS_ONLY = ("cohort_size", "local_steps", "client_learning_rate", "dropout", "chunk_size")
+
+
+class _Event(enum.IntEnum):
+    """In the order in which they happen at one instant."""
+
+    FINISH = enum.auto()
+    UPDATE = enum.auto()
+    MODEL = enum.auto()
+    BEGIN = enum.auto()
+
+
+class _Model(NamedTuple):
+    version: int  # of the broadcast that it comes from
+    params: Any
+
+
+class Moment(NamedTuple):
+    """The server's model at a broadcast, or at the end."""
+
+    time: float
+    params: Any
+
+
+class AsynchronousSimulation:
+    """A run whose settings have all been checked. `traffic` counts what became of the clients' messages."""
+
+    def __init__(
+        self,
+        loss: Loss,
+        params: Any,
+        clients: Clients,
+        settings: Federation,
+        network: Network,
+        clipping: str = "example",
+        key: Key | None = None,
+    ) -> None:
+        _check(settings, clipping)
+        check_size(f"A model for each of {len(clients):,} clients", 8 * len(clients) * optax.tree.size(params))
+        self.settings = settings = settings.resolve(len(clients))
+        self.ledgers, self.traffic = Ledgers(settings, clients.sizes, key is not None), collections.Counter[str]()
+        self._clients, self._network, self._params, self._random = clients, network, params, host_generator(key)
+        self._rows, keys = min(settings.batch_size, int(clients.sizes.max())), client_keys(key, len(clients))
+
+        def aggregate(key: Key | None) -> optax.GradientTransformation:
+            noise = float(settings.max_norm or 0), self.ledgers.noise_multiplier
+            return (
+                noisy_gradient(clipping, *noise, settings.batch_size, key)
+                if settings.is_private
+                else mean_over_examples()
+            )
+
+        self._states = [aggregate(key).init(params) for key in keys]
+        self._samplers = [
+            FixedSizeSampler(size, min(size, settings.batch_size), sampling_key(key))
+            for size, key in zip(clients.sizes.tolist(), keys, strict=True)
+        ]
+        self._gradient = jax.jit(
+            lambda params, state, batch, mask: aggregate(None).update(
+                per_example_grad(loss)(params, batch, mask=mask), state
+            )
+        )
+        self._queue: list[tuple[float, _Event, int, int, Any]] = []
+        self._serials = itertools.count()
+
+    def moments(self, learning_rate: float) -> Iterator[Moment]:
+        """Runs until every budget is spent and every message has arrived or been lost."""
+        require_positive(learning_rate=learning_rate)
+        network, count, ledgers = self._network, len(self._clients), self.ledgers
+        descend = jax.jit(lambda params, gradient: optax.tree.add_scale(params, -learning_rate, gradient))
+        paces = np.where(self._random.permutation(count) < round(network.stragglers * count), network.slowdown, 1)
+        server, seen, now = _Model(0, self._params), set(), 0.0
+        working, arrived = [server] * count, [server] * count
+        for client in range(count):
+            self._schedule(0.0, _Event.BEGIN, client)
+        while self._queue:
+            now, event, _, client, content = heapq.heappop(self._queue)
+            if event is _Event.BEGIN and ledgers.sent[client] < ledgers.allowed[client]:
+                # The interrupt: a new global model replaces the client's own, but only between batches.
+                working[client] = max(working[client], arrived[client], key=lambda model: model.version)
+                self._schedule(now + paces[client] * self._random.uniform(0.5, 1.5), _Event.FINISH, client)
+            elif event is _Event.FINISH:
+                (version, params), number = working[client], int(ledgers.sent[client])
+                rows = self._clients.rows(client)[self._samplers[client].indices(number)]
+                batch = self._clients.read([rows], (self._rows,))
+                gradient, self._states[client] = self._gradient(params, self._states[client], *batch)
+                working[client] = _Model(version, descend(params, gradient))
+                ledgers.sent[client] += 1
+                self.traffic["lost"] += not self._send(now, _Event.UPDATE, client, (number, version, gradient))
+                self._schedule(now, _Event.BEGIN, client)
+            elif event is _Event.MODEL:
+                arrived[client] = max(arrived[client], content, key=lambda model: model.version)
+            elif event is _Event.UPDATE:
+                number, version, gradient = content
+                is_stale = network.max_staleness is not None and server.version - version > network.max_staleness
+                fate = "duplicate" if (client, number) in seen else "stale" if is_stale else "applied"
+                seen.add((client, number))
+                self.traffic[fate] += 1
+                if fate == "applied":
+                    server = server._replace(params=descend(server.params, gradient))
+                    if self.traffic[fate] % (network.broadcast_every or count) == 0:
+                        server = server._replace(version=server.version + 1)
+                        for receiver in range(count):
+                            self._send(now, _Event.MODEL, receiver, server)
+                        yield Moment(now, jax.block_until_ready(server.params))
+        yield Moment(now, server.params)
+
+    def _send(self, now: float, event: _Event, client: int, content: Any) -> bool:
+        network, random = self._network, self._random
+        copies = 0 if random.random() < network.message_loss else 1 + (random.random() < network.duplication)
+        for _ in range(copies):
+            self._schedule(now + random.exponential(network.latency), event, client, content)
+        return copies > 0
+
+    def _schedule(self, time: float, event: _Event, client: int, content: Any = None) -> None:
+        heapq.heappush(self._queue, (time, event, next(self._serials), client, content))
+
+
+def _check(settings: Federation, clipping: str) -> None:
+    if settings.protection not in ("none", "local_example"):
+        raise InputError(f"protection={settings.protection} is for rounds. Without them, use local_example or none.")
+    if clipping not in CLIPPINGS:
+        raise InputError(f"clipping={clipping} is unknown. Use one of: {', '.join(CLIPPINGS)}.")
+    for name in _OF_ROUNDS_ONLY:
+        if getattr(settings, name) != getattr(Federation, name):
+            raise InputError(f"{name}={getattr(settings, name)} has no effect on asynchronous clients. Drop it.")
+
+
+def federate_asynchronously(
+    loss: Loss,
+    params: Any,
+    data: Any,
+    users: ArrayLike,
+    learning_rate: float,
+    *,
+    protection: str = "local_example",
+    clipping: str = "example",
+    key: Key | None = None,
+    **settings: Any,
+) -> Federated:
+    """Like `federate`, but clients do not wait for each other, and each stops when its own budget is spent.
+
+    Clients and server take steps of plain SGD at `learning_rate`. `clipping` is of each "example",
+    or of the whole "batch". `rounds` is the most messages that a client sends. `settings` may also
+    describe the network: `latency`, `message_loss`, `duplication`, `stragglers` and so on.
+    """
+    network = Network(**{name: settings.pop(name) for name in vars(Network()) if name in settings})
+    chosen = Federation(protection, **settings)
+    simulation = AsynchronousSimulation(loss, params, Clients(data, users), chosen, network, clipping, key)
+    (last,) = collections.deque(simulation.moments(learning_rate), maxlen=1)
+    return Federated(last.params, simulation.ledgers.guarantee())

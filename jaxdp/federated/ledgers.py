@@ -1,0 +1,53 @@
+"""Each asynchronous client's budget, and what it has spent."""
+
+import bisect
+import dataclasses
+
+import numpy as np
+
+from jaxdp.accounting import budget
+from jaxdp.accounting.guarantee import SEEDED, Guarantee
+from jaxdp.federated.settings import Federation
+from jaxdp.federated.terms import EVERYONE, NOT_COVERED, SIZES
+
+_MOST_SIZES = 8  # each one takes seconds to account for
+
+
+class Ledgers:
+    """All clients share one noise multiplier, at which the largest one's budget lasts for `rounds` messages.
+
+    A smaller client's examples are drawn more often, so its budget ends sooner.
+    """
+
+    def __init__(self, settings: Federation, sizes: np.ndarray, seeded: bool) -> None:
+        self.sent, self.allowed = np.zeros(len(sizes), int), np.full(len(sizes), settings.rounds)
+        self.noise_multiplier, self._is_private, self._seeded = 0.0, settings.is_private, seeded
+        if not settings.is_private:
+            return
+        # A client is charged as the next smaller of a few sizes, which can only overstate its ε.
+        known = np.unique(np.quantile(np.unique(sizes), np.linspace(0, 1, _MOST_SIZES), method="nearest"))
+        self._rates = np.minimum(1, settings.batch_size / known[np.searchsorted(known, sizes, "right") - 1])
+        self._delta = budget.choose_delta(settings.delta, int(sizes.sum()))
+        run: dict = {"sampling_rate": self._rates.min(), "steps": settings.rounds, "delta": self._delta}
+        target = settings.epsilon
+        self.noise_multiplier = settings.noise_multiplier or budget.calibrate_noise(
+            epsilon=target or 0, sampling="fixed", **run
+        )
+        budget.require_noise(self.noise_multiplier)
+        for rate in np.unique(self._rates)[1:] if target else ():
+            self.allowed[self._rates == rate] = bisect.bisect_right(
+                range(1, settings.rounds + 1), target or 0, key=lambda steps: self._account(rate, steps).epsilon
+            )
+
+    def guarantee(self, client: int | None = None) -> Guarantee | None:
+        """For one client's examples, or else the weakest of all. It charges each message sent, even a lost one."""
+        if not self._is_private:
+            return None
+        rates, sent = (column if client is None else column[[client]] for column in (self._rates, self.sent))
+        spent = (self._account(rate, sent[rates == rate].max()) for rate in np.unique(rates))
+        public = (*NOT_COVERED, SIZES) + (SEEDED,) * self._seeded
+        weakest = max(spent, key=lambda found: found.epsilon)
+        return dataclasses.replace(weakest, method="a client's DP-SGD", holds_against=EVERYONE, not_covered=public)
+
+    def _account(self, rate: float, steps: int) -> Guarantee:
+        return budget.account(self.noise_multiplier, float(rate), int(steps), self._delta, "fixed")

@@ -1,0 +1,92 @@
+"""What clients compute, as pure functions of the global model and their batches."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxdp.federated.settings import Federation
+from jaxdp.gradients.analysis import Loss
+from jaxdp.gradients.differentiate import per_example_grad
+from jaxdp.training.step import mean_loss
+from jaxdp.transforms.aggregate import clip_and_sum, clipped_sum, dp_aggregate, mean_over_examples
+from jaxdp.transforms.keys import Key
+
+
+def noisy_gradient(
+    clipping: str, max_norm: float, noise: float, size: int, key: Key | None
+) -> optax.GradientTransformation:
+    """From per-example gradients to a private mean. Either way, replacing an example moves what is noised by 2C."""
+    if clipping == "example":
+        return dp_aggregate(max_norm, noise, size, key)
+    as_one_row = optax.stateless(lambda mean, _: jax.tree.map(lambda leaf: leaf[None], mean))
+    return optax.chain(mean_over_examples(), as_one_row, dp_aggregate(max_norm, noise, 1, key))
+
+
+def make_messages(loss: Loss, settings: Federation, noise: float) -> Callable[..., Any]:
+    """`messages(params, batches, masks, keys)`: each client's update, clipped and noised as its protection asks.
+
+    Batches have the axes (client, local step, row). A client with no rows is padding, and sends zeros.
+    """
+    max_norm, update_of = float(settings.max_norm or 0), _local_training(loss, settings, noise)
+
+    def message(params: Any, batches: Any, masks: jax.Array, words: jax.Array) -> Any:
+        key = jax.random.wrap_key_data(words, impl="threefry2x32")
+        update = update_of(params, batches, masks, key)
+        if settings.protection not in ("none", "local_example"):
+            local = settings.protection == "local_user"
+            finish = dp_aggregate(max_norm, noise, 1, key) if local else clip_and_sum(max_norm)
+            update, _ = finish.update(jax.tree.map(lambda leaf: leaf[None], update), finish.init(params))
+        return jax.tree.map(lambda leaf: jnp.where(masks.any(), leaf, 0), update)
+
+    return jax.vmap(message, (None, 0, 0, 0))
+
+
+def make_sum(loss: Loss, settings: Federation, noise: float) -> Callable[..., Any]:
+    """The sum of those messages. For FedSGD a client counts as one example, so its update is never formed."""
+    max_norm, of_client, messages = float(settings.max_norm or 0), mean_loss(loss), make_messages(loss, settings, noise)
+
+    def total(params: Any, batches: Any, masks: jax.Array, keys: jax.Array) -> Any:
+        if not is_factored(settings):
+            return jax.tree.map(lambda leaf: leaf.sum(axis=0), messages(params, batches, masks, keys))
+        batch, mask = jax.tree.map(lambda leaf: leaf[:, 0], (batches, masks))
+        if settings.protection == "central":
+            return clipped_sum(per_example_grad(of_client)(params, (batch, mask), mask=mask.any(axis=1)), max_norm)
+        rows, weights = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), (batch, _shares(mask)))
+        return jax.grad(lambda params: (jax.vmap(loss, (None, 0))(params, rows) * weights).sum())(params)
+
+    return total
+
+
+def is_factored(settings: Federation) -> bool:
+    return settings.local_steps == 1 and settings.protection in ("none", "central")
+
+
+def _shares(mask: jax.Array) -> jax.Array:
+    return mask / jnp.maximum(mask.sum(axis=1, keepdims=True), 1)
+
+
+def _local_training(loss: Loss, settings: Federation, noise: float) -> Callable[..., Any]:
+    """One client's SGD. Its update is the mean of its steps' gradients, so its scale suits any number of them."""
+
+    def update_of(params: Any, batches: Any, masks: jax.Array, key: jax.Array) -> Any:
+        def gradient_at(local: Any, batch: Any, mask: jax.Array, key: jax.Array) -> Any:
+            if settings.protection != "local_example":
+                return jax.grad(mean_loss(loss))(local, (batch, mask))
+            private = dp_aggregate(float(settings.max_norm or 0), noise, settings.batch_size, key)
+            return private.update(per_example_grad(loss)(local, batch, mask=mask), private.init(params))[0]
+
+        def step(total: Any, given: Any) -> tuple[Any, None]:
+            local = optax.tree.add_scale(params, -settings.client_learning_rate, total)
+            return optax.tree.add(total, gradient_at(local, *given)), None
+
+        steps = batches, masks, jax.random.split(key, settings.local_steps)
+        # All clients take the first step from the same weights, which is cheaper.
+        total = gradient_at(params, *jax.tree.map(lambda leaf: leaf[0], steps))
+        if settings.local_steps > 1:
+            total, _ = jax.lax.scan(step, total, jax.tree.map(lambda leaf: leaf[1:], steps))
+        return optax.tree.scale(1 / settings.local_steps, total)
+
+    return update_of

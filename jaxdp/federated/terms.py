@@ -1,0 +1,112 @@
+"""What a protection fixes before the first round: who takes part when, the noise, and the guarantee."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from jaxdp.accounting import budget
+from jaxdp.accounting.guarantee import SEEDED, Guarantee
+from jaxdp.accounting.skellam import Grid, finest_grid
+from jaxdp.errors import InputError
+from jaxdp.federated.secure_sum import Layout
+from jaxdp.federated.settings import Federation
+from jaxdp.sampling.samplers import SAMPLERS, EvenShuffleSampler
+
+EVERYONE = "everyone, the server included"
+NOT_COVERED = ("the number of clients", "evaluation data", "hyperparameter tuning")
+SIZES = "each client's number of examples"
+
+
+class Terms:
+    """For resolved settings, the clients' sizes, and a model of `length` parameters."""
+
+    def __init__(
+        self, settings: Federation, sizes: np.ndarray, length: int, key: tuple[int, ...], seeded: bool
+    ) -> None:
+        self._settings, self._sizes, self._length, self._seeded = settings, sizes, length, seeded
+        self._cohort_size = int(settings.cohort_size or 0)
+        self._rounds_per_pass = math.ceil(len(sizes) / self._cohort_size)
+        # Only a trusted server's sample is secret. Otherwise clients take turns, which gives each the fewest.
+        self._takes_turns = settings.sampling in (None, "shuffle")
+        if not self._takes_turns and settings.sampling not in SAMPLERS:
+            raise InputError(f"sampling={settings.sampling} is unknown. Use one of: {', '.join(SAMPLERS)}.")
+        sampler = EvenShuffleSampler if self._takes_turns else SAMPLERS[str(settings.sampling)]
+        self.sampler = sampler(len(sizes), self._cohort_size, key)
+        self.divisor = len(sizes) / self._rounds_per_pass if self._takes_turns else self._cohort_size
+        self._cohort_sizes = math.floor(self.divisor), math.ceil(self.divisor)
+        if settings.is_masked:
+            self._check_masks()
+        self.noise_multiplier = 0.0
+        if settings.is_private:
+            units = sizes.sum() if settings.protection == "local_example" else len(sizes)
+            self._delta = budget.choose_delta(settings.delta, int(units))
+            self.noise_multiplier = settings.noise_multiplier or budget.least_noise(
+                self._share_of_target, f"epsilon={settings.epsilon}"
+            )
+            budget.require_noise(self.noise_multiplier)
+            self.guarantee_after(settings.rounds)  # fails now if the noise does not fit the bits
+
+    def layout(self, size: int) -> Layout:
+        settings = self._settings
+        dropped, colluders = (
+            int(size * (share or 0) + 1e-9) for share in (settings.tolerated_dropout, settings.collusion)
+        )
+        return Layout(size, self._length, int(settings.bits or 0), size - dropped, colluders)
+
+    @property
+    def bytes_sent(self) -> int:
+        """The most that a client uploads in a round."""
+        return self.layout(self._cohort_sizes[1]).bytes_sent if self._settings.is_masked else 4 * self._length
+
+    @functools.cached_property
+    def grid(self) -> Grid:
+        return self._grid(self.noise_multiplier)
+
+    def guarantee_after(self, rounds: int) -> Guarantee | None:
+        """It charges every round, even one that a client dropped out of, or that was aborted."""
+        if not self._settings.is_private:
+            return None
+        found = self._account(self.noise_multiplier, rounds)
+        public = NOT_COVERED + (SIZES,) * (found.unit == "example") + (SEEDED,) * self._seeded
+        return dataclasses.replace(found, not_covered=public)
+
+    def _share_of_target(self, noise: float) -> float:
+        return self._account(noise, self._settings.rounds).epsilon / float(self._settings.epsilon or 0)
+
+    def _account(self, noise: float, rounds: int) -> Guarantee:
+        settings, delta, turns = self._settings, self._delta, -(-rounds // self._rounds_per_pass)
+        rate, named = self._cohort_size / len(self._sizes), dict[str, Any](unit="user", holds_against=EVERYONE)
+        if settings.protection == "central":
+            found = budget.account(noise, rate, rounds, delta, str(settings.sampling))
+            named |= {
+                "method": "DP-FedAvg",
+                "holds_against": "other users and whoever sees the models, but not the server",
+            }
+        elif settings.protection == "local_example":
+            rate = min(1, settings.batch_size / int(self._sizes.min()))
+            found = budget.account(noise, float(rate), turns * settings.local_steps, delta, "fixed")
+            named |= {"method": "DP-SGD on the smallest client", "unit": "example"}
+        elif settings.protection == "local_user":
+            found = budget.account(noise, 1.0, turns, delta, "fixed")
+            named |= {"method": "noising a client's whole update"}
+        else:
+            grid = self._grid(noise)
+            spent = grid.epsilon(turns, delta) if turns else 0.0
+            found = Guarantee(spent, delta, noise, "shuffle", rate, rounds, "user", "zero_out", "rdp")
+            server = f"an honest-but-curious server, while {grid.honest:,} clients of each sum are honest"
+            named |= {"method": f"{settings.bits}-bit secure sums under Skellam noise", "holds_against": server}
+        return dataclasses.replace(found, **named)
+
+    def _grid(self, noise: float) -> Grid:
+        honest = min(layout.threshold - layout.colluders for layout in map(self.layout, self._cohort_sizes))
+        return finest_grid(self._length, int(self._settings.bits or 0), noise, self._cohort_sizes[1], honest)
+
+    def _check_masks(self) -> None:
+        least, most = self._cohort_sizes
+        if self.layout(least).threshold - self.layout(least).colluders < 2:
+            raise InputError(f"cohort_size={self._cohort_size} leaves a client alone in its sum. Use a larger cohort.")
+        if 2 ** (int(self._settings.bits or 0) - 1) <= 2 * most and not self._settings.is_private:
+            raise InputError(f"bits={self._settings.bits} cannot hold the sum of {most:,} updates. Use more bits.")

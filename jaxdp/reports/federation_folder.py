@@ -1,0 +1,50 @@
+"""What `jaxdp federate` leaves on disk."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxdp.accounting.guarantee import round_up
+from jaxdp.data.dataset import Dataset
+from jaxdp.reports import pages, run_folder
+from jaxdp.studies.federation import Trained
+
+FORMAT_VERSION = 1
+
+
+def write(
+    folder: Path, given: dict[str, Any], dataset: Dataset, runs: Sequence[Trained], seed: int | None
+) -> dict[str, Any]:
+    """Fills a claimed folder. `given` names the data. result.json comes last, so that it marks a finished run."""
+    results = [_summarize(dataset, run, given) for run in runs]
+    leaks = {run.settings["protection"]: [found._asdict() for found in run.recoveries] for run in runs}
+    private = {"format_version": FORMAT_VERSION, "seed": seed, "words": leaks} | dataset.truncation()
+    run_folder.write_json(folder / "private" / "training.json", private)
+
+    def page(shows_leaks: bool) -> str:
+        shown = {"runs": list(zip(runs, results, strict=True)), "split": dataset.held_out_name, "data": given["data"]}
+        return pages.render("federation.html", **shown, shows_leaks=shows_leaks, round_up=round_up)
+
+    result = {"format_version": FORMAT_VERSION} | (results[0] if len(runs) == 1 else {"privacy": None, "runs": results})
+    if len(runs) == 1:
+        run_folder.write_weights(folder, runs[0].model, runs[0].params, dataset)
+    if result["privacy"] is None:
+        folder.chmod(0o700)
+    elif runs[0].recoveries:
+        pages.save(folder / "private", page(shows_leaks=True))
+    pages.save(folder, page(shows_leaks=result["privacy"] is None))
+    result |= run_folder.environment()
+    run_folder.write_json(folder / "result.json", result, 2)
+    return result
+
+
+def _summarize(dataset: Dataset, run: Trained, given: dict[str, Any]) -> dict[str, Any]:
+    first, *_, last = run.curve
+    return {
+        **run_folder.quality(dataset, first["loss"], last["loss"], last["accuracy"]),
+        "privacy": run.guarantee and dataclasses.asdict(run.guarantee),
+        "traffic": run.traffic,
+        "curve": run.curve,
+        "settings": given | run.settings,
+    }

@@ -1,0 +1,83 @@
+"""Whose rows are whose, and reading a few of each client's."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxdp.errors import InputError, require_count, require_positive
+
+
+class Clients:
+    """Rows grouped by their user. It keeps an index, and no copy of the data."""
+
+    def __init__(self, data: Any, users: ArrayLike) -> None:
+        self._data, users = jax.tree.map(np.asarray, data), np.asarray(users)
+        shapes = {column.shape[:1] for column in jax.tree.leaves(self._data)}
+        if shapes != {users.shape} or not users.size:
+            raise InputError(f"users has shape {users.shape}. Give one user for each row of every array in the data.")
+        _, owners, self.sizes = np.unique(users, return_inverse=True, return_counts=True)
+        self._order, self._ends = np.argsort(owners, kind="stable"), np.cumsum(self.sizes)
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def rows(self, client: int) -> np.ndarray:
+        return self._order[self._ends[client] - self.sizes[client] : self._ends[client]]
+
+    def draw(self, client: int, size: int, random: np.random.Generator) -> np.ndarray:
+        """`size` of a client's rows, without replacement, or all of them."""
+        rows = self.rows(client)
+        return rows if len(rows) <= size else random.choice(rows, size, replace=False)
+
+    def read(self, groups: Sequence[np.ndarray], shape: tuple[int, ...]) -> tuple[Any, np.ndarray]:
+        """A batch of `shape` with a group of rows along each last axis, padded with zeros, and its mask."""
+        indices = np.full(shape, -1)
+        for place, rows in zip(indices.reshape(-1, shape[-1]), groups, strict=False):
+            place[: len(rows)] = rows
+        padding = indices < 0
+
+        def gather(column: np.ndarray) -> np.ndarray:
+            values = column[indices]
+            values[padding] = 0
+            return values
+
+        return jax.tree.map(gather, self._data), ~padding
+
+
+class UserSource:
+    """For a `Plan` whose unit is a user: an "example" is a fresh draw of one user's rows, with their mask."""
+
+    def __init__(self, clients: Clients, rows_per_user: int, random: np.random.Generator) -> None:
+        self._clients, self._size, self._random = clients, min(rows_per_user, clients.sizes.max()), random
+
+    def __len__(self) -> int:
+        return len(self._clients)
+
+    def __getitem__(self, user: int) -> tuple[Any, np.ndarray]:
+        return self._clients.read([self._clients.draw(user, self._size, self._random)], (self._size,))
+
+
+def partition(labels: np.ndarray, num_clients: int, dirichlet: float | None, random: np.random.Generator) -> np.ndarray:
+    """A made-up user for each row, in groups of equal size.
+
+    With `dirichlet`, each client has a taste in classes of that concentration (Hsu, Qi and Brown 2019).
+    """
+    require_count(1, num_clients=num_clients)
+    if num_clients > len(labels):
+        raise InputError(f"num_clients={num_clients} exceeds the {len(labels):,} rows. Use at most {len(labels)}.")
+    users = np.arange(len(labels)) % num_clients
+    if dirichlet is None:
+        return random.permutation(users)
+    require_positive(dirichlet=dirichlet)
+    if labels.ndim != 1:
+        raise InputError(f"dirichlet={dirichlet} skews classes, and text has none. Drop it, or give users=NAME.")
+    # Each place wishes for a class. Lined up by wish, the places take the rows lined up by class.
+    shares = np.unique(labels, return_counts=True)[1] / len(labels)
+    sizes, classes = np.bincount(users), np.arange(len(shares))
+    wishes = [random.choice(classes, size, p=random.dirichlet(dirichlet * len(shares) * shares)) for size in sizes]
+    places = np.repeat(np.arange(num_clients), sizes)[np.lexsort((random.random(len(labels)), np.concatenate(wishes)))]
+    users[np.lexsort((random.random(len(labels)), labels))] = places
+    return users

@@ -1,0 +1,137 @@
+import math
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from scipy import stats
+
+import jaxdp
+from jaxdp import attacks
+from jaxdp.federated.rounds import Simulation
+from jaxdp.federated.settings import Federation
+from jaxdp.sampling.clients import Clients, partition
+
+RANDOM = np.random.default_rng(0)
+X, Y = RANDOM.normal(size=(60, 5)).astype(np.float32), RANDOM.normal(size=60).astype(np.float32)
+USERS = RANDOM.permutation(np.repeat(np.arange(9), [1, 2, 3, 5, 8, 10, 10, 10, 11]))
+
+
+def loss(params, example):
+    return (example[0] @ params - example[1]) ** 2 / 2
+
+
+def pull(params, example):
+    """Its gradient is the example."""
+    return params @ example
+
+
+def by_hand(rounds, steps, max_norm, clips_examples):
+    def clip(rows):
+        return rows / np.maximum(1, np.linalg.norm(rows, axis=-1, keepdims=True) / max_norm)
+
+    params = np.zeros(5)
+    for _ in range(rounds):
+        updates = []
+        for user in range(9):
+            x, y, local = X[user == USERS].astype(float), Y[user == USERS], params
+            for _ in range(steps):
+                rows = (x @ local - y)[:, None] * x
+                local = local - 0.1 * (clip(rows).sum(axis=0) / 32 if clips_examples else rows.mean(axis=0))
+            updates.append(clip((params - local) / (0.1 * steps)))
+        params = params - 0.5 * np.mean(updates, axis=0)
+    return params
+
+
+@pytest.mark.parametrize("steps", [1, 3])
+@pytest.mark.parametrize(
+    "protection", ["none", "secure_aggregation", "central", "distributed", "local_example", "local_user"]
+)
+def test_with_next_to_no_noise_each_protection_is_the_algorithm_written_out(protection, steps):
+    given = {"none": {}, "secure_aggregation": {"max_norm": 0.7}}.get(
+        protection, {"max_norm": 0.7, "noise_multiplier": 1e-5}
+    )
+    run = {"protection": protection, "rounds": 3, "cohort_size": 9, "local_steps": steps, "chunk_size": 4}
+    found = jaxdp.federate(loss, jnp.zeros(5), (X, Y), USERS, optax.sgd(0.5), key=0, **run, **given)
+    expected = by_hand(3, steps, given.get("max_norm", np.inf), protection == "local_example")
+    np.testing.assert_allclose(found.params, expected, atol=2e-3 if protection == "distributed" else 1e-4)
+    assert (found.guarantee is None) == ("noise_multiplier" not in given)
+
+
+@pytest.mark.parametrize(
+    ("settings", "in_the_sum", "mu", "unit"),
+    [
+        ({"protection": "central", "sampling": "shuffle"}, 1, 1, "user"),
+        ({"protection": "local_user"}, math.sqrt(12), 2, "user"),
+        ({"protection": "local_example", "batch_size": 2}, math.sqrt(12) / 2, 2, "example"),
+        ({"protection": "distributed"}, 1, 1, "user"),
+        ({"protection": "distributed", "tolerated_dropout": 0.25, "collusion": 0.25}, math.sqrt(12 / 6), 1, "user"),
+        ({"protection": "distributed", "dropout": 0.25}, 1, 1, "user"),
+    ],
+)
+def test_the_noise_is_what_the_guarantee_counts_on(settings, in_the_sum, mu, unit):
+    run = {"rounds": 8, "cohort_size": 12, "noise_multiplier": 2, "max_norm": 3, "key": 0}
+    data, users = np.zeros((48, 4000), np.float32), np.arange(48) // 2
+    params, guarantee = jaxdp.federate(pull, jnp.zeros(4000), data, users, optax.sgd(1.0), **run, **settings)
+    assert np.std(params) == pytest.approx(2 * 3 * in_the_sum * math.sqrt(8) / 12, rel=0.05)
+    exact = jaxdp.TradeOff.gaussian(mu).epsilon(1e-5)  # four turns each, at a noise multiplier of 2
+    assert exact - 1e-4 < guarantee.epsilon < exact * (1.1 if settings["protection"] == "distributed" else 1.0001)
+    assert guarantee.unit == unit
+    assert ("not the server" in str(guarantee)) == (settings["protection"] == "central")
+
+
+def test_central_dp_samples_clients_as_it_accounts_for_them():
+    settings = Federation(rounds=300, cohort_size=3, epsilon=8)
+    simulation = Simulation(loss, jnp.zeros(5), Clients((X, Y), USERS), settings, 0)
+    sizes = [len(found.rows) for found in simulation.rounds(optax.sgd(0.1))]
+    assert (np.mean(sizes), np.var(sizes), min(sizes)) == (pytest.approx(3, abs=0.3), pytest.approx(2, abs=0.5), 0)
+    run = {"noise_multiplier": simulation.terms.noise_multiplier, "sampling_rate": 1 / 3, "steps": 300, "delta": 1e-5}
+    assert 7.95 < simulation.terms.guarantee_after(300).epsilon == jaxdp.epsilon(**run) <= 8
+
+
+def test_too_many_dropouts_abort_the_round_and_release_nothing():
+    run = {"protection": "distributed", "cohort_size": 9, "rounds": 2, "dropout": 0.34, "tolerated_dropout": 0.25}
+    np.testing.assert_array_equal(jaxdp.federate(loss, jnp.ones(5), (X, Y), USERS, optax.sgd(1.0), **run).params, 1)
+
+
+@pytest.mark.parametrize("epsilon", [1, 8])
+def test_the_server_reads_a_planted_coin_no_better_than_the_curve_allows(epsilon):
+    # Each coin decides whether one user's whole update is a unit vector of its own, or blank.
+    coins, run = np.random.default_rng(0).random(300) < 0.5, {"rounds": 1, "cohort_size": 300, "max_norm": 1}
+    data = np.diag(coins).astype(np.float32)
+    params, guarantee = jaxdp.federate(
+        pull,
+        jnp.zeros(300),
+        data,
+        np.arange(300),
+        optax.sgd(300),
+        protection="distributed",
+        epsilon=epsilon,
+        key=0,
+        **run,
+    )
+    right, best = (
+        ((-params > 0.5) == coins).sum(),
+        jaxdp.TradeOff.gaussian(1 / guarantee.noise_multiplier).best_accuracy(),
+    )
+    assert stats.binomtest(int(right), 300, best).pvalue > 0.001
+    assert best < jaxdp.TradeOff(guarantee.epsilon, guarantee.delta).best_accuracy()
+
+
+def test_a_populations_property_shows_through_the_noise():
+    def model(shift, key):
+        data = (np.random.default_rng(key).normal(size=(400, 5)) + shift).astype(np.float32)
+        return jaxdp.federate(pull, jnp.zeros(5), data, np.arange(400), optax.sgd(1.0), key=key, **run).params
+
+    run = {"rounds": 1, "cohort_size": 400, "epsilon": 1}
+    scores = attacks.infer_property([model(0.5, 0), model(0, 1)], model(0.5, 2), model(0, 3))
+    assert scores[0] > 0 > scores[1]
+
+
+def test_a_partition_deals_every_row_evenly_and_skews_on_request():
+    labels, purity = np.arange(2000) % 10, []
+    for dirichlet in None, 10, 0.05:
+        users = partition(labels, 40, dirichlet, np.random.default_rng(0))
+        assert np.bincount(users).tolist() == [50] * 40
+        purity.append(np.mean([np.bincount(labels[users == user]).max() / 50 for user in range(40)]))
+    assert purity[0] < purity[1] < 0.3 < 0.55 < purity[2]
