@@ -8,7 +8,7 @@ import numpy as np
 from scipy import special, stats
 
 from jaxdp.accounting import profiles
-from jaxdp.accounting.trade_off import TradeOff
+from jaxdp.accounting.trade_off import TradeOff, from_table
 
 _THRESHOLDS, _DEVIATIONS = 20_001, 11
 
@@ -42,7 +42,7 @@ def curve(course: Course) -> TradeOff:
     if course.sampling == "fixed":
         step = TradeOff.gaussian(1 / course.sigma).subsample(course.sampling_rate)
         return step.group(course.group_size).repeat(course.steps)
-    return TradeOff(*profiles.repeat(*_poisson_step(course), course.steps))
+    return from_table(*profiles.repeat(*_poisson_step(course), course.steps))
 
 
 def _poisson_step(course: Course) -> tuple[profiles.Profile, profiles.Profile]:

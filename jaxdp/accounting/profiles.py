@@ -41,6 +41,21 @@ def ordered(epsilons: np.ndarray, deltas: np.ndarray) -> Profile:
     return Profile(grid, np.append(delta_at(whole, grid[:1]), whole.deltas[distinct > 0]))
 
 
+def convex(profile: Profile) -> Profile:
+    """Without the pairs that lie above a chord between two others, which those two imply."""
+    kept: list[tuple[float, float]] = []
+    for epsilon, delta in zip(*profile, strict=True):
+        while len(kept) > 1:
+            (first, first_delta), (middle, middle_delta) = kept[-2:]
+            if middle_delta < delta + (first_delta - delta) * math.expm1(middle - epsilon) / math.expm1(
+                first - epsilon
+            ):
+                break
+            kept.pop()
+        kept.append((epsilon, delta))
+    return Profile(*np.array(kept).T)
+
+
 def delta_at(profile: Profile, epsilons: np.ndarray) -> np.ndarray:
     """The chords' heights. Past the last pair, δ stays as it is."""
     grid, deltas = np.append(profile.epsilons, profile.epsilons[-1] + 1), np.append(profile.deltas, profile.deltas[-1])

@@ -33,7 +33,7 @@ class TradeOff:
         given, bounds = _within(math.inf, epsilon=epsilons), _within(1, delta=deltas)
         if given.shape != bounds.shape or not given.size:
             raise InputError(f"There are {given.size} ε and {bounds.size} δ. Give one δ for each ε.")
-        self._profile = profiles.from_pairs(given[given < math.inf], bounds[given < math.inf])
+        self._profile = profiles.convex(profiles.from_pairs(given[given < math.inf], bounds[given < math.inf]))
 
     @classmethod
     def gaussian(cls, mu: float) -> "TradeOff":
@@ -44,7 +44,7 @@ class TradeOff:
         mu = max(mu, _LEAST_MU)
         shifts = np.linspace(max(-mu / 2, -_DEVIATIONS), _DEVIATIONS, _POINTS)
         epsilons, upper = mu * (mu / 2 + shifts), special.log_ndtr(-shifts)
-        return cls(epsilons, -np.exp(upper) * np.expm1(epsilons + special.log_ndtr(-shifts - mu) - upper))
+        return from_table(epsilons, -np.exp(upper) * np.expm1(epsilons + special.log_ndtr(-shifts - mu) - upper))
 
     def __call__(self, fpr: ArrayLike) -> np.ndarray:
         return 1 - self.best_tpr(fpr)
@@ -74,11 +74,11 @@ class TradeOff:
             return TradeOff(0, 0)
         epsilons, deltas = self._profile
         small = np.log1p(rate * np.expm1(np.minimum(epsilons, 700)))
-        return TradeOff(np.where(epsilons < 700, small, np.maximum(small, epsilons + math.log(rate))), rate * deltas)
+        return from_table(np.where(epsilons < 700, small, np.maximum(small, epsilons + math.log(rate))), rate * deltas)
 
     def compose(self, other: "TradeOff") -> "TradeOff":
         """Both mechanisms run on the same data, and the second may depend on the first's output."""
-        return TradeOff(*profiles.compose(self._profile, other._profile))
+        return from_table(*profiles.compose(self._profile, other._profile))
 
     def repeat(self, times: int) -> "TradeOff":
         """The mechanism composed with itself."""
@@ -87,7 +87,7 @@ class TradeOff:
             raise InputError(f"times={times} is past the accountant's limit. Use at most {MOST_STEPS}.")
         if times < 2:
             return self if times else TradeOff(0, 0)
-        return TradeOff(*profiles.repeat(self._profile, self._profile, int(times)))
+        return from_table(*profiles.repeat(self._profile, self._profile, int(times)))
 
     def group(self, size: int) -> "TradeOff":
         """The curve for data sets that are `size` neighbours apart: 1 − f, applied that many times."""
@@ -101,7 +101,7 @@ class TradeOff:
             log_slopes, heights = self._tangents(rates)
             rates, deltas = (_on_lines(log_slopes, heights, values, most=math.inf) for values in (rates, deltas))
             epsilons += log_slopes
-        return TradeOff(np.maximum(epsilons, 0), np.minimum(deltas, 1))
+        return from_table(np.maximum(epsilons, 0), np.minimum(deltas, 1))
 
     def _tangents(self, rates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         corners, log_slopes, heights = self._lines
@@ -117,6 +117,13 @@ class TradeOff:
         mirrored = (-np.expm1(-epsilons) + deltas * np.exp(-epsilons))[1:]
         log_slopes, heights = np.append(epsilons[::-1], -epsilons[1:]), np.append(deltas[::-1], mirrored)
         return np.maximum.accumulate(corners), log_slopes, heights
+
+
+def from_table(epsilons: np.ndarray, deltas: np.ndarray) -> TradeOff:
+    """For pairs that come from one curve, which need no checks and are convex already."""
+    curve = TradeOff(0, 1)
+    curve._profile = profiles.from_pairs(epsilons, deltas)
+    return curve
 
 
 def check_group(size: int) -> None:

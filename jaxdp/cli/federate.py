@@ -96,7 +96,7 @@ def _federations(values: flags.FlagValues) -> list[Federation]:
     names = [name.strip().lower() for name in (usual if values.protection is None else values.protection).split(",")]
     if names == ["all"]:
         names = ["none", "local_example"] if values.asynchronous else list(PROTECTIONS)
-    given = {field.name: values[field.name].value for field in dataclasses.fields(Federation)[1:]}
+    given: dict = {field.name: values[field.name].value for field in dataclasses.fields(Federation)[1:]}
     # A flag is for the protections that read it. One that none reads is kept, to be refused.
     read = {flag for name in names for flag in PROTECTIONS.get(name, ())}
     return [

@@ -6,6 +6,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from jaxdp.models.losses import cross_entropy
 
@@ -22,7 +23,7 @@ class Model:
         """The weights that are not trained. They are arguments, or `jit` would compile them in."""
         return ()
 
-    def init(self, key: jax.Array, inputs: jax.Array) -> Any:
+    def init(self, key: jax.Array, inputs: ArrayLike) -> Any:
         return _init(self.module, key, self._prepare(jnp.asarray(inputs)))
 
     def logits(self, params: Any, inputs: jax.Array, *frozen: Any) -> jax.Array:

@@ -25,7 +25,7 @@ class WithCanaryWeights(Model):
     def frozen(self) -> tuple[Any, ...]:
         return self.inner.frozen
 
-    def init(self, key: jax.Array, inputs: jax.Array) -> Any:
+    def init(self, key: jax.Array, inputs: Any) -> Any:
         return {"model": self.inner.init(key, inputs), "canaries": jnp.zeros((self.count, 1), jnp.float32)}
 
     def logits(self, params: Any, inputs: jax.Array, *frozen: Any) -> jax.Array:

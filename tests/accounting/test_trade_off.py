@@ -45,6 +45,13 @@ def test_one_guarantee_gives_its_two_lines(epsilon, delta):
     assert curve.epsilon(delta / 2) == (math.inf if delta else pytest.approx(epsilon))
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_many_guarantees_give_the_highest_of_their_lines(seed):
+    epsilons, deltas = np.random.default_rng(seed).random((2, 12)) * [[4], [0.7]]
+    exact = np.max([TradeOff(*pair)(RATES) for pair in zip(epsilons, deltas, strict=True)], axis=0)
+    np.testing.assert_allclose(TradeOff(epsilons, deltas)(RATES), exact, atol=1e-12)
+
+
 def test_gaussian_curves_compose_by_squares_and_group_by_sums():
     half = TradeOff.gaussian(0.5)
     assert_just_above(TradeOff.gaussian(0.6).compose(TradeOff.gaussian(0.8)).best_tpr(RATES), gaussian_tpr(1))

@@ -35,7 +35,7 @@ class LanguageModel(Model):
     def frozen(self) -> tuple[Any, ...]:
         return (self.weights,) if self.lora_rank else ()
 
-    def init(self, key: jax.Array, inputs: jax.Array | None = None) -> Any:
+    def init(self, key: jax.Array, inputs: Any = None) -> Any:
         """The parameters that fine-tuning starts from."""
         return init_adapters(key, self.weights, self.lora_rank) if self.lora_rank else self.weights
 

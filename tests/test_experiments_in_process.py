@@ -1,4 +1,4 @@
-"""Runs each language and audit experiment at its smoke size, in this process so that they share their imports."""
+"""Runs experiments at their smoke size, in this process so that they share their imports."""
 
 import importlib
 import json
@@ -21,6 +21,12 @@ from absl import flags
         ("language/knowledge", "language_knowledge", "auc_of_false", 0.1, 0.9),
         ("audits/power", "audit_power", "median_lower_bound", 0.7, 6),
         ("benchmarks/language_step", "language_step", "peak_mib", 1, np.inf),
+        ("benchmarks/federated_round", "federated_round", "ratio", 0, np.inf),
+        ("federated/utility", "federated_utility", "test_accuracy", 50, 100),
+        ("federated/membership", "federated_membership", "tpr_at_10%", 0.4, 0.85),
+        ("federated/convex", "federated_convex", "test_accuracy", 30, 100),
+        ("federated/keyboard", "federated_keyboard", "user_by_server", 0.999, 1.001),
+        ("federated/population", "federated_property", "auc", 0.7, 1.001),
     ],
 )
 def test_an_experiment_writes_its_results(tmp_path, monkeypatch, script, result, column, low, high):
@@ -29,6 +35,6 @@ def test_an_experiment_writes_its_results(tmp_path, monkeypatch, script, result,
     experiment = importlib.import_module(path.name)
     flags.FLAGS([script, "--size=smoke", f"--out={tmp_path}"])
     experiment.main()
-    cells = [row[column] for row in json.loads((tmp_path / f"{result}.json").read_text())["rows"]]
+    cells = [row[column] for row in json.loads((tmp_path / f"{result}.json").read_text())["rows"] if column in row]
     assert cells
     assert all(low < (cell["mean"] if isinstance(cell, dict) else cell) < high for cell in cells)

@@ -1,0 +1,101 @@
+"""Times a round of 100 clients against a central step on the same examples, and against pfl-research.
+
+python experiments/benchmarks/federated_round.py --size=cpu
+"""
+
+import functools
+import importlib.util
+import itertools
+import tracemalloc
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+import timing
+from contenders import Contender
+
+from jaxdp.cli import experiment
+from jaxdp.federated.rounds import Simulation
+from jaxdp.federated.settings import MOST_ROUNDS, Federation
+from jaxdp.models.classifiers import MLP
+from jaxdp.models.model import Model
+from jaxdp.reports.experiment import Row
+from jaxdp.sampling.clients import Clients
+
+WIDTHS, COHORT, BATCH_SIZE, LOCAL_STEPS, RATE = [784, 128, 10], 100, 32, 5, 0.1
+ROUNDS_A_TURN = 4  # so that pfl's setting up is spread thin
+MODEL = Model(MLP(WIDTHS[-1], 1))
+
+
+def made_up(rows: int, width: int = WIDTHS[0]) -> tuple[np.ndarray, np.ndarray]:
+    random = np.random.default_rng(0)
+    return random.random((rows, width), np.float32), random.integers(WIDTHS[-1], size=rows, dtype=np.int32)
+
+
+def ours(data: Any, count: int, **given: Any) -> Callable[[], Any]:
+    """Whole rounds, with the reading of each client's rows."""
+    settings = Federation(rounds=MOST_ROUNDS, cohort_size=COHORT, batch_size=BATCH_SIZE, **given)
+    params, clients = MODEL.init(jax.random.key(0), data[0][:1]), Clients(data, np.arange(len(data[1])) % count)
+    rounds = Simulation(MODEL.loss, params, clients, settings, 0).rounds(optax.sgd(RATE))
+    return lambda: [None for _ in itertools.islice(rounds, ROUNDS_A_TURN)]
+
+
+def central(data: Any) -> Callable[[], Any]:
+    """Plain steps on a batch that is already on the device."""
+
+    @jax.jit
+    def step(params: Any, batch: Any) -> Any:
+        gradient = jax.grad(lambda params: jax.vmap(MODEL.loss, (None, 0))(params, batch).mean())(params)
+        return optax.tree.add_scale(params, -RATE, gradient)
+
+    given = MODEL.init(jax.random.key(0), data[0][:1]), jax.device_put(data)
+    return lambda: [jax.block_until_ready(step(*given)) and None for _ in range(ROUNDS_A_TURN)]
+
+
+def race(job: str, runs: dict[str, Callable[[], Any]]) -> Iterator[Row]:
+    contenders = {name: Contender(run, 0, None) for name, run in runs.items()}
+    rounds, seconds_per_turn = (1, 0) if experiment.is_smoke() else (9, 0.5)
+    times = timing.measure(contenders, rounds, seconds_per_turn, slow_seconds=10)
+    first = next(iter(times.values()))
+    for name, seconds in times.items():
+        low, middle, high = 1e3 * np.quantile(seconds, [0.25, 0.5, 0.75]) / ROUNDS_A_TURN
+        ratio = float(np.median(seconds) / np.median(first))
+        yield {"job": job, "contender": name, "median_ms": middle, "quartiles_ms": [low, high], "ratio": ratio}
+
+
+def memory() -> Iterator[Row]:
+    """What rounds allocate on the host, beyond the data and its index. The compiled chunk is the same for all."""
+    for count in (1000,) if experiment.is_smoke() else (1000, 10_000, 100_000):
+        run = ours(made_up(BATCH_SIZE * count, 16), count, protection="none", local_steps=LOCAL_STEPS)
+        run()
+        tracemalloc.start()
+        run()
+        yield {
+            "job": "memory",
+            "contender": f"{count:,} clients",
+            "peak_mib": tracemalloc.get_traced_memory()[1] / 2**20,
+        }
+        tracemalloc.stop()
+
+
+def main() -> None:
+    few, many = made_up(COHORT * BATCH_SIZE), made_up(COHORT * BATCH_SIZE * LOCAL_STEPS)
+    private: dict[str, Any] = {"protection": "central", "sampling": "shuffle", "noise_multiplier": 1}
+    fedsgd = {"central step": central(few), "jaxdp": ours(few, COHORT, protection="none")}
+    averaging = functools.partial(ours, many, COHORT, local_steps=LOCAL_STEPS)
+    fedavg = {"jaxdp": averaging(protection="none")}
+    if not experiment.is_smoke():
+        fedsgd["jaxdp, central DP"], fedavg["jaxdp, central DP"] = ours(few, COHORT, **private), averaging(**private)
+    if importlib.util.find_spec("pfl"):
+        import pfl_contender
+
+        clients = list(zip(*(np.split(column, COHORT) for column in many), strict=True))
+        fedavg["pfl-research"] = pfl_contender.rounds(WIDTHS, clients, LOCAL_STEPS, RATE, ROUNDS_A_TURN)
+    rows = [*race("FedSGD", fedsgd), *race("FedAvg", fedavg), *memory()]
+    experiment.write("federated_round", rows, panels="job", labels=["contender"], bars="median_ms")
+
+
+if __name__ == "__main__":
+    experiment.start(main)
