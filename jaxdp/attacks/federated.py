@@ -9,12 +9,13 @@ from jaxdp.errors import InputError
 _DEVIATIONS = 4  # above the rows that hold only noise
 
 
-def recover_words(embedding_update: ArrayLike) -> np.ndarray:
+def recover_words(embedding_update: ArrayLike, *, noisy: bool = False) -> np.ndarray:
     """For each word, whether it seems to have been fed to the model, from a change to the input embedding.
 
     The change has the shape (words, width). It may be one client's update or a sum, as the server
     sees them, or the difference of two global models, as a client does. Only the rows of words
-    that were fed in move, unless the embedding is tied to the output or decays.
+    that were fed in move. Give `noisy` if the others move too, by noise, weight decay or a tie to
+    the output; it then picks the rows that stand out.
 
     Example:
         >>> recover_words([[0.0, 0.0], [0.3, -1e-30], [0.0, 0.0]]).tolist()
@@ -24,7 +25,7 @@ def recover_words(embedding_update: ArrayLike) -> np.ndarray:
     if change.ndim != 2 or not change.size:
         raise InputError(f"The update has shape {change.shape}. Give the embedding's, with a row for each word.")
     norms = np.sqrt(np.square(change).sum(axis=1))
-    if not norms.all():  # so there is no noise
+    if not noisy:
         return norms > 0
     return norms > np.median(norms) + _DEVIATIONS * stats.median_abs_deviation(norms, scale="normal")
 

@@ -68,7 +68,7 @@ def define_data_flags(define: Definer) -> None:
     define.text("prompt_field", None, "With --response_field, the .jsonl field that is given and not learnt.")
     define.text("response_field", None, "The .jsonl field to learn. Default: text, response, completion or answer.")
     define.text("test_data", None, "A text file to evaluate on. Default: a tenth of --data, up to 1,000 records.")
-    define.count("validation_size", None, "Evaluate on this many held-out training rows, not on the test split.")
+    define.count("validation_size", None, "Evaluate on this many held-out training rows or users, not the test split.")
     define.count("seed", None, "Makes the run repeatable, and voids the guarantee against whoever knows it.")
     define.text("out", None, "A new folder for the results. Default: one under runs/.")
     define_shared_flags(define)

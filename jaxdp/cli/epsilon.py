@@ -117,7 +117,10 @@ def _rate_and_steps(values: flags.FlagValues, sampling: str) -> tuple[float, int
     if values.sampling_rate is not None and values.batch_size is None and values.epochs is None:
         if values.steps is not None:
             require_positive(sampling_rate=values.sampling_rate)
-            return values.sampling_rate, values.steps
+            batches = round(1 / max(values.sampling_rate, 1e-12))
+            # 0.333333 stands for three batches an epoch. Read as four, it would understate ε.
+            is_rounded = sampling == "shuffle" and abs(batches * values.sampling_rate - 1) < 1e-5
+            return max(values.sampling_rate, 1 / batches) if is_rounded else values.sampling_rate, values.steps
     elif values.sampling_rate is None and None not in (values.num_examples, values.batch_size):
         steps = count_steps(values.num_examples, values.batch_size, values.epochs, values.steps, sampling)
         return values.batch_size / values.num_examples, steps

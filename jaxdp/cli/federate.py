@@ -115,4 +115,12 @@ def _network(values: flags.FlagValues) -> Network | None:
                 "has no effect with --asynchronous. Drop it" if values.asynchronous else "needs --asynchronous. Add it"
             )
             raise InputError(f"--{name} {fix}.")
+    needs = {
+        "client_learning_rate": ("--local_steps above 1", values.local_steps > 1),
+        "slowdown": ("--stragglers", values.stragglers > 0),
+        "clipping": ("--protection=local_example", values.protection != "none"),
+    }
+    for name, (need, is_met) in needs.items():
+        if values[name].present and not is_met:
+            raise InputError(f"--{name} has no effect without {need}. Drop it, or add that.")
     return from_flags(Network, values) if values.asynchronous else None

@@ -37,6 +37,7 @@ class Dataset:
     source_rows: np.ndarray | None = None  # where the training rows were, if some have been held out
     text: Text | None = None
     users: np.ndarray | None = None  # each training row's
+    validation_size: int | None = None
 
     @property
     def is_text(self) -> bool:
@@ -60,15 +61,21 @@ class Dataset:
         return np.arange(len(self.train.labels)) if self.source_rows is None else self.source_rows
 
     def with_validation(self, size: int) -> "Dataset":
-        """Holds out `size` training rows, always the same ones, in place of the test split."""
-        count = len(self.train.labels)
+        """Holds out `size` training rows, or whole users, always the same ones, in place of the test split."""
+        units = (
+            np.arange(len(self.train.labels)) if self.users is None else np.unique(self.users, return_inverse=True)[1]
+        )
+        count, kind = int(units.max()) + 1, "examples" if self.users is None else "users"
         if not 0 < size < count:
-            raise InputError(f"validation_size={size} does not fit {count:,} training examples. Use 1 to {count - 1}.")
-        order = np.random.default_rng(0).permutation(count)
-        train, validation = (Split(*(array[rows] for array in self.train)) for rows in (order[size:], order[:size]))
-        text = self.text and self.text._replace(truncated=self.text.truncated[order[size:]])
-        users = None if self.users is None else self.users[order[size:]]
-        return Dataset(train, validation, self.num_classes, "validation", self.row_numbers()[order[size:]], text, users)
+            raise InputError(f"validation_size={size} does not fit {count:,} training {kind}. Use 1 to {count - 1}.")
+        if self.users is None:
+            unseen, kept = np.split(np.random.default_rng(0).permutation(count), [size])
+        else:  # the first by name, so that one more user in the data is one more to train on
+            unseen, kept = np.flatnonzero(units < size), np.flatnonzero(units >= size)
+        train, validation = (Split(*(array[rows] for array in self.train)) for rows in (kept, unseen))
+        text = self.text and self.text._replace(truncated=self.text.truncated[kept])
+        users = None if self.users is None else self.users[kept]
+        return Dataset(train, validation, self.num_classes, "validation", self.row_numbers()[kept], text, users, size)
 
     def truncation(self) -> dict[str, int]:
         """Counts over the training records. They have no noise, so they are not private."""

@@ -51,7 +51,7 @@ def load_text(
     numbers = None
     if test_path is not None:
         held_out = read_records(test_path, form)
-        if held_out == records:
+        if held_out == (records if users is None else read_records(path, form)):
             raise InputError(f"{test_path} holds the training records, and evaluation has no noise. Give other text.")
     else:
         unseen = _hold_out(path, records, owners)

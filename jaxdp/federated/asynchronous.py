@@ -67,15 +67,11 @@ class AsynchronousSimulation:
         self.settings = settings = settings.resolve(len(clients))
         self.ledgers, self.traffic = Ledgers(settings, clients.sizes, key is not None), collections.Counter[str]()
         self._clients, self._network, self._params, self._random = clients, network, params, host_generator(key)
-        self._rows, keys = min(settings.batch_size, int(clients.sizes.max())), client_keys(key, len(clients))
+        self._rows, keys = settings.width(int(clients.sizes.max())), client_keys(key, len(clients))
 
         def aggregate(key: Key | None) -> optax.GradientTransformation:
             noise = float(settings.max_norm or 0), self.ledgers.noise_multiplier
-            return (
-                noisy_gradient(clipping, *noise, settings.batch_size, key)
-                if settings.is_private
-                else mean_over_examples()
-            )
+            return noisy_gradient(clipping, *noise, key) if settings.is_private else mean_over_examples()
 
         self._states = [aggregate(key).init(params) for key in keys]
         self._samplers = [

@@ -10,19 +10,26 @@ import optax
 from jaxdp.federated.settings import Federation
 from jaxdp.gradients.analysis import Loss
 from jaxdp.gradients.differentiate import per_example_grad
+from jaxdp.gradients.per_example import count_unmasked
 from jaxdp.training.step import mean_loss
 from jaxdp.transforms.aggregate import clip_and_sum, clipped_sum, dp_aggregate, mean_over_examples
 from jaxdp.transforms.keys import Key
 
 
-def noisy_gradient(
-    clipping: str, max_norm: float, noise: float, size: int, key: Key | None
-) -> optax.GradientTransformation:
+def noisy_gradient(clipping: str, max_norm: float, noise: float, key: Key | None) -> optax.GradientTransformation:
     """From per-example gradients to a private mean. Either way, replacing an example moves what is noised by 2C."""
-    if clipping == "example":
-        return dp_aggregate(max_norm, noise, size, key)
-    as_one_row = optax.stateless(lambda mean, _: jax.tree.map(lambda leaf: leaf[None], mean))
-    return optax.chain(mean_over_examples(), as_one_row, dp_aggregate(max_norm, noise, 1, key))
+    private = dp_aggregate(max_norm, noise, 1, key)
+    if clipping == "batch":
+        as_one_row = optax.stateless(lambda mean, _: jax.tree.map(lambda leaf: leaf[None], mean))
+        return optax.chain(mean_over_examples(), as_one_row, private)
+
+    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        total, state = private.update(grads, state)
+        return optax.tree.scale(
+            1 / jnp.maximum(count_unmasked(grads), 1), total
+        ), state  # a client's size is public here
+
+    return optax.GradientTransformation(private.init, update)
 
 
 def make_messages(loss: Loss, settings: Federation, noise: float) -> Callable[..., Any]:
@@ -75,7 +82,7 @@ def _local_training(loss: Loss, settings: Federation, noise: float) -> Callable[
         def gradient_at(local: Any, batch: Any, mask: jax.Array, key: jax.Array) -> Any:
             if settings.protection != "local_example":
                 return jax.grad(mean_loss(loss))(local, (batch, mask))
-            private = dp_aggregate(float(settings.max_norm or 0), noise, settings.batch_size, key)
+            private = noisy_gradient("example", float(settings.max_norm or 0), noise, key)
             return private.update(per_example_grad(loss)(local, batch, mask=mask), private.init(params))[0]
 
         def step(total: Any, given: Any) -> tuple[Any, None]:

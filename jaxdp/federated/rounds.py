@@ -50,7 +50,7 @@ class Simulation:
         total = local.make_sum(loss, settings, self.terms.noise_multiplier)
         self._messages = jax.jit(local.make_messages(loss, settings, self.terms.noise_multiplier))
         self._add = jax.jit(lambda sum_, *chunk: optax.tree.add(sum_, total(*chunk)), donate_argnums=0)
-        self._rows = min(settings.batch_size, int(clients.sizes.max()))
+        self._rows = settings.width(int(clients.sizes.max()))
 
     def rounds(self, optimizer: optax.GradientTransformation, listener: Listener | None = None) -> Iterator[Round]:
         """`listener(client, message)` gets each message of the first round that the server can read."""

@@ -51,11 +51,18 @@ class Federation:
             raise InputError(f"{name}={given[name]} has no effect with protection={self.protection}. Drop one of them.")
         if "epsilon" in given and "noise_multiplier" in given:
             raise InputError(f"epsilon={self.epsilon} and noise_multiplier={self.noise_multiplier} clash. Give one.")
+        if self.sampling not in (None, "poisson", "shuffle"):
+            raise InputError(
+                f"sampling={self.sampling} is not for clients, who could tell from a set number of places "
+                "who else was called. Use poisson or shuffle."
+            )
         counts = "rounds", "cohort_size", "local_steps", "batch_size", "chunk_size", "bits"
         require_count(1, **{name: given[name] for name in counts if name in given})
         require_positive(**{name: given[name] for name in (*_NOISE, "client_learning_rate") if name in given})
         limits = {"rounds": MOST_ROUNDS, "local_steps": 1000, "bits": 32, "dropout": 0.99}
         _require_at_most(given, limits | {"tolerated_dropout": 0.45, "collusion": 0.25})
+        if self.is_masked and self.tolerated_dropout is None and self.dropout > 0.45:
+            raise InputError(f"dropout={self.dropout} would abort every secure sum. Use at most 0.45.")
 
     @property
     def is_private(self) -> bool:
@@ -72,7 +79,7 @@ class Federation:
             "max_norm": 0.1,
             "sampling": "poisson",
             "bits": 16 if self.is_private else 32,
-            "tolerated_dropout": min(self.dropout, 0.45),
+            "tolerated_dropout": self.dropout,
             "collusion": 0.0,
         }
         defaults = {name: value for name, value in defaults.items() if name in PROTECTIONS[self.protection]}
@@ -83,7 +90,15 @@ class Federation:
             raise InputError(
                 f"cohort_size={chosen.cohort_size} is too many of {num_clients:,} clients. Use at most {most}."
             )
-        return chosen
+        if chosen.sampling == "poisson":
+            return chosen
+        turns = math.ceil(num_clients / int(chosen.cohort_size or 0))
+        return dataclasses.replace(chosen, cohort_size=math.ceil(num_clients / turns))  # the largest that is called
+
+    def width(self, largest_client: int) -> int:
+        """The rows in a client's padded batch. Under a user's guarantee, no client's size may show in it."""
+        hides_sizes = self.is_private and self.protection != "local_example"
+        return self.batch_size if hides_sizes else min(self.batch_size, largest_client)
 
 
 @dataclasses.dataclass(frozen=True)

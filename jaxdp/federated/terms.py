@@ -13,7 +13,7 @@ from jaxdp.accounting.skellam import Grid, finest_grid
 from jaxdp.errors import InputError
 from jaxdp.federated.secure_sum import Layout
 from jaxdp.federated.settings import Federation
-from jaxdp.sampling.samplers import SAMPLERS, EvenShuffleSampler
+from jaxdp.sampling.samplers import EvenShuffleSampler, PoissonSampler
 
 EVERYONE = "everyone, the server included"
 NOT_COVERED = ("the number of clients", "evaluation data", "hyperparameter tuning")
@@ -31,9 +31,7 @@ class Terms:
         self._rounds_per_pass = math.ceil(len(sizes) / self._cohort_size)
         # Only a trusted server's sample is secret. Otherwise clients take turns, which gives each the fewest.
         self._takes_turns = settings.sampling in (None, "shuffle")
-        if not self._takes_turns and settings.sampling not in SAMPLERS:
-            raise InputError(f"sampling={settings.sampling} is unknown. Use one of: {', '.join(SAMPLERS)}.")
-        sampler = EvenShuffleSampler if self._takes_turns else SAMPLERS[str(settings.sampling)]
+        sampler = EvenShuffleSampler if self._takes_turns else PoissonSampler
         self.sampler = sampler(len(sizes), self._cohort_size, key)
         self.divisor = len(sizes) / self._rounds_per_pass if self._takes_turns else self._cohort_size
         self._cohort_sizes = math.floor(self.divisor), math.ceil(self.divisor)
@@ -74,7 +72,10 @@ class Terms:
         return dataclasses.replace(found, not_covered=public)
 
     def _share_of_target(self, noise: float) -> float:
-        return self._account(noise, self._settings.rounds).epsilon / float(self._settings.epsilon or 0)
+        try:
+            return self._account(noise, self._settings.rounds).epsilon / float(self._settings.epsilon or 0)
+        except InputError:  # too much noise for the bits, which matters only if no less will do
+            return 0
 
     def _account(self, noise: float, rounds: int) -> Guarantee:
         settings, delta, turns = self._settings, self._delta, -(-rounds // self._rounds_per_pass)
@@ -96,7 +97,8 @@ class Terms:
             grid = self._grid(noise)
             spent = grid.epsilon(turns, delta) if turns else 0.0
             found = Guarantee(spent, delta, noise, "shuffle", rate, rounds, "user", "zero_out", "rdp")
-            server = f"an honest-but-curious server, while {grid.honest:,} clients of each sum are honest"
+            colluders = self.layout(self._cohort_sizes[0]).colluders
+            server = f"an honest-but-curious server, with up to {colluders:,} clients of each cohort on its side"
             named |= {"method": f"{settings.bits}-bit secure sums under Skellam noise", "holds_against": server}
         return dataclasses.replace(found, **named)
 

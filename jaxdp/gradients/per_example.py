@@ -160,6 +160,10 @@ def counted_rows(grads: PerExampleGrads) -> jax.Array:
     return grads._present & ~grads._nonfinite
 
 
+def count_unmasked(grads: PerExampleGrads) -> jax.Array:
+    return grads._present.sum()
+
+
 def count_parameters(grads: PerExampleGrads) -> int:
     return sum(math.prod(parameter.shape) for parameter in grads._parameters)
 

@@ -23,7 +23,11 @@ def write(
     run_folder.write_json(folder / "private" / "training.json", private)
 
     def page(shows_leaks: bool) -> str:
-        shown = {"runs": list(zip(runs, results, strict=True)), "split": dataset.held_out_name, "data": Path(given["data"]).name}
+        shown = {
+            "runs": list(zip(runs, results, strict=True)),
+            "split": dataset.held_out_name,
+            "data": Path(given["data"]).name,
+        }
         return pages.render("federation.html", **shown, shows_leaks=shows_leaks, round_up=round_up)
 
     result = {"format_version": FORMAT_VERSION} | (results[0] if len(runs) == 1 else {"privacy": None, "runs": results})

@@ -74,7 +74,7 @@ def describe(data: str, dataset: Dataset, settings: Settings) -> dict[str, Any]:
             "data": data,
             **dataclasses.asdict(settings),
             **(dataclasses.asdict(dataset.text.form) if dataset.text else {}),
-            "validation_size": len(dataset.held_out.labels) if dataset.held_out_name == "validation" else None,
+            "validation_size": dataset.validation_size,
         },
         "data": {
             # A user's guarantee covers how many rows they have.

@@ -33,25 +33,21 @@ class Clients:
         return rows if len(rows) <= size else random.choice(rows, size, replace=False)
 
     def read(self, groups: Sequence[np.ndarray], shape: tuple[int, ...]) -> tuple[Any, np.ndarray]:
-        """A batch of `shape` with a group of rows along each last axis, padded with zeros, and its mask."""
-        indices = np.full(shape, -1)
-        for place, rows in zip(indices.reshape(-1, shape[-1]), groups, strict=False):
-            place[: len(rows)] = rows
-        padding = indices < 0
+        """A batch of `shape` with a group of rows along each last axis, and its mask.
 
-        def gather(column: np.ndarray) -> np.ndarray:
-            values = column[indices]
-            values[padding] = 0
-            return values
-
-        return jax.tree.map(gather, self._data), ~padding
+        A group is padded with its own first row. Zeros could make the loss NaN, and cost the user its whole update.
+        """
+        indices, mask = np.full(shape, groups[0][0]), np.zeros(shape, bool)
+        for place, kept, rows in zip(indices.reshape(-1, shape[-1]), mask.reshape(-1, shape[-1]), groups, strict=False):
+            place[: len(rows)], place[len(rows) :], kept[: len(rows)] = rows, rows[0], True
+        return jax.tree.map(lambda column: column[indices], self._data), mask
 
 
 class UserSource:
     """For a `Plan` whose unit is a user: an "example" is a fresh draw of one user's rows, with their mask."""
 
     def __init__(self, clients: Clients, rows_per_user: int, random: np.random.Generator) -> None:
-        self._clients, self._size, self._random = clients, min(rows_per_user, clients.sizes.max()), random
+        self._clients, self._size, self._random = clients, rows_per_user, random
 
     def __len__(self) -> int:
         return len(self._clients)

@@ -110,21 +110,25 @@ class Study:
             traffic = {"bytes_per_message": 4 * optax.tree.size(params), **simulation.traffic, "sent_by_client": sent}
         if guarantee:
             public = (*guarantee.not_covered, "the number of classes and the inputs' shape")
+            public += ("how the rows were dealt to made-up clients",) * (self._dataset.users is None)
             guarantee = dataclasses.replace(guarantee, not_covered=public)
         settings = self._settings | {"num_clients": self._count}
         return Trained(settings, self._model, params, self._curve, guarantee, traffic, self._recoveries)
 
     def _rounds(self, simulation: Simulation) -> Iterator[tuple[float, float, Any]]:
         rounds, read, self._aborted = simulation.settings.rounds, dict[int, np.ndarray](), 0
-        has_words = isinstance(self._model.module, LSTM)
+        has_words, protection = isinstance(self._model.module, LSTM), simulation.settings.protection
+        # The adversary knows the protection, and so whether what it sees has noise.
+        in_models = simulation.settings.is_private or self._server.model == "tied_lstm"
+        at_server = in_models and (protection != "central" or self._server.model == "tied_lstm")
 
         def listen(client: int, message: Any) -> None:
-            read[client] = attacks.recover_words(embedding(message))
+            read[client] = attacks.recover_words(embedding(message), noisy=at_server)
 
         for found in simulation.rounds(build_optimizer(self._server, rounds), listen if has_words else None):
             self._aborted += found.total is None
             if has_words and found.number == 1 and found.total is not None and found.rows:
-                self._recoveries = self._attack(found, read)
+                self._recoveries = self._attack(found, read, at_server, in_models)
             yield found.number / rounds, found.number, found.params
 
     def _moments(self, simulation: AsynchronousSimulation) -> Iterator[tuple[float, float, Any]]:
@@ -133,18 +137,21 @@ class Study:
             yield float(ledgers.sent.sum() / (ledgers.allowed.sum() + 1)), *moment
         yield 1, *moment
 
-    def _attack(self, first: Round, read: dict[int, np.ndarray]) -> list[Recovery]:
+    def _attack(self, first: Round, read: dict[int, np.ndarray], noisy_sum: bool, noisy_models: bool) -> list[Recovery]:
         def words(rows: np.ndarray) -> np.ndarray:
             inputs, labels = (column[rows] for column in self._dataset.train)
-            return np.bincount(inputs[labels >= 0], minlength=self._dataset.num_classes) > 0
+            counts = np.logical_or.accumulate(labels[:, ::-1] >= 0, axis=1)[:, ::-1]  # a prompt's words too
+            return np.bincount(inputs[counts], minlength=self._dataset.num_classes) > 0
 
         def score(adversary: str, guessed: Any, fed: Any) -> Recovery:
             guessed, fed = np.asarray(guessed)[..., len(MARKS) :], fed[..., len(MARKS) :]
             return Recovery(adversary, int(fed.sum()), int(guessed.sum()), int((guessed & fed).sum()))
 
         fed = np.array([words(rows) for rows in first.rows.values()])
-        in_sum = attacks.recover_words(embedding(first.total))
-        in_models = attacks.recover_words(np.subtract(embedding(first.params), embedding(self._initial)))
+        in_sum = attacks.recover_words(embedding(first.total), noisy=noisy_sum)
+        in_models = attacks.recover_words(
+            np.subtract(embedding(first.params), embedding(self._initial)), noisy=noisy_models
+        )
         return [
             # A server that sees only the sum can but guess everyone's words for each user.
             score("the server, of each user", [read.get(client, in_sum) for client in first.rows], fed),

@@ -94,6 +94,11 @@ def test_epsilon_meets_a_risk_for_a_group_and_plots_the_curve(tmp_path, capsys):
     assert "(4.378, 1e-05)-differential privacy for replacing a group of 3 examples" in capsys.readouterr().out
 
 
+def test_a_rounded_rate_does_not_hide_epochs(capsys):
+    run = "epsilon", "--sampling=shuffle", "--noise_multiplier=10", "--steps=300"
+    assert result_of(capsys, *run, "--sampling_rate=0.333333")["epsilon"] == pytest.approx(4.3772, abs=1e-4)
+
+
 def test_rules_of_thumb_are_labelled_and_kept_apart(capsys):
     run = ["--sampling=fixed", "--num_examples=60000", "--batch_size=256", "--epochs=15", "--rules"]
     result = result_of(capsys, "epsilon", "--noise_multiplier=2.6", *run)

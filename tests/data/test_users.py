@@ -39,6 +39,14 @@ def test_one_more_user_in_the_file_is_one_more_to_train_on(tmp_path):
     whole = trained_on(None)
     assert len(whole) == 23
     assert all(trained_on(user) < whole and len(trained_on(user)) == 22 for user in range(25))
+    dataset = load(str(tmp_path / "a.jsonl"), None, lambda _: BYTES, "user")
+    assert len(set(dataset.with_validation(3).users)) == len(set(dataset.users)) - 3
+
+
+def test_a_play_is_not_its_own_test_data(tmp_path):
+    (tmp_path / "a.txt").write_text("A:\nhello\n\nB:\nthere")
+    with pytest.raises(jaxdp.InputError, match="holds the training records"):
+        groups(tmp_path / "a.txt", "speaker", test_data=str(tmp_path / "a.txt"))
 
 
 @pytest.mark.parametrize(

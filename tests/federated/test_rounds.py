@@ -37,7 +37,7 @@ def by_hand(rounds, steps, max_norm, clips_examples):
             x, y, local = X[user == USERS].astype(float), Y[user == USERS], params
             for _ in range(steps):
                 rows = (x @ local - y)[:, None] * x
-                local = local - 0.1 * (clip(rows).sum(axis=0) / 32 if clips_examples else rows.mean(axis=0))
+                local = local - 0.1 * (clip(rows) if clips_examples else rows).mean(axis=0)
             updates.append(clip((params - local) / (0.1 * steps)))
         params = params - 0.5 * np.mean(updates, axis=0)
     return params
@@ -78,6 +78,23 @@ def test_the_noise_is_what_the_guarantee_counts_on(settings, in_the_sum, mu, uni
     assert exact - 1e-4 < guarantee.epsilon < exact * (1.1 if settings["protection"] == "distributed" else 1.0001)
     assert guarantee.unit == unit
     assert ("not the server" in str(guarantee)) == (settings["protection"] == "central")
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+def test_one_large_user_moves_the_sum_by_one_clip_norm_even_if_zeros_break_the_loss(steps):
+    def total(users):
+        run = {"rounds": 1, "cohort_size": users.max() + 1, "noise_multiplier": 1e-5, "max_norm": 1, "chunk_size": 4}
+        given = jnp.zeros(5), X[: len(users)], users, optax.sgd(users.max() + 1.0)
+        return jaxdp.federate(lambda w, x: w @ x / jnp.linalg.norm(x), *given, local_steps=steps, **run).params
+
+    few = total(np.arange(10) // 2)
+    assert np.linalg.norm(few) > 1
+    assert np.linalg.norm(total(np.minimum(np.arange(30) // 2, 5)) - few) < 1.001
+
+
+def test_every_word_is_recovered_even_if_all_were_typed():
+    assert attacks.recover_words(X).all()
+    assert attacks.recover_words(np.vstack([X, 10 * X[:1]]), noisy=True).nonzero()[0].tolist() == [60]
 
 
 def test_central_dp_samples_clients_as_it_accounts_for_them():
