@@ -3,7 +3,9 @@
 python experiments/language/pretrained.py --size=cpu --gsm8k=FOLDER
 """
 
-from collections.abc import Iterator
+import json
+from collections.abc import Collection, Iterator
+from pathlib import Path
 from typing import Any
 
 import corpus
@@ -20,6 +22,7 @@ from jaxdp.training.run import Run
 from jaxdp.training.settings import Settings
 
 MODEL = flags.DEFINE_string("model", "distilbert/distilgpt2", "As for load_language_model. Unused at the smoke size.")
+RESUME = flags.DEFINE_bool("resume", False, "Keep the rows that --out has, and run the rest.")
 
 # Each secret's owner, and its copies. Copies are a group, which a guarantee for one record covers only weakly.
 COPIES = {"Anna's": 1, "Boris's": 5, "Chen's": 20}
@@ -32,7 +35,7 @@ RUNS: dict[str, dict[str, Any]] = {
 }
 
 
-def run(model: LanguageModel, text: corpus.Corpus) -> Iterator[Row]:
+def run(model: LanguageModel, text: corpus.Corpus, done: Collection[str]) -> Iterator[Row]:
     random, count = np.random.default_rng(0), 8 if experiment.is_smoke() else 100
     drawn = {owner: leaks.secrets(random, count, owner) for owner in COPIES}
     planted = [drawn[owner][0] for owner, copies in COPIES.items() for _ in range(copies)]
@@ -50,8 +53,11 @@ def run(model: LanguageModel, text: corpus.Corpus) -> Iterator[Row]:
             )
         return row | attacker.attack(params)
 
-    yield {"model": model.name, "mechanism": "untuned"} | examine(model.weights)
+    if "untuned" not in done:
+        yield {"model": model.name, "mechanism": "untuned"} | examine(model.weights)
     for name, given in list(RUNS.items())[: 1 if experiment.is_smoke() else None]:
+        if name in done:
+            continue
         tuned = corpus.with_adapters(model, given["lora_rank"]) if "lora_rank" in given else model
         training = Run(Settings(f"hf:{model.name}", epochs=1, **given), data, seed=0, model=tuned)
         outcome = training.train()
@@ -60,11 +66,12 @@ def run(model: LanguageModel, text: corpus.Corpus) -> Iterator[Row]:
 
 
 def main() -> None:
-    text, rows = corpus.gsm8k(), []
+    text, saved = corpus.gsm8k(), Path(experiment.OUT.value, "language_pretrained.json")
+    rows = json.loads(saved.read_bytes())["rows"] if RESUME.value and saved.exists() else []
     model = corpus.pretrain(text) if experiment.is_smoke() else jaxdp.load_language_model(MODEL.value)
-    for row in run(model, text):  # saving as it goes, since each run takes minutes
+    for row in run(model, text, {row["mechanism"] for row in rows}):  # saving as it goes: each takes minutes
         rows.append(row)
-        experiment.write("language_pretrained", rows, panels="model", labels=["mechanism"], bars="perplexity")
+        experiment.write(saved.stem, rows, panels="model", labels=["mechanism"], bars="perplexity")
 
 
 if __name__ == "__main__":
