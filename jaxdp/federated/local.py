@@ -25,9 +25,8 @@ def noisy_gradient(clipping: str, max_norm: float, noise: float, key: Key | None
 
     def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
         total, state = private.update(grads, state)
-        return optax.tree.scale(
-            1 / jnp.maximum(count_unmasked(grads), 1), total
-        ), state  # a client's size is public here
+        size = jnp.maximum(count_unmasked(grads), 1)  # public here
+        return optax.tree.scale(1 / size, total), state
 
     return optax.GradientTransformation(private.init, update)
 
