@@ -56,9 +56,10 @@ def finest_grid(length: int, bits: int, noise_multiplier: float, size: int, hone
 
     coarsest, enough = math.sqrt(length) / 10, 100 * math.sqrt(length)
     if overflow(coarsest) > 0:
+        noised = f", with a noise multiplier of {noise_multiplier:.3g}" if noise_multiplier else ""
         raise InputError(
-            f"bits={bits} cannot hold the sum of {size:,} updates of {length:,} numbers, with a noise multiplier of "
-            f"{noise_multiplier:.3g}. Use more bits, or less noise."
+            f"bits={bits} cannot hold the sum of {size:,} updates of {length:,} numbers{noised}. "
+            "Use more bits, or a smaller cohort."
         )
     clip_norm = enough if overflow(enough) <= 0 else optimize.brentq(overflow, coarsest, enough)
     return Grid(length, clip_norm, noise_multiplier, honest)

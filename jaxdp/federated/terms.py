@@ -74,8 +74,10 @@ class Terms:
     def _share_of_target(self, noise: float) -> float:
         try:
             return self._account(noise, self._settings.rounds).epsilon / float(self._settings.epsilon or 0)
-        except InputError:  # too much noise for the bits, which matters only if no less will do
-            return 0
+        except InputError:
+            if not self._settings.is_masked:
+                raise
+            return 0  # too much noise for the bits, which matters only if no less will do
 
     def _account(self, noise: float, rounds: int) -> Guarantee:
         settings, delta, turns = self._settings, self._delta, -(-rounds // self._rounds_per_pass)
@@ -110,5 +112,7 @@ class Terms:
         least, most = self._cohort_sizes
         if self.layout(least).threshold - self.layout(least).colluders < 2:
             raise InputError(f"cohort_size={self._cohort_size} leaves a client alone in its sum. Use a larger cohort.")
-        if 2 ** (int(self._settings.bits or 0) - 1) <= 2 * most and not self._settings.is_private:
+        if self._settings.is_private:
+            self._grid(0)  # fails now if the updates alone do not fit the bits
+        elif 2 ** (int(self._settings.bits or 0) - 1) <= 2 * most:
             raise InputError(f"bits={self._settings.bits} cannot hold the sum of {most:,} updates. Use more bits.")

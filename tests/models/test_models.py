@@ -30,8 +30,9 @@ def test_the_cnns_have_the_published_sizes(name, shape, count):
 
 @pytest.mark.parametrize("name", catalog.NAMES)
 def test_an_examples_logits_do_not_depend_on_its_batch(name):
-    inputs = tokens(5, 3, 6) if name == "gpt" else normal(3, 16, 16)
-    model = catalog.build(name, inputs.shape[1:], 5, name == "gpt")
+    is_text = name in ("gpt", *catalog.WORD_MODELS)
+    inputs = tokens(5, 3, 6) if is_text else normal(3, 16, 16)
+    model = catalog.build(name, inputs.shape[1:], 5, is_text)
     params, logits = random_params(model.init, inputs), jax.jit(model.logits)
     assert_close(logits(params, inputs)[1], logits(params, inputs[1]))
 
