@@ -7,7 +7,7 @@ python experiments/language/compare.py --size=cpu --gsm8k=FOLDER --shakespeare=F
 import dataclasses
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import corpus
 import jax
@@ -18,16 +18,17 @@ from corpus import Corpus
 from scipy import stats
 
 from jaxdp.cli import experiment
-from jaxdp.data.dataset import Dataset
+from jaxdp.data.dataset import Dataset, Split
 from jaxdp.models.pretrained.language_model import LanguageModel
 from jaxdp.reports.experiment import Row, over_seeds
 from jaxdp.studies.exposure import build_learner
+from jaxdp.training.learner import Learner
 from jaxdp.training.run import Run
 from jaxdp.training.settings import Settings
 
 STUDY = flags.DEFINE_enum("study", "range", ["range", "beyond"], "range: of ε. beyond: LoRA, more records, other text.")
 
-RATES = (1e-4, 1e-3, 3e-3, 1e-2)
+RATES = (1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
 MAX_NORM = 0.05  # low enough that DP-BloGS can claim 1; Adam undoes the scale
 CANARIES = 16
 KEYS = (
@@ -38,9 +39,31 @@ KEYS = (
     "claimed_epsilon",
     "audited_lower_bound",
     "rate",
+    "rates",
     "validation_by_rate",
 )
 Method = tuple[str, float | None]
+
+
+class Tried(NamedTuple):
+    perplexity: float
+    settings: Settings
+    learner: Learner
+
+
+def tune(chosen: Settings, model: LanguageModel, train: Split, validation: Split) -> list[Tried]:
+    """Walks along the rates until the best on the validation records lies between two worse ones."""
+    count, tried = len(train.labels), dict[int, Tried]()
+    waiting = [RATES.index(3e-3 if model.lora_rank or chosen.mechanism == "none" else 3e-4)]
+    while waiting:
+        settings = dataclasses.replace(chosen, learning_rate=RATES[waiting[0]]).resolve(count, True)
+        learner = build_learner(model, settings, train, count)
+        params = learner.train(np.ones(count, bool), np.random.default_rng(99)).params
+        tried[waiting[0]] = Tried(leaks.perplexity(model, params, validation), settings, learner)
+        best = min(tried, key=lambda place: tried[place].perplexity)
+        beside = () if experiment.is_smoke() else (best + 1, best - 1)
+        waiting = [place for place in beside if 0 <= place < len(RATES) and place not in tried]
+    return [tried[place] for place in sorted(tried)]
 
 
 def contest(case: str, text: Corpus, model: LanguageModel, methods: list[Method], epochs: float) -> Iterator[Row]:
@@ -58,27 +81,15 @@ def contest(case: str, text: Corpus, model: LanguageModel, methods: list[Method]
     for mechanism, target in methods:
         chosen = Settings("gpt", mechanism, target, max_norm=MAX_NORM if target else None, epochs=epochs)
         batch_size = min(len(everyone) // 8, 256) if chosen.is_private else 32
-        grid = [
-            dataclasses.replace(chosen, batch_size=batch_size, learning_rate=rate).resolve(len(everyone), True)
-            for rate in RATES[: 1 if experiment.is_smoke() else None]
-        ]
-        learners = [build_learner(model, settings, train, len(everyone)) for settings in grid]
-        tried = [
-            leaks.perplexity(model, one.train(everyone, np.random.default_rng(99)).params, validation)
-            for one in learners
-        ]
-        best = int(np.argmin(tried))
-        row = {
-            "case": case,
-            "mechanism": mechanism,
-            "target": target,
-            "rate": RATES[best],
-            "validation_by_rate": tuple(tried),
-        }
-        row |= leaks.privacy(Run(grid[best], Dataset(train, test, model.tokenizer.size), model=model))
+        tried = tune(dataclasses.replace(chosen, batch_size=batch_size), model, train, validation)
+        _, settings, learner = min(tried, key=lambda one: one.perplexity)
+        row = {"case": case, "mechanism": mechanism, "target": target, "rate": settings.learning_rate}
+        row["rates"] = tuple(one.settings.learning_rate for one in tried)
+        row["validation_by_rate"] = tuple(one.perplexity for one in tried)
+        row |= leaks.privacy(Run(settings, Dataset(train, test, model.tokenizer.size), model=model))
         for seed in range(corpus.size().seeds):
             started = time.perf_counter()
-            params = learners[best].train(everyone, np.random.default_rng(seed)).params
+            params = learner.train(everyone, np.random.default_rng(seed)).params
             yield row | {"seconds": time.perf_counter() - started} | examine(params)
 
 
