@@ -83,7 +83,7 @@ def contest(case: str, text: Corpus, model: LanguageModel, methods: list[Method]
         batch_size = min(len(everyone) // 8, 256) if chosen.is_private else 32
         tried = tune(dataclasses.replace(chosen, batch_size=batch_size), model, train, validation)
         _, settings, learner = min(tried, key=lambda one: one.perplexity)
-        row = {"case": case, "mechanism": mechanism, "target": target, "rate": settings.learning_rate}
+        row: dict[str, Any] = {"case": case, "mechanism": mechanism, "target": target, "rate": settings.learning_rate}
         row["rates"] = tuple(one.settings.learning_rate for one in tried)
         row["validation_by_rate"] = tuple(one.perplexity for one in tried)
         row |= leaks.privacy(Run(settings, Dataset(train, test, model.tokenizer.size), model=model))
