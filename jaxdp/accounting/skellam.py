@@ -17,6 +17,10 @@ _DEVIATIONS = 4  # of room for the sum. A wrap costs accuracy, and no privacy.
 _MOST_SHARE = 2e6  # of variance. Far above it, numpy's Poisson sampler loses digits.
 
 
+class TooFewBitsError(InputError):
+    """The sum would wrap even on the coarsest grid."""
+
+
 class Grid(NamedTuple):
     """In units of the integers' spacing."""
 
@@ -57,7 +61,7 @@ def finest_grid(length: int, bits: int, noise_multiplier: float, size: int, hone
     coarsest, enough = math.sqrt(length) / 10, 100 * math.sqrt(length)
     if overflow(coarsest) > 0:
         noised = f", with a noise multiplier of {noise_multiplier:.3g}" if noise_multiplier else ""
-        raise InputError(
+        raise TooFewBitsError(
             f"bits={bits} cannot hold the sum of {size:,} updates of {length:,} numbers{noised}. "
             "Use more bits, or a smaller cohort."
         )

@@ -50,6 +50,7 @@ class Simulation:
         total = local.make_sum(loss, settings, self.terms.noise_multiplier)
         self._messages = jax.jit(local.make_messages(loss, settings, self.terms.noise_multiplier))
         self._add = jax.jit(lambda sum_, *chunk: optax.tree.add(sum_, total(*chunk)), donate_argnums=0)
+        self._zeros = jax.jit(lambda params: optax.tree.zeros_like(params, dtype=np.float32))
         self._rows = settings.width(int(clients.sizes.max()))
 
     def rounds(self, optimizer: optax.GradientTransformation, listener: Listener | None = None) -> Iterator[Round]:
@@ -79,7 +80,7 @@ class Simulation:
             else:
                 total = self._open_sum(params, drawn, listener if number == 1 else None)
             if total is not None:
-                params, state = jax.block_until_ready(apply(params, state, total))
+                params, state = apply(params, state, total)
             yield Round(number, params, total, {client: np.concatenate(rows) for client, rows in drawn.items()})
 
     def _survivors(self, size: int) -> np.ndarray:
@@ -89,14 +90,15 @@ class Simulation:
         return self._random.random(size) >= self.settings.dropout
 
     def _open_sum(self, params: Any, drawn: dict[int, Any], listener: Listener | None) -> Any:
-        total = optax.tree.zeros_like(params, dtype=np.float32)
+        total = self._zeros(params)
         if listener:
             for client, message in zip(drawn, self._each_message(params, drawn), strict=True):
                 listener(client, message)
                 total = jax.tree.map(np.add, total, message)
             return total
         for _, chunk in self._chunks(drawn, local.is_factored(self.settings)):
-            total = self._add(jax.block_until_ready(total), params, *chunk)
+            # Waiting here lets one chunk be read while the last is computed, and no more.
+            total = self._add(*jax.block_until_ready((total, params)), *chunk)
         return total
 
     def _secure_sum(self, params: Any, drawn: dict[int, Any], survived: np.ndarray) -> Any:
@@ -110,7 +112,7 @@ class Simulation:
             total += cohort.mask(place, code.encode(flat, random))
         if (revealed := cohort.reveal(survived)) is None:
             return None
-        unravel = ravel_pytree(optax.tree.zeros_like(params, dtype=np.float32))[1]
+        unravel = ravel_pytree(self._zeros(params))[1]
         return unravel(jnp.asarray(code.decode(secure_sum.unmask(total, survived, revealed, layout)), jnp.float32))
 
     def _each_message(self, params: Any, drawn: dict[int, Any]) -> Iterator[Any]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxdp.accounting import budget
 from jaxdp.accounting.guarantee import SEEDED, Guarantee
-from jaxdp.accounting.skellam import Grid, finest_grid
+from jaxdp.accounting.skellam import Grid, TooFewBitsError, finest_grid
 from jaxdp.errors import InputError
 from jaxdp.federated.secure_sum import Layout
 from jaxdp.federated.settings import Federation
@@ -74,10 +74,8 @@ class Terms:
     def _share_of_target(self, noise: float) -> float:
         try:
             return self._account(noise, self._settings.rounds).epsilon / float(self._settings.epsilon or 0)
-        except InputError:
-            if not self._settings.is_masked:
-                raise
-            return 0  # too much noise for the bits, which matters only if no less will do
+        except TooFewBitsError:
+            return 0  # which matters only if no less noise will do
 
     def _account(self, noise: float, rounds: int) -> Guarantee:
         settings, delta, turns = self._settings, self._delta, -(-rounds // self._rounds_per_pass)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdp.errors import InputError
+from jaxdp.sampling.rows import gather
 
 Batch: TypeAlias = tuple[Any, np.ndarray]  # the examples, and the mask of the real ones
 Reader: TypeAlias = Callable[[np.ndarray, int], Batch]  # from indices and a number of rows
@@ -54,12 +55,15 @@ def _is_key(array: Any) -> bool:
 
 
 def _read_columns(columns: Any, indices: np.ndarray, rows: int) -> Any:
+    padded = np.zeros(rows, int)
+    padded[: len(indices)] = indices
+
     def read(column: Any) -> Any:
         if _is_key(column):
             words = read(np.asarray(jax.random.key_data(column)))
             return jax.random.wrap_key_data(words, impl=jax.random.key_impl(column))
-        batch = np.zeros((rows, *column.shape[1:]), column.dtype)
-        batch[: len(indices)] = column[indices]
+        batch = gather(column, padded)
+        batch[len(indices) :] = np.zeros((), column.dtype)
         return batch
 
     return jax.tree.map(read, columns)

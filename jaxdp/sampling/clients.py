@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxdp.errors import InputError, require_count, require_positive
-
-_ALIGNMENT = 64
+from jaxdp.sampling.rows import gather
 
 
 class Clients:
@@ -39,20 +38,12 @@ class Clients:
 
         A group is padded with its own first row. Zeros could make the loss NaN, and cost the user its whole update.
         """
-        indices, mask = np.full(shape, groups[0][0]), np.zeros(shape, bool)
-        for place, kept, rows in zip(indices.reshape(-1, shape[-1]), mask.reshape(-1, shape[-1]), groups, strict=False):
-            place[: len(rows)], place[len(rows) :], kept[: len(rows)] = rows, rows[0], True
-        return jax.tree.map(lambda column: _gather(column, indices), self._data), mask
-
-
-def _gather(column: np.ndarray, indices: np.ndarray) -> np.ndarray:
-    """`column[indices]`, at an address that XLA on a CPU can use without a second copy."""
-    if not column.flags.c_contiguous:  # `take` would copy the whole column
-        return column[indices]
-    size = indices.size * column[:1].nbytes
-    room = np.empty(size + _ALIGNMENT, np.uint8)
-    batch = room[-room.ctypes.data % _ALIGNMENT :][:size].view(column.dtype).reshape(indices.shape + column.shape[1:])
-    return column.take(indices, axis=0, out=batch, mode="clip")  # the default mode writes twice
+        sizes = np.zeros((*shape[:-1], 1), int)
+        sizes.flat[: len(groups)] = [len(rows) for rows in groups]
+        indices, mask = np.full(shape, groups[0][0]), np.arange(shape[-1]) < sizes
+        indices[mask] = np.concatenate(groups)
+        indices = np.where(mask, indices, indices[..., :1])
+        return jax.tree.map(lambda column: gather(column, indices), self._data), mask
 
 
 class UserSource:
