@@ -4,40 +4,22 @@ import base64
 import csv
 import io
 import json
-import shutil
 
 import numpy as np
 import pytest
 from matplotlib import image
-from playwright.sync_api import sync_playwright
 
 from jaxdp.cli.main import main
 from jaxdp.data.load import load
 
-CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 MARKUP = '<img src=x onerror="document.title=1">{{7*7}}&amp;'
-
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium or Chrome on PATH")
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM)
 
 
 @pytest.fixture
-def open_report(browser, tmp_path):
+def open_report(view, tmp_path):
     def run(*arguments):
         assert main([*arguments, f"--out={tmp_path / 'run'}", "--seed=0"]) == 0
-        alone = shutil.copy(tmp_path / "run/report.html", tmp_path / "alone.html")
-        page, faults = browser.new_page(offline=True, viewport={"width": 375, "height": 700}), []
-        page.on("console", lambda message: faults.append(message.text))
-        page.on("request", lambda request: request.url.startswith(("data:", alone.as_uri())) or faults.append(request))
-        page.goto(alone.as_uri())
-        assert faults == []
-        assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0 && image.alt)")
-        assert page.evaluate("document.documentElement.scrollWidth") <= 375
+        page = view(tmp_path / "run/report.html")
         warning = page.get_by_role("note").inner_text()
         assert "holds training data" in warning
         assert "no formal guarantee" in warning
