@@ -17,7 +17,7 @@ setup(
         "dp-accounting>=0.6,<0.7",
         "flax>=0.12",
         "huggingface_hub>=1",
-        "jax>=0.10,<0.12.2",  # flax.nnx, up to 0.12.12, fails to import on 0.12.2
+        "jax>=0.10,<0.12.2",  # flax.nnx 0.12.12 fails to import on 0.12.2
         "jinja2>=3.1",
         "matplotlib>=3.10",
         "numpy>=2",

@@ -22,6 +22,7 @@ from absl import flags
         ("audits/power", "audit_power", "median_lower_bound", 0.7, 6),
         ("benchmarks/language_step", "language_step", "peak_mib", 1, np.inf),
         ("benchmarks/federated_round", "federated_round", "ratio", 0, np.inf),
+        ("federated/defaults", "federated_defaults", "validation_accuracy", 30, 100),
         ("federated/utility", "federated_utility", "test_accuracy", 50, 100),
         ("federated/membership", "federated_membership", "tpr_at_10%", 0.4, 0.85),
         ("federated/convex", "federated_convex", "test_accuracy", 30, 100),

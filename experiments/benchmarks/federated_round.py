@@ -3,6 +3,7 @@
 python experiments/benchmarks/federated_round.py --size=cpu
 """
 
+import collections
 import functools
 import importlib.util
 import itertools
@@ -16,6 +17,7 @@ import optax
 import timing
 from contenders import Contender
 
+import jaxdp
 from jaxdp.cli import experiment
 from jaxdp.federated.rounds import Simulation
 from jaxdp.federated.settings import MOST_ROUNDS, Federation
@@ -39,19 +41,25 @@ def ours(data: Any, count: int, **given: Any) -> Callable[[], Any]:
     settings = Federation(rounds=MOST_ROUNDS, cohort_size=COHORT, batch_size=BATCH_SIZE, **given)
     params, clients = MODEL.init(jax.random.key(0), data[0][:1]), Clients(data, np.arange(len(data[1])) % count)
     rounds = Simulation(MODEL.loss, params, clients, settings, 0).rounds(optax.sgd(RATE))
-    return lambda: [None for _ in itertools.islice(rounds, ROUNDS_A_TURN)]
+    return lambda: jax.block_until_ready(collections.deque(itertools.islice(rounds, ROUNDS_A_TURN), 1)[0].params)
 
 
-def central(data: Any) -> Callable[[], Any]:
-    """Plain steps on a batch that is already on the device."""
+def central(data: Any, private: bool = False) -> Callable[[], Any]:
+    """Steps on a batch that is already on the device."""
+    gradient = jax.grad(lambda params, batch: jax.vmap(MODEL.loss, (None, 0))(params, batch).mean())
+    optimizer = optax.sgd(RATE)
+    if private:
+        gradient = jaxdp.per_example_grad(MODEL.loss)
+        optimizer = optax.chain(jaxdp.dp_aggregate(1, 1, len(data[1])), optimizer)
 
     @jax.jit
-    def step(params: Any, batch: Any) -> Any:
-        gradient = jax.grad(lambda params: jax.vmap(MODEL.loss, (None, 0))(params, batch).mean())(params)
-        return optax.tree.add_scale(params, -RATE, gradient)
+    def step(state: Any, batch: Any) -> Any:
+        updates, optimizer_state = optimizer.update(gradient(state[0], batch), state[1])
+        return optax.apply_updates(state[0], updates), optimizer_state
 
-    given = MODEL.init(jax.random.key(0), data[0][:1]), jax.device_put(data)
-    return lambda: [jax.block_until_ready(step(*given)) and None for _ in range(ROUNDS_A_TURN)]
+    params = MODEL.init(jax.random.key(0), data[0][:1])
+    first, batches = (params, optimizer.init(params)), [jax.device_put(data)] * ROUNDS_A_TURN
+    return lambda: jax.block_until_ready(functools.reduce(step, batches, first))
 
 
 def race(job: str, runs: dict[str, Callable[[], Any]]) -> Iterator[Row]:
@@ -87,6 +95,7 @@ def main() -> None:
     averaging = functools.partial(ours, many, COHORT, local_steps=LOCAL_STEPS)
     fedavg = {"jaxdp": averaging(protection="none")}
     if not experiment.is_smoke():
+        fedsgd["central DP-SGD step"] = central(few, private=True)
         fedsgd["jaxdp, central DP"], fedavg["jaxdp, central DP"] = ours(few, COHORT, **private), averaging(**private)
     if importlib.util.find_spec("pfl"):
         import pfl_contender

@@ -5,27 +5,20 @@ A last attack plants a word by coin flip, and reads it from the server's view of
 python experiments/federated/keyboard.py --size=cpu --plays=FILE
 """
 
-import functools
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 import optax
-from absl import flags
+import plays
 from scipy import stats
 
 import jaxdp
 from jaxdp.cli import experiment
 from jaxdp.data.dataset import Dataset
-from jaxdp.data.load import load
-from jaxdp.data.text_format import TextFormat
-from jaxdp.errors import InputError
 from jaxdp.federated.rounds import Simulation
 from jaxdp.federated.settings import PROTECTIONS, Federation
-from jaxdp.models import catalog
 from jaxdp.models.lstm import LSTM
 from jaxdp.models.model import Model
 from jaxdp.reports.experiment import Row, over_seeds
@@ -33,22 +26,9 @@ from jaxdp.sampling.clients import Clients
 from jaxdp.studies.federation import Study, embedding, make_clients
 from jaxdp.training.settings import Settings
 
-PLAYS = flags.DEFINE_string("plays", None, "Tiny Shakespeare's input.txt.")
 SEEDS = {"smoke": 1, "cpu": 3, "paper": 10}
 PLANTED = {"smoke": 20, "cpu": 400, "paper": 4000}
 ADVERSARIES = ("user_by_server", "cohort_by_server", "others_by_user")
-
-
-def speakers(path: str | None) -> Dataset:
-    if path is None:
-        raise InputError("This experiment needs Tiny Shakespeare. Give --plays=FILE, from karpathy/char-rnn.")
-    return load(path, TextFormat(max_length=10), functools.partial(catalog.tokenizer_for, "lstm"), "speaker")
-
-
-def made_up() -> Dataset:
-    with tempfile.TemporaryDirectory() as folder:
-        (path := Path(folder) / "play.txt").write_text("".join(f"S{n}:\nw{n % 9} and w{n % 7}\n\n" for n in range(40)))
-        return speakers(str(path))
 
 
 def protections(data: Dataset) -> Iterator[Row]:
@@ -86,8 +66,7 @@ def planted(epsilon: float) -> Row:
 
 
 def main() -> None:
-    data = made_up() if experiment.is_smoke() else speakers(PLAYS.value)
-    rows = over_seeds(protections(data), "model", "protection", "bytes", "epsilon", "unit")
+    rows = over_seeds(protections(plays.speakers()), "model", "protection", "bytes", "epsilon", "unit")
     experiment.write("federated_keyboard", rows, panels="model", labels=["protection"], bars="user_by_server")
     rows = [planted(epsilon) for epsilon in (8, 1)[: 1 if experiment.is_smoke() else None]]
     experiment.write("federated_planted", rows, panels="unit", labels=["epsilon"], bars="accuracy")

@@ -16,6 +16,7 @@ from absl import flags
 import jaxdp
 from jaxdp.cli import experiment
 from jaxdp.data.dataset import Dataset
+from jaxdp.errors import InputError
 from jaxdp.models.pretrained.language_model import LanguageModel
 from jaxdp.reports.experiment import Row
 from jaxdp.training.run import Run
@@ -69,6 +70,8 @@ def main() -> None:
     text, saved = corpus.gsm8k(), Path(experiment.OUT.value, "language_pretrained.json")
     rows = json.loads(saved.read_bytes())["rows"] if RESUME.value and saved.exists() else []
     model = corpus.pretrain(text) if experiment.is_smoke() else jaxdp.load_language_model(MODEL.value)
+    if others := {row["model"] for row in rows} - {model.name}:
+        raise InputError(f"{saved} holds rows of {others.pop()}, not {model.name}. Drop --resume, or change --out.")
     for row in run(model, text, {row["mechanism"] for row in rows}):  # saving as it goes: each takes minutes
         rows.append(row)
         experiment.write(saved.stem, rows, panels="model", labels=["mechanism"], bars="perplexity")

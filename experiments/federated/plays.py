@@ -1,0 +1,31 @@
+"""Shakespeare's speakers as users."""
+
+import functools
+import tempfile
+from pathlib import Path
+
+from absl import flags
+
+from jaxdp.cli import experiment
+from jaxdp.data.dataset import Dataset
+from jaxdp.data.load import load
+from jaxdp.data.text_format import TextFormat
+from jaxdp.errors import InputError
+from jaxdp.models import catalog
+
+PLAYS = flags.DEFINE_string("plays", None, "Tiny Shakespeare's input.txt. Unused at the smoke size.")
+
+
+def speakers() -> Dataset:
+    if experiment.is_smoke():
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder) / "play.txt"
+            path.write_text("".join(f"S{n}:\nw{n % 9} and w{n % 7}\n\n" for n in range(40)))
+            return _load(str(path))
+    if PLAYS.value is None:
+        raise InputError("This experiment needs Tiny Shakespeare. Give --plays=FILE, from karpathy/char-rnn.")
+    return _load(PLAYS.value)
+
+
+def _load(path: str) -> Dataset:
+    return load(path, TextFormat(max_length=10), functools.partial(catalog.tokenizer_for, "lstm"), "speaker")
