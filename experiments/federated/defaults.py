@@ -29,7 +29,8 @@ def cases() -> Iterator[tuple[str, str, Dataset]]:
     for source in experiment.DATA.value:
         data = load(source)
         data = data.with_validation(len(data.train.labels) // 6)
-        yield from ((Path(source).name, model, data) for model in ("linear", "mlp", "cnn"))
+        models = ("linear", "mlp") if source == "digits" else ("linear", "mlp", "cnn")
+        yield from ((Path(source).name, model, data) for model in models)
     yield "Shakespeare", "lstm", plays.speakers().with_validation(40)
 
 
