@@ -31,7 +31,7 @@ def define_flags(define: Definer) -> None:
     define.count("batch_size", Federation.batch_size, "The most rows in a client's step.")
     define.number("client_learning_rate", Federation.client_learning_rate, "For a client's steps of SGD.")
     define.choice("optimizer", None, ["sgd", "adam"], "The server's. sgd has momentum 0.9. Default: adam.")
-    define.number("learning_rate", None, "The server's peak rate. Default: 0.02, or if asynchronous, by the clients.")
+    define.number("learning_rate", None, "The server's peak rate. Default: 0.03, or if asynchronous, by the clients.")
     define.choice("schedule", "cooldown", ["cooldown", "constant"], "cooldown takes the rate to 0 over the last fifth.")
     define.number("epsilon", None, "The ε that the run may spend. Default: 3.")
     define.number("noise_multiplier", None, "The noise in units of the clip norm, in place of --epsilon.")

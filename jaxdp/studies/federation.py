@@ -27,7 +27,7 @@ from jaxdp.training.settings import Settings
 from jaxdp.transforms.keys import Stream, host_generator, stream_key
 
 _EVALUATIONS = 10
-_RATE = 0.02  # the server's, with Adam
+_RATE = 0.03  # the server's, with Adam
 
 
 class Recovery(NamedTuple):
