@@ -1,5 +1,6 @@
 """What clients compute, as pure functions of the global model and their batches."""
 
+import enum
 from collections.abc import Callable
 from typing import Any
 
@@ -11,9 +12,27 @@ from jaxdp.federated.settings import Federation
 from jaxdp.gradients.analysis import Loss
 from jaxdp.gradients.differentiate import per_example_grad
 from jaxdp.gradients.per_example import count_unmasked
-from jaxdp.training.step import mean_loss
+from jaxdp.gradients.rounding import working_dtype
+from jaxdp.training.step import loops_slowly, mean_loss
 from jaxdp.transforms.aggregate import clip_and_sum, clipped_sum, dp_aggregate, mean_over_examples
 from jaxdp.transforms.keys import Key
+
+_MOST_VECTORISED_WEIGHTS, _MOST_UNROLLED_STEPS = 2**14, 16
+
+
+class Pace(enum.Enum):
+    """How a chunk's clients are run, when each needs an update of its own. It changes no result."""
+
+    VECTORISED = enum.auto()
+    LOOPED = enum.auto()  # so that one client's weights stay in a CPU's cache
+    ALONE = enum.auto()  # a call for each client, with no loop in it
+
+
+def choose_pace(loss: Loss, params: Any, example: Any) -> Pace:
+    if loops_slowly(loss, params, example):
+        return Pace.ALONE
+    is_large = jax.default_backend() == "cpu" and optax.tree.size(params) > _MOST_VECTORISED_WEIGHTS
+    return Pace.LOOPED if is_large else Pace.VECTORISED
 
 
 def noisy_gradient(clipping: str, max_norm: float, noise: float, key: Key | None) -> optax.GradientTransformation:
@@ -31,12 +50,23 @@ def noisy_gradient(clipping: str, max_norm: float, noise: float, key: Key | None
     return optax.GradientTransformation(private.init, update)
 
 
-def make_messages(loss: Loss, settings: Federation, noise: float) -> Callable[..., Any]:
+def make_messages(loss: Loss, settings: Federation, noise: float, pace: Pace) -> Callable[..., Any]:
     """`messages(params, batches, masks, keys)`: each client's update, clipped and noised as its protection asks.
 
     Batches have the axes (client, local step, row). A client with no rows is padding, and sends zeros.
     """
-    max_norm, update_of = float(settings.max_norm or 0), _local_training(loss, settings, noise)
+    message = _make_message(loss, settings, noise, pace)
+
+    def messages(params: Any, *clients: Any) -> Any:
+        if pace != Pace.LOOPED:
+            return jax.vmap(message, (None, 0, 0, 0))(params, *clients)
+        return jax.lax.map(lambda client: message(params, *client), clients)
+
+    return messages
+
+
+def _make_message(loss: Loss, settings: Federation, noise: float, pace: Pace) -> Callable[..., Any]:
+    max_norm, update_of = float(settings.max_norm or 0), _local_training(loss, settings, noise, pace)
 
     def message(params: Any, batches: Any, masks: jax.Array, words: jax.Array) -> Any:
         key = jax.random.wrap_key_data(words, impl="threefry2x32")
@@ -47,23 +77,36 @@ def make_messages(loss: Loss, settings: Federation, noise: float) -> Callable[..
             update, _ = finish.update(jax.tree.map(lambda leaf: leaf[None], update), finish.init(params))
         return jax.tree.map(lambda leaf: jnp.where(masks.any(), leaf, 0), update)
 
-    return jax.vmap(message, (None, 0, 0, 0))
+    return message
 
 
-def make_sum(loss: Loss, settings: Federation, noise: float) -> Callable[..., Any]:
+def make_sum(loss: Loss, settings: Federation, noise: float, pace: Pace) -> Callable[..., Any]:
     """The sum of those messages. For FedSGD a client counts as one example, so its update is never formed."""
-    max_norm, of_client, messages = float(settings.max_norm or 0), mean_loss(loss), make_messages(loss, settings, noise)
+    max_norm, of_client = float(settings.max_norm or 0), mean_loss(loss)
+    message = _make_message(loss, settings, noise, pace)
 
-    def total(params: Any, batches: Any, masks: jax.Array, keys: jax.Array) -> Any:
-        if not is_factored(settings):
-            return jax.tree.map(lambda leaf: leaf.sum(axis=0), messages(params, batches, masks, keys))
+    def formed(params: Any, *clients: Any) -> Any:
+        if pace != Pace.LOOPED:
+            return jax.tree.map(lambda leaf: leaf.sum(axis=0), jax.vmap(message, (None, 0, 0, 0))(params, *clients))
+
+        def add(total: Any, client: Any) -> tuple[Any, None]:
+            return optax.tree.add(total, message(params, *client)), None
+
+        return jax.lax.scan(add, zeros(params), clients)[0]
+
+    def factored(params: Any, batches: Any, masks: jax.Array, keys: jax.Array) -> Any:
         batch, mask = jax.tree.map(lambda leaf: leaf[:, 0], (batches, masks))
         if settings.protection == "central":
             return clipped_sum(per_example_grad(of_client)(params, (batch, mask), mask=mask.any(axis=1)), max_norm)
         rows, weights = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), (batch, _shares(mask)))
         return jax.grad(lambda params: (jax.vmap(loss, (None, 0))(params, rows) * weights).sum())(params)
 
-    return total
+    return factored if is_factored(settings) else formed
+
+
+def zeros(params: Any) -> Any:
+    """An empty sum of messages."""
+    return jax.tree.map(lambda leaf: jnp.zeros_like(leaf, working_dtype(leaf.dtype)), params)
 
 
 def is_factored(settings: Federation) -> bool:
@@ -74,7 +117,7 @@ def _shares(mask: jax.Array) -> jax.Array:
     return mask / jnp.maximum(mask.sum(axis=1, keepdims=True), 1)
 
 
-def _local_training(loss: Loss, settings: Federation, noise: float) -> Callable[..., Any]:
+def _local_training(loss: Loss, settings: Federation, noise: float, pace: Pace) -> Callable[..., Any]:
     """One client's SGD. Its update is the mean of its steps' gradients, so its scale suits any number of them."""
 
     def update_of(params: Any, batches: Any, masks: jax.Array, key: jax.Array) -> Any:
@@ -92,7 +135,8 @@ def _local_training(loss: Loss, settings: Federation, noise: float) -> Callable[
         # All clients take the first step from the same weights, which is cheaper.
         total = gradient_at(params, *jax.tree.map(lambda leaf: leaf[0], steps))
         if settings.local_steps > 1:
-            total, _ = jax.lax.scan(step, total, jax.tree.map(lambda leaf: leaf[1:], steps))
+            unroll = pace == Pace.ALONE and settings.local_steps <= _MOST_UNROLLED_STEPS
+            total, _ = jax.lax.scan(step, total, jax.tree.map(lambda leaf: leaf[1:], steps), unroll=unroll)
         return optax.tree.scale(1 / settings.local_steps, total)
 
     return update_of

@@ -16,11 +16,12 @@ from jaxdp.federated import encoding, local, secure_sum
 from jaxdp.federated.settings import Federation
 from jaxdp.federated.terms import Terms
 from jaxdp.gradients.analysis import Loss
+from jaxdp.gradients.chunking import working_elements
 from jaxdp.sampling.clients import Clients
 from jaxdp.transforms.aggregate import noisy_mean
 from jaxdp.transforms.keys import Key, host_generator, sampling_key
 
-_ROWS_AT_ONCE, _ELEMENTS_AT_ONCE = 4096, 2**20
+_ROWS_AT_ONCE = 4096
 
 Listener = Callable[[int, Any], None]
 
@@ -47,10 +48,11 @@ class Simulation:
         self._params, self._clients, self._key, self._random = params, clients, key, host_generator(key)
         self._length = optax.tree.size(params)
         self.terms = Terms(settings, clients.sizes, self._length, sampling_key(key), key is not None)
-        total = local.make_sum(loss, settings, self.terms.noise_multiplier)
-        self._messages = jax.jit(local.make_messages(loss, settings, self.terms.noise_multiplier))
+        self._pace = local.choose_pace(loss, params, clients.example())
+        given = loss, settings, self.terms.noise_multiplier, self._pace
+        total, self._messages = local.make_sum(*given), jax.jit(local.make_messages(*given))
         self._add = jax.jit(lambda sum_, *chunk: optax.tree.add(sum_, total(*chunk)), donate_argnums=0)
-        self._zeros = jax.jit(lambda params: optax.tree.zeros_like(params, dtype=np.float32))
+        self._zeros = jax.jit(local.zeros)
         self._rows = settings.width(int(clients.sizes.max()))
 
     def rounds(self, optimizer: optax.GradientTransformation, listener: Listener | None = None) -> Iterator[Round]:
@@ -96,7 +98,7 @@ class Simulation:
                 listener(client, message)
                 total = jax.tree.map(np.add, total, message)
             return total
-        for _, chunk in self._chunks(drawn, local.is_factored(self.settings)):
+        for _, chunk in self._chunks(drawn, summed=True):
             # Waiting here lets one chunk be read while the last is computed, and no more.
             total = self._add(*jax.block_until_ready((total, params)), *chunk)
         return total
@@ -116,21 +118,25 @@ class Simulation:
         return unravel(jnp.asarray(code.decode(secure_sum.unmask(total, survived, revealed, layout)), jnp.float32))
 
     def _each_message(self, params: Any, drawn: dict[int, Any]) -> Iterator[Any]:
-        for count, chunk in self._chunks(drawn, factored=False):
+        for count, chunk in self._chunks(drawn, summed=False):
             leaves, structure = jax.tree.flatten(jax.device_get(self._messages(params, *chunk)))
             yield from (jax.tree.unflatten(structure, [leaf[place] for leaf in leaves]) for place in range(count))
 
-    def _chunks(self, drawn: dict[int, Any], factored: bool) -> Iterator[tuple[int, tuple[Any, ...]]]:
+    def _chunks(self, drawn: dict[int, Any], summed: bool) -> Iterator[tuple[int, tuple[Any, ...]]]:
         """A few clients at a time, in one shape, so that memory does not grow even with the cohort."""
-        most = max(1, _ROWS_AT_ONCE // (self._rows * self.settings.local_steps))
-        most = most if factored else min(most, max(1, _ELEMENTS_AT_ONCE // self._length))
-        expected, clients = int(self.settings.cohort_size or 0), list(drawn.values())
+        most, expected, clients = self._most_at_once(summed), int(self.settings.cohort_size or 0), list(drawn.values())
         size = min(self.settings.chunk_size or -(-expected // -(-expected // most)), len(self._clients))
         for start in range(0, len(clients), size):
             part = clients[start : start + size]
             shape = size, self.settings.local_steps, self._rows
             batches, masks = self._clients.read([rows for steps in part for rows in steps], shape)
             yield len(part), (batches, masks, self._random.integers(2**32, size=(size, 2), dtype=np.uint32))
+
+    def _most_at_once(self, summed: bool) -> int:
+        most = _ROWS_AT_ONCE // (self._rows * self.settings.local_steps)
+        if not (summed and (local.is_factored(self.settings) or self._pace == local.Pace.LOOPED)):
+            most = 1 if self._pace == local.Pace.ALONE else min(most, working_elements() // (2 * self._length))
+        return max(1, most)
 
 
 def federate(

@@ -25,6 +25,9 @@ class Clients:
     def __len__(self) -> int:
         return len(self.sizes)
 
+    def example(self) -> Any:
+        return jax.tree.map(lambda column: column[0], self._data)
+
     def rows(self, client: int) -> np.ndarray:
         return self._order[self._ends[client] - self.sizes[client] : self._ends[client]]
 

@@ -15,7 +15,7 @@ import optax
 from jaxdp.accounting.schedule import count_steps
 from jaxdp.gradients.analysis import Loss
 from jaxdp.sampling.samplers import SAMPLERS
-from jaxdp.training.step import State, make_step
+from jaxdp.training.step import State, loops_slowly, make_step
 from jaxdp.transforms.noise import NoiseState
 from jaxdp.transforms.shuffle import ShuffleState
 
@@ -99,12 +99,11 @@ class Learner:
 
     @functools.cached_property
     def _steps_per_call(self) -> int:
-        """A loop on the device saves the host's time, but a CPU runs convolutions slowly inside one."""
+        """A loop on the device saves the host's time."""
         params = jax.eval_shape(self.init, jax.random.key(0))
         example = jax.tree.map(lambda column: jax.ShapeDtypeStruct(column.shape[1:], column.dtype), self.pool)
-        convolves = "conv_general_dilated" in str(jax.make_jaxpr(self.loss)(params, example, *self.shared))
         large = sum(leaf.size for leaf in jax.tree.leaves((params, self.shared))) > _MOST_LOOPED_WEIGHTS
-        return 1 if large or (convolves and jax.default_backend() == "cpu") else _STEPS_PER_CALL
+        return 1 if large or loops_slowly(self.loss, params, example, *self.shared) else _STEPS_PER_CALL
 
     @functools.cached_property
     def _advance(self) -> Callable[..., State]:

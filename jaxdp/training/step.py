@@ -37,6 +37,11 @@ def mean_loss(loss: Loss) -> Loss:
     return of_user
 
 
+def loops_slowly(loss: Loss, *arguments: Any) -> bool:
+    """XLA on a CPU has no fast kernel for a convolution's gradient inside a loop."""
+    return jax.default_backend() == "cpu" and "conv_general_dilated" in str(jax.make_jaxpr(loss)(*arguments))
+
+
 def make_step(
     loss: Loss, optimizer: optax.GradientTransformation, *, ids_of: Callable[[Any], Any] | None = None
 ) -> Step:

@@ -8,6 +8,7 @@ from scipy import stats
 
 import jaxdp
 from jaxdp import attacks
+from jaxdp.federated.local import Pace
 from jaxdp.federated.rounds import Simulation
 from jaxdp.federated.settings import Federation
 from jaxdp.sampling.clients import Clients, partition
@@ -43,11 +44,12 @@ def by_hand(rounds, steps, max_norm, clips_examples):
     return params
 
 
-@pytest.mark.parametrize("steps", [1, 3])
+@pytest.mark.parametrize(("steps", "pace"), [(1, Pace.VECTORISED), (3, Pace.VECTORISED), (2, Pace.LOOPED)])
 @pytest.mark.parametrize(
     "protection", ["none", "secure_aggregation", "central", "distributed", "local_example", "local_user"]
 )
-def test_with_next_to_no_noise_each_protection_is_the_algorithm_written_out(protection, steps):
+def test_with_next_to_no_noise_each_protection_is_the_algorithm_written_out(monkeypatch, protection, steps, pace):
+    monkeypatch.setattr("jaxdp.federated.local.choose_pace", lambda *_: pace)
     given = {"none": {}, "secure_aggregation": {"max_norm": 0.7}}.get(
         protection, {"max_norm": 0.7, "noise_multiplier": 1e-5}
     )
@@ -56,6 +58,15 @@ def test_with_next_to_no_noise_each_protection_is_the_algorithm_written_out(prot
     expected = by_hand(3, steps, given.get("max_norm", np.inf), protection == "local_example")
     np.testing.assert_allclose(found.params, expected, atol=2e-3 if protection == "distributed" else 1e-4)
     assert (found.guarantee is None) == ("noise_multiplier" not in given)
+
+
+def test_a_convolution_gives_the_same_rounds():
+    def convolved(params, example):
+        return (jnp.convolve(example[0], params[::-1], "valid", precision="highest")[0] - example[1]) ** 2 / 2
+
+    run = {"protection": "none", "rounds": 2, "cohort_size": 9, "local_steps": 3}
+    found = jaxdp.federate(convolved, jnp.zeros(5), (X, Y), USERS, optax.sgd(0.5), **run)
+    np.testing.assert_allclose(found.params, by_hand(2, 3, np.inf, False), atol=1e-4)
 
 
 @pytest.mark.parametrize(
