@@ -8,7 +8,7 @@ python experiments/federated/convex.py --size=cpu --data=MNIST_FOLDER
 import collections
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -24,7 +24,8 @@ from jaxdp.reports.experiment import Row, over_seeds
 from jaxdp.sampling.clients import Clients
 from jaxdp.training.evaluation import evaluate
 
-CLIENTS, ROWS, EPOCHS, RATES = 10, 1000, 5, (0.003, 0.01, 0.03, 0.1, 0.3)
+CLIENTS, ROWS, EPOCHS = 10, 1000, 5
+RATES = (1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1, 3, 10)
 SEEDS = {"smoke": 1, "cpu": 5, "paper": 20}
 
 
@@ -47,6 +48,12 @@ def cases() -> Iterator[tuple[str, str, dict[str, Any], Network]]:
     yield "clipping, at σ = 2", "whole batch", {"noise_multiplier": 4, "clipping": "batch"}, Network()
 
 
+def best_rate(loss_at: Callable[[float], float], place: int = RATES.index(0.1)) -> float:
+    """Walks along the rates until one lies between two worse ones."""
+    best = min(RATES[max(place - 1, 0) : place + 2], key=loss_at)
+    return best if best == RATES[place] else best_rate(loss_at, RATES.index(best))
+
+
 def run() -> Iterator[Row]:
     data, smoke = load(experiment.DATA.value[-1]), experiment.is_smoke()
     count = min(CLIENTS * ROWS, len(data.train.labels) * 2 // 3)
@@ -65,10 +72,10 @@ def run() -> Iterator[Row]:
             simulation = start(seed)
             return simulation, collections.deque(simulation.moments(rate), maxlen=1)[0]
 
-        rates = RATES[-1:] if smoke else RATES
-        rate = min(
-            rates, key=lambda rate: evaluate(model, train_at(rate, 99)[1].params, validation, data.num_classes)[1]
-        )
+        def validation_loss(rate: float, train_at: Any = train_at) -> float:
+            return evaluate(model, train_at(rate, 99)[1].params, validation, data.num_classes)[1]
+
+        rate = 0.3 if smoke else best_rate(functools.cache(validation_loss))
         for seed in range(SEEDS[experiment.SIZE.value]):
             simulation, last = train_at(rate, seed)
             accuracy, loss = evaluate(model, last.params, data.held_out, data.num_classes)

@@ -35,14 +35,15 @@ def protections(data: Dataset) -> Iterator[Row]:
     cases = [("lstm", name) for name in PROTECTIONS] + [("tied_lstm", "none")]
     for model, name in cases[: 1 if experiment.is_smoke() else None]:
         given: dict[str, Any] = {"epsilon": 8} if "epsilon" in PROTECTIONS[name] else {}
-        settings = Federation(name, 1 if experiment.is_smoke() else 12, batch_size=8, **given)
+        settings = Federation(name, 1 if experiment.is_smoke() else Federation.rounds, **given)
         for seed in range(SEEDS[experiment.SIZE.value]):
             found = Study(data, make_clients(data, None, None, seed), Settings(model, "none"), settings, seed).run()
             row = {"model": model, "protection": name, "bytes": found.traffic["bytes_per_message"]}
             row |= {key: getattr(found.guarantee, key, None) for key in ("epsilon", "unit")}
-            row["perplexity"] = np.exp(found.curve[-1]["loss"])
+            row |= {"perplexity": np.exp(found.curve[-1]["loss"]), "accuracy": 100 * found.curve[-1]["accuracy"]}
             for adversary, (_, fed, guessed, recovered) in zip(ADVERSARIES, found.recoveries, strict=True):
                 row |= {adversary: recovered / fed, f"{adversary}_precision": recovered / max(guessed, 1)}
+            print(row, flush=True)
             yield row
 
 
@@ -66,10 +67,11 @@ def planted(epsilon: float) -> Row:
 
 
 def main() -> None:
-    rows = over_seeds(protections(plays.speakers()), "model", "protection", "bytes", "epsilon", "unit")
-    experiment.write("federated_keyboard", rows, panels="model", labels=["protection"], bars="user_by_server")
+    data = plays.speakers()
     rows = [planted(epsilon) for epsilon in (8, 1)[: 1 if experiment.is_smoke() else None]]
     experiment.write("federated_planted", rows, panels="unit", labels=["epsilon"], bars="accuracy")
+    rows = over_seeds(protections(data), "model", "protection", "bytes", "epsilon", "unit")
+    experiment.write("federated_keyboard", rows, panels="model", labels=["protection"], bars="user_by_server")
 
 
 if __name__ == "__main__":

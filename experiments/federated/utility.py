@@ -50,6 +50,7 @@ def run() -> Iterator[Row]:
                 row |= {"epsilon": guarantee.epsilon, "unit": guarantee.unit, "neighbouring": guarantee.neighbouring}
             if guarantee and name == "local_user":  # a message's greatest norm, over its noise's
                 row["signal_to_noise"] = 1 / (guarantee.noise_multiplier * math.sqrt(optax.tree.size(found.params)))
+            print(row, flush=True)
             yield row
 
 
