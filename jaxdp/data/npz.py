@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxdp.data.dataset import Dataset, Split, check_size
+from jaxdp.data.users import fold_user
 from jaxdp.errors import InputError
 
 _NAMES = ("x_train", "y_train", "x_test", "y_test")
@@ -32,7 +33,11 @@ def load_npz(path: Path, users: str | None = None) -> Dataset:
 def _users(path: Path, users: np.ndarray, count: int) -> np.ndarray:
     if users.shape not in ((count,), (count, 1)) or (users.dtype.kind == "f" and np.isnan(users).any()):
         raise InputError(f"{path} has users of shape {users.shape}, or NaN. Give {count:,}: one per training row.")
-    return np.strings.lower(np.strings.strip(users.ravel())) if users.dtype.kind in "US" else users.ravel()
+    if users.dtype.kind not in "US":
+        return users.ravel()
+    names, places = np.unique(users.ravel(), return_inverse=True)
+    names = np.strings.decode(names, "utf-8", "surrogateescape") if users.dtype.kind == "S" else names
+    return np.array([fold_user(name) for name in names.tolist()])[places]
 
 
 def _read(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray:

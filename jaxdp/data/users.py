@@ -1,6 +1,7 @@
 """Reads text records together with the users that they belong to."""
 
 import dataclasses
+import unicodedata
 from pathlib import Path
 
 from jaxdp.data.records import Record, read_records
@@ -8,15 +9,20 @@ from jaxdp.data.text_format import TextFormat
 from jaxdp.errors import InputError
 
 
+def fold_user(name: str) -> str:
+    """One spelling for a name, whatever its case, spaces or way of writing an accent. Two would be two users."""
+    return " ".join(unicodedata.normalize("NFKC", name).split()).casefold()
+
+
 def read_owned_records(path: Path, form: TextFormat, users: str) -> tuple[list[Record], list[str]]:
-    """`users` is a field of a .jsonl file, or `speaker` for a play. Names that differ only in case are one user's."""
+    """`users` is a field of a .jsonl file, or `speaker` for a play."""
     if path.suffix.lower() != ".txt":
         records, names = read_records(path, form), read_records(path, TextFormat(response_field=users))
     elif users.casefold() == "speaker":
         records, names = _speeches(path, form)
     else:
         raise InputError(f"users={users} names a field, and a .txt file has none. For a play, use users=speaker.")
-    folded = [" ".join(str(name).split()).casefold() for name in names]
+    folded = [fold_user(str(name)) for name in names]
     if not all(folded):
         raise InputError(f"{path}, record {folded.index('') + 1}, has an empty user. Give each record's user.")
     return records, folded

@@ -6,6 +6,7 @@ import pytest
 import jaxdp
 from jaxdp.data.load import load
 from jaxdp.data.text_format import TextFormat
+from jaxdp.data.users import read_owned_records
 from jaxdp.models.tokenizer import BYTES
 
 
@@ -28,6 +29,19 @@ def test_a_play_and_a_table_of_it_give_the_same_users_however_names_are_typed(tm
             frozenset("abd"),
             frozenset("c"),
         }
+
+
+@pytest.mark.parametrize("kind", ["text", "strings", "bytes"])
+def test_a_name_is_one_user_however_it_is_spelt(tmp_path, kind):
+    names = ["Zo\u00eb Lee", "ZOE\u0308  LEE ", "zo\u00eb\u00a0lee", "Zoe Lee"]
+    if kind == "text":
+        (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"who": name, "text": "x"}) for name in names))
+        _, users = read_owned_records(tmp_path / "a.jsonl", TextFormat(), "who")
+    else:
+        x, y, who = np.eye(4), np.arange(4), np.strings.encode(names) if kind == "bytes" else names
+        np.savez(tmp_path / "a.npz", x_train=x, y_train=y, x_test=x, y_test=y, who=who)
+        users = load(str(tmp_path / "a.npz"), users="who").users
+    assert users[0] == users[1] == users[2] != users[3]
 
 
 def test_one_more_user_in_the_file_is_one_more_to_train_on(tmp_path):
