@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 _EXPORTS = {
+    "AdaptivePlan": "plan.adaptive",
+    "Clipping": "transforms.clipping",
     "Guarantee": "accounting.guarantee",
     "InputError": "errors",
     "PerExampleGrads": "gradients.per_example",
@@ -78,6 +80,7 @@ if TYPE_CHECKING:
     from jaxdp.gradients.per_example import PerExampleGrads as PerExampleGrads
     from jaxdp.gradients.per_example import as_per_example as as_per_example
     from jaxdp.models.pretrained.load import load_language_model as load_language_model
+    from jaxdp.plan.adaptive import AdaptivePlan as AdaptivePlan
     from jaxdp.plan.plan import Plan as Plan
     from jaxdp.studies.checkpoints import score_checkpoints as score_checkpoints
     from jaxdp.studies.defence import defend as defend
@@ -88,6 +91,7 @@ if TYPE_CHECKING:
     from jaxdp.transforms.aggregate import clip_and_sum as clip_and_sum
     from jaxdp.transforms.aggregate import dp_aggregate as dp_aggregate
     from jaxdp.transforms.aggregate import mean_over_examples as mean_over_examples
+    from jaxdp.transforms.clipping import Clipping as Clipping
     from jaxdp.transforms.noise import add_gaussian_noise as add_gaussian_noise
     from jaxdp.transforms.shuffle import block_shuffle as block_shuffle
     from jaxdp.transforms.shuffle import clip_each_tensor as clip_each_tensor

@@ -98,6 +98,14 @@ def test_the_federated_page_trains_privately():
     assert (names["guarantee"].unit, 2.9 < names["guarantee"].epsilon <= 3) == ("user", True)
 
 
+def test_the_mechanisms_page_trains_under_each_plan():
+    names = {}
+    exec(python_blocks((ROOT / "docs/mechanisms.md").read_text()), names)
+    for plan, state in (names["plan"], names["trained"]), (names["adaptive"], names["state"]):
+        assert np.mean((names["x"] @ state[0] > 0) == names["data"][1]) > 0.9
+        assert 2.9 < plan.guarantee(state).epsilon <= 3
+
+
 def test_the_audit_pages_five_lines_refute_a_false_claim(capsys):
     exec(python_blocks((ROOT / "docs/audits.md").read_text()), {})
     assert "is REFUTED" in capsys.readouterr().out

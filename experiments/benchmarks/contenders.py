@@ -73,6 +73,11 @@ def ours(work: Workload) -> Contender:
     return _checked(contender, work, lambda *given: clip.update(gradient(*given), optax.EmptyState())[0])
 
 
+def with_rule(work: Workload, clipping: str) -> Contender:
+    aggregate = jaxdp.dp_aggregate(work.max_norm, NOISE_MULTIPLIER, work.batch_size, clipping=clipping)
+    return _compile(work, jaxdp.per_example_grad(work.loss), aggregate)
+
+
 def gnq(work: Workload) -> Contender:
     """An ordinary step that also gathers every example's exact GNQ."""
     gradient = functools.partial(jaxdp.per_example_grad(work.loss), ids=jnp.arange(work.batch_size))

@@ -8,7 +8,7 @@ python experiments/federated/convex.py --size=cpu --data=MNIST_FOLDER
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -22,6 +22,7 @@ from jaxdp.federated.settings import Federation, Network
 from jaxdp.models import catalog
 from jaxdp.reports.experiment import Row, over_seeds
 from jaxdp.sampling.clients import Clients
+from jaxdp.studies.search import walk_to_least
 from jaxdp.training.evaluation import evaluate
 
 CLIENTS, ROWS, EPOCHS = 10, 1000, 5
@@ -48,12 +49,6 @@ def cases() -> Iterator[tuple[str, str, dict[str, Any], Network]]:
     yield "clipping, at σ = 2", "whole batch", {"noise_multiplier": 4, "clipping": "batch"}, Network()
 
 
-def best_rate(loss_at: Callable[[float], float], place: int = RATES.index(0.1)) -> float:
-    """Walks along the rates until one lies between two worse ones."""
-    best = min(RATES[max(place - 1, 0) : place + 2], key=loss_at)
-    return best if best == RATES[place] else best_rate(loss_at, RATES.index(best))
-
-
 def run() -> Iterator[Row]:
     data, smoke = load(experiment.DATA.value[-1]), experiment.is_smoke()
     count = min(CLIENTS * ROWS, len(data.train.labels) * 2 // 3)
@@ -75,7 +70,7 @@ def run() -> Iterator[Row]:
         def validation_loss(rate: float, train_at: Any = train_at) -> float:
             return evaluate(model, train_at(rate, 99)[1].params, validation, data.num_classes)[1]
 
-        rate = 0.3 if smoke else best_rate(functools.cache(validation_loss))
+        rate = 0.3 if smoke else walk_to_least(validation_loss, RATES, 0.1)[0]
         for seed in range(SEEDS[experiment.SIZE.value]):
             simulation, last = train_at(rate, seed)
             accuracy, loss = evaluate(model, last.params, data.held_out, data.num_classes)

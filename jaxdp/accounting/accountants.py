@@ -2,9 +2,10 @@
 
 import contextlib
 import fractions
+import functools
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import dp_accounting
 import numpy as np
@@ -12,6 +13,7 @@ from dp_accounting import pld, rdp
 
 from jaxdp.accounting import curves
 from jaxdp.accounting.curves import Course
+from jaxdp.accounting.trade_off import TradeOff
 
 _RELATION = dp_accounting.NeighboringRelation
 # Below this, the round-off of the PLD's Fourier transforms rivals δ.
@@ -20,19 +22,33 @@ _LEAST_PLD_DELTA = 1e-12
 _POINTS_PER_RUN, _POINTS_PER_STEP = 2e5, 2e4
 
 
-def bounds(course: Course, delta: float) -> dict[str, float]:
-    found = {"gdp": _gaussian(course.unamplified_mu, delta)}
-    if course.sampling == "shuffle":
+def bounds(courses: Sequence[Course], delta: float) -> dict[str, float]:
+    """For courses that follow one another, with one sampler and one size of group."""
+    found, first = {"gdp": _gaussian(math.hypot(*(course.unamplified_mu for course in courses)), delta)}, courses[0]
+    if first.sampling == "shuffle":
         return found
-    if course.group_size == 1:
-        found["rdp"] = _renyi(*_step(course), course.steps, delta)
+    if first.group_size == 1:
+        found["rdp"] = rdp.compute_epsilon(*divergences(courses), delta)[0]
     scale = min(found.values())
-    if course.sampling_rate < 1 and delta >= _LEAST_PLD_DELTA and scale > 0:
-        if course.sampling == "fixed" or course.group_size > 1:
-            found["fdp" if course.sampling == "fixed" else "pld"] = curves.curve(course).epsilon(delta)
+    if any(course.sampling_rate < 1 for course in courses) and delta >= _LEAST_PLD_DELTA and scale > 0:
+        if first.sampling == "fixed" or first.group_size > 1:
+            curve = functools.reduce(TradeOff.compose, map(curves.curve, courses))
+            found["fdp" if first.sampling == "fixed" else "pld"] = curve.epsilon(delta)
         elif scale < 1e5:
-            found["pld"] = _poisson(course, delta, scale)
+            found["pld"] = _poisson(courses, delta, scale)
     return found
+
+
+def divergences(courses: Sequence[Course], orders: Sequence[float] | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """Rényi orders, and the courses' divergence at each."""
+    total = np.zeros(())
+    for course in courses:
+        event, relation = _step(course)
+        with _quiet():
+            accountant = rdp.RdpAccountant(orders, relation).compose(event)
+        # A divergence that rounds to zero or below would be read as perfect privacy.
+        total = total + course.steps * (np.maximum(np.nan_to_num(accountant.rdp, nan=np.inf, posinf=np.inf), 0) + 1e-14)
+    return accountant.orders, total
 
 
 def _step(course: Course) -> tuple[dp_accounting.DpEvent, dp_accounting.NeighboringRelation]:
@@ -45,12 +61,14 @@ def _step(course: Course) -> tuple[dp_accounting.DpEvent, dp_accounting.Neighbor
     return event, _RELATION.REPLACE_ONE
 
 
-def _poisson(course: Course, delta: float, scale: float) -> float:
+def _poisson(courses: Sequence[Course], delta: float, scale: float) -> float:
     # A fixed grid is too coarse for a small ε, and takes gigabytes for a large one.
-    step_span = np.logaddexp(0, math.log(course.sampling_rate) + 0.5 / course.sigma**2 + 10 / course.sigma)
+    step_span = max(np.logaddexp(0, math.log(c.sampling_rate) + 0.5 / c.sigma**2 + 10 / c.sigma) for c in courses)
     interval = max(scale / _POINTS_PER_RUN, float(step_span) / _POINTS_PER_STEP, 1e-8)
-    event, relation = _step(course)
-    return pld.PLDAccountant(relation, interval).compose(event, course.steps).get_epsilon(delta)
+    accountant = pld.PLDAccountant(_RELATION.ADD_OR_REMOVE_ONE, interval)
+    for course in courses:
+        accountant.compose(_step(course)[0], course.steps)
+    return accountant.get_epsilon(delta)
 
 
 def _gaussian(mu: float, delta: float) -> float:
@@ -58,16 +76,6 @@ def _gaussian(mu: float, delta: float) -> float:
     if not 1e-6 < mu < 1e3:
         return mu * (mu / 2 + math.sqrt(-2 * math.log(delta)))
     return dp_accounting.get_epsilon_gaussian(1 / mu, delta)
-
-
-def _renyi(
-    event: dp_accounting.DpEvent, relation: dp_accounting.NeighboringRelation, steps: int, delta: float
-) -> float:
-    with _quiet():
-        accountant = rdp.RdpAccountant(neighboring_relation=relation).compose(event)
-    # A divergence that rounds to zero or below would be read as perfect privacy.
-    divergences = steps * (np.maximum(np.nan_to_num(accountant.rdp, nan=np.inf, posinf=np.inf), 0) + 1e-14)
-    return rdp.compute_epsilon(accountant.orders, divergences, delta)[0]
 
 
 @contextlib.contextmanager

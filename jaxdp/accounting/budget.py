@@ -1,5 +1,6 @@
 """From noise to ε, and from ε to noise."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -16,21 +17,28 @@ from jaxdp.errors import InputError, require_count, require_non_negative, requir
 _LEAST_NOISE, _MOST_NOISE = 1e-6, 1e12
 
 
-@functools.lru_cache(maxsize=1024)
 def account(
     noise_multiplier: float, sampling_rate: float, steps: int, delta: float, sampling: str, group_size: int = 1
 ) -> Guarantee:
     """The tightest guarantee that we can prove for `steps` steps of DP-SGD."""
-    course = _course(noise_multiplier, sampling_rate, steps, sampling, group_size)
+    found = account_courses((Course(noise_multiplier, sampling_rate, steps, sampling, group_size),), delta)
+    return dataclasses.replace(found, noise_multiplier=noise_multiplier)
+
+
+@functools.lru_cache(maxsize=1024)
+def account_courses(given: tuple[Course, ...], delta: float) -> Guarantee:
+    """For courses that follow one another. Only the first is described."""
+    courses = [_course(*course) for course in given]
     _check_delta(delta)
-    if steps == 0 or noise_multiplier < _LEAST_NOISE:
+    first, steps = courses[0], sum(course.steps for course in courses)
+    if steps == 0 or min(course.noise_multiplier for course in courses) < _LEAST_NOISE:
         bounds = {"gdp": 0.0 if steps == 0 else math.inf}
     else:
-        bounds = accountants.bounds(course, delta)
+        bounds = accountants.bounds(courses, delta)
     best = min(bounds, key=bounds.__getitem__)
-    run = delta, noise_multiplier, sampling, sampling_rate, course.steps
-    relation = SAMPLINGS[sampling][0]
-    return Guarantee(max(0.0, float(bounds[best])), *run, "example", relation, best, group_size=course.group_size)
+    run = delta, first.noise_multiplier, first.sampling, first.sampling_rate, first.steps
+    relation = SAMPLINGS[first.sampling][0]
+    return Guarantee(max(0.0, float(bounds[best])), *run, "example", relation, best, group_size=first.group_size)
 
 
 def epsilon(

@@ -10,8 +10,13 @@ SAMPLINGS = {
     "fixed": ("replace_one", "replacing {}", "fixed-size batches drawn afresh"),
     "shuffle": ("zero_out", "replacing {} by a blank", "shuffled epochs, with no amplification,"),
 }
+# With the forms that correlated noise takes.
+_SAMPLERS = SAMPLINGS | {
+    "cyclic_poisson": (*SAMPLINGS["poisson"][:2], "Poisson sampling from random groups in turn, one to a band,"),
+    "repeated_order": (*SAMPLINGS["shuffle"][:2], "one shuffled order for all epochs, with no amplification,"),
+}
 SEEDED = "anyone who knows or guesses the seed"
-_ACCOUNTANTS = {"pld": "PLD", "rdp": "RDP", "gdp": "GDP", "fdp": "f-DP"}
+_ACCOUNTANTS = {"pld": "PLD", "rdp": "RDP", "gdp": "GDP", "fdp": "f-DP", "rdp_filter": "RDP filter"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,19 +36,23 @@ class Guarantee:
     group_size: int = 1
     method: str = "DP-SGD"
     holds_against: str = "anyone who sees the noisy updates"
+    # Each one's steps, rate and noise multiplier, if they differ. The fields above are then the worst of them.
+    phases: tuple[tuple[int, float, float], ...] = ()
 
     @property
     def neighbours(self) -> str:
         """The change to the data that is hidden, in words."""
         who = f"one {self.unit}" if self.group_size == 1 else f"a group of {self.group_size:,} {self.unit}s"
-        return SAMPLINGS[self.sampling][1].format(who)
+        return _SAMPLERS[self.sampling][1].format(who)
 
     def __str__(self) -> str:
-        sampler = SAMPLINGS[self.sampling][2]
+        sampler, level = _SAMPLERS[self.sampling][2], "at rate {:.6g} and noise multiplier {:.6g}".format
+        phases = ", then ".join(f"{level(rate, noise)} for {steps:,}" for steps, rate, noise in self.phases)
+        levels = phases or level(self.sampling_rate, self.noise_multiplier)
         return (
             f"({round_up(self.epsilon)}, {round_up(self.delta)})-differential privacy for {self.neighbours}: "
-            f"{self.steps:,} steps of {self.method} with {sampler} at rate {self.sampling_rate:.6g} and "
-            f"noise multiplier {self.noise_multiplier:.6g}, by the {_ACCOUNTANTS[self.accountant]} accountant. "
+            f"{self.steps:,} steps of {self.method} with {sampler} {levels}, "
+            f"by the {_ACCOUNTANTS[self.accountant]} accountant. "
             f"It holds against {self.holds_against}. Not covered: {'; '.join(self.not_covered)}."
         )
 

@@ -15,7 +15,7 @@ from jaxdp.training.settings import Settings
 
 REFUTED = 1  # the exit status; bad input has 2
 _ALWAYS = {"epsilon", "delta", "max_norm", "confidence", "seed", "out", "json"}
-_BUILT_IN = {"mechanism", "noise_multiplier", "block_size", "padded_blocks"}
+_BUILT_IN = {"mechanism", "noise_multiplier", "clip_rule", "clip_quantile", "buffers", "block_size", "padded_blocks"}
 
 
 def define_flags(define: Definer) -> None:

@@ -22,6 +22,14 @@ if TYPE_CHECKING:
 Fields = TypeVar("Fields", bound="DataclassInstance")
 
 
+class _Factors(flags.ArgumentParser):
+    def parse(self, argument: str) -> tuple[float, ...]:
+        try:
+            return tuple(map(float, argument.split(",")))
+        except ValueError:
+            raise ValueError("Give numbers with commas between them, such as 1,0.8,0.6") from None
+
+
 class Definer:
     """absl's `DEFINE_` functions, bound to one command's flags."""
 
@@ -30,6 +38,7 @@ class Definer:
         self.choice = functools.partial(flags.DEFINE_enum, flag_values=values)
         self.number = functools.partial(flags.DEFINE_float, flag_values=values)
         self.count = functools.partial(flags.DEFINE_integer, flag_values=values)
+        self.factors = functools.partial(flags.DEFINE, _Factors(), flag_values=values)
         self.switch = functools.partial(flags.DEFINE_bool, flag_values=values)
 
 
@@ -40,13 +49,19 @@ def define_shared_flags(define: Definer) -> None:
     define.switch("json", False, "Print only the result, as JSON.")
 
 
-def define_training_flags(define: Definer, mechanism: str, other_default: str = "") -> None:
+def define_training_flags(define: Definer, mechanism: str, other_default: str = "", planned: bool = True) -> None:
+    """A command that is not `planned` trains many models without a ledger, so each step must be like the last."""
     models = "linear, mlp, cnn, deep_cnn, resnet, lstm, tied_lstm, gpt, or hf:NAME for a pretrained language model."
     define.text("model", None, f"{models} Default: linear, or gpt for text.")
-    define.choice("mechanism", mechanism, list(MECHANISMS), "How training is protected. blogs guarantees nothing.")
+    mechanisms = [name for name in MECHANISMS if planned or name != "dpftrl"]
+    define.choice("mechanism", mechanism, mechanisms, "How training is protected. blogs guarantees nothing.")
     define.number("epsilon", None, f"The ε that the run may spend, or that blogs may claim. Default: 3.{other_default}")
     define.number("noise_multiplier", None, "The noise in units of the clip norm, in place of --epsilon.")
     define.number("max_norm", None, f"The clip norm. Default: 0.1.{other_default}")
+    define.text("clip_rule", None, "flat, automatic, per_layer or adaptive; or several, with commas. Default: flat.")
+    define.number("clip_quantile", None, "The share of the gradients that an adaptive norm leaves whole. Default: 0.5.")
+    if planned:
+        _define_plan_flags(define)
     define.count(
         "block_size", None, "For a shuffle, one block size for all tensors. Default: each one's, from --epsilon."
     )
@@ -59,6 +74,16 @@ def define_training_flags(define: Definer, mechanism: str, other_default: str = 
     define.count("lora_rank", None, "Train only adapters of this rank on a pretrained model.")
     define.choice("dtype", "float32", ["float32", "bfloat16"], "The type of a language model's matrix products.")
     define_data_flags(define)
+
+
+def _define_plan_flags(define: Definer) -> None:
+    for name, of in ("noise", "the noise"), ("batch", "--batch_size"), ("norm", "--max_norm"):
+        define.factors(
+            f"{name}_schedule", None, f"Factors on {of}, each for an equal share of the steps, as 1,0.8,0.6."
+        )
+    define.number("noise_decay", None, "Multiply the noise by this when the validation loss stalls, and stop sooner.")
+    define.count("bands", None, "For dpftrl, correlate the noise over this many steps. Default: the best, up to 64.")
+    define.count("buffers", None, "For dpftrl, correlate it over the whole run, with this many copies of the model.")
 
 
 def define_data_flags(define: Definer) -> None:

@@ -12,7 +12,7 @@ from jaxdp.training.settings import Settings
 
 
 def define_flags(define: Definer) -> None:
-    define_training_flags(define, "none")
+    define_training_flags(define, "none", planned=False)
     define.number("ridge", Scoring.ridge, "GNQ's λ.")
     aggregation = "How an example's scores over the run become one. log_sum adds up log(1 + GNQ)."
     define.choice("aggregation", Scoring.aggregation, list(AGGREGATIONS), aggregation)

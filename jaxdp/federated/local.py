@@ -14,7 +14,8 @@ from jaxdp.gradients.differentiate import per_example_grad
 from jaxdp.gradients.per_example import count_unmasked
 from jaxdp.gradients.rounding import working_dtype
 from jaxdp.training.step import loops_slowly, mean_loss
-from jaxdp.transforms.aggregate import clip_and_sum, clipped_sum, dp_aggregate, mean_over_examples
+from jaxdp.transforms.aggregate import clip_and_sum, dp_aggregate, mean_over_examples
+from jaxdp.transforms.clipping import clipped_sum
 from jaxdp.transforms.keys import Key
 
 _MOST_VECTORISED_WEIGHTS, _MOST_UNROLLED_STEPS = 2**14, 16

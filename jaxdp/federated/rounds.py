@@ -18,8 +18,8 @@ from jaxdp.federated.terms import Terms
 from jaxdp.gradients.analysis import Loss
 from jaxdp.gradients.chunking import working_elements
 from jaxdp.sampling.clients import Clients
-from jaxdp.transforms.aggregate import noisy_mean
 from jaxdp.transforms.keys import Key, host_generator, sampling_key
+from jaxdp.transforms.noise import add_gaussian_noise
 
 _ROWS_AT_ONCE = 4096
 
@@ -61,7 +61,7 @@ class Simulation:
         noise = self.terms.noise_multiplier * float(settings.max_norm or 0)
         mean = optax.scale(1 / self.terms.divisor)
         if settings.protection == "central":
-            mean = noisy_mean(noise, self.terms.divisor, self._key)
+            mean = optax.chain(add_gaussian_noise(noise, self._key), mean)
         server = optax.chain(mean, optimizer)
         state = server.init(params)
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -85,9 +85,7 @@ class PerExampleGrads:
         Guarantee: example i adds a vector of norm at most `|w[i]| * norm_bounds()[i]` to
         `weighted_sum(w)`, in floating point, whatever it holds.
         """
-        bounds = rounding.hypot([self._weigh(norms.bound) for norms in self._norms])
-        # For the few roundings from here to the output: `hypot`, the weights and their product.
-        return bounds * (1 + rounding.reduction_error(len(self._norms), jnp.float32) + 2**-20)
+        return group_bounds(self, [None] * len(self._leaves))[None]
 
     def gram(self) -> jax.Array:
         """Every pair of examples' inner product over all parameters, (B, B)."""
@@ -106,11 +104,7 @@ class PerExampleGrads:
 
     def weighted_sum(self, weights: ArrayLike) -> Any:
         """Σᵢ weights[i] · gᵢ, shaped like the parameters, in float32 or wider."""
-        weights = self.scale(weights)._weights
-        return self._structure.unflatten(
-            leaf.layout.to_parameter(leaf.weighted(weights).sum(), parameter.shape)
-            for leaf, parameter in zip(self._leaves, self._parameters, strict=True)
-        )
+        return sum_by_leaf(self, [weights] * len(self._leaves))
 
     def mean(self) -> Any:
         """The mean over the rows that the mask keeps, in the parameters' dtypes. Not private."""
@@ -144,6 +138,31 @@ class PerExampleGrads:
         return weigh(norms, jnp.abs(self._weights))
 
 
+def leaf_paths(grads: PerExampleGrads) -> list[str]:
+    numbered = grads._structure.unflatten(range(len(grads._leaves)))
+    return [jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in jax.tree.leaves_with_path(numbered)]
+
+
+def group_bounds(grads: PerExampleGrads, labels: Sequence[Hashable]) -> dict[Hashable, jax.Array]:
+    """`norm_bounds` for each group of the leaves that share a label."""
+    groups: dict[Hashable, list[jax.Array]] = {}
+    for label, norms in zip(labels, grads._norms, strict=True):
+        groups.setdefault(label, []).append(grads._weigh(norms.bound))
+    # For the few roundings from here to the output: `hypot`, the weights and their product.
+    return {
+        label: rounding.hypot(parts) * (1 + rounding.reduction_error(len(parts), jnp.float32) + 2**-20)
+        for label, parts in groups.items()
+    }
+
+
+def sum_by_leaf(grads: PerExampleGrads, weights: Sequence[ArrayLike]) -> Any:
+    """`weighted_sum`, with other weights for each leaf."""
+    return grads._structure.unflatten(
+        leaf.layout.to_parameter(leaf.weighted(grads.scale(own)._weights).sum(), parameter.shape)
+        for leaf, own, parameter in zip(grads._leaves, weights, grads._parameters, strict=True)
+    )
+
+
 def gram_keeping_sum(grads: PerExampleGrads) -> tuple[jax.Array, PerExampleGrads]:
     """The Gram matrix, and the same gradients with a `mean` that reuses the products it took."""
     grams, sums = zip(*(leaf_gram(leaf) for leaf in weighted_leaves(grads)), strict=True)
@@ -173,8 +192,8 @@ def assemble(
 ) -> PerExampleGrads:
     """Wraps `leaves`, which belong to the leaves of `like`, and finds the examples that count."""
     for name, rows in (("mask", mask), ("ids", ids)):
-        if rows is not None and jnp.shape(rows) != (size,):
-            raise InputError(f"{name} has shape {jnp.shape(rows)}. Give one entry per example: ({size},).")
+        if rows is not None and (shape := jnp.asarray(rows).shape) != (size,):
+            raise InputError(f"{name} has shape {shape}. Give one entry per example: ({size},).")
     present = jnp.ones(size, bool) if mask is None else jnp.asarray(mask).astype(bool)
     leaves, norms = measure(tuple(leaves), present)
     total = rounding.hypot([leaf.bound for leaf in norms])

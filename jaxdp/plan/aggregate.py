@@ -11,9 +11,9 @@ import optax
 from jaxdp.errors import InputError
 from jaxdp.gradients.factors import static
 from jaxdp.gradients.per_example import PerExampleGrads, seal
-from jaxdp.transforms.aggregate import clipped_sum
-from jaxdp.transforms.checks import check_placement
+from jaxdp.transforms.clipping import Clipped, clip
 from jaxdp.transforms.gaussian import subkey
+from jaxdp.transforms.release import Release, ReleaseState
 
 
 @jax.tree_util.register_dataclass
@@ -22,21 +22,35 @@ class ClippedSum:
     """The clipped sum of the microbatches of one draw so far. Not yet private."""
 
     _seal: jax.Array
-    total: Any
+    clipped: Clipped
     merges: jax.Array  # how many microbatches it holds beyond the first
-    max_norm: float = static()
+    max_norm: jax.Array  # the largest that any of them was clipped to
+    owner: int = static()
 
     def __contains__(self, _: object) -> bool:
         return False  # asked by flax's TrainState, as of PerExampleGrads
 
 
 class AggregateState(NamedTuple):
-    noise: Any  # a NoiseState, which is secret
+    release: ReleaseState  # secret
     merges: jax.Array  # summed over all updates, for the plan to compare with the pieces it made
-    settings: jax.Array  # a checksum of the plan that made this state
+    owner: jax.Array  # a checksum of the plan that made this state
 
 
-def accumulate(total: ClippedSum | None, grads: PerExampleGrads, max_norm: float) -> ClippedSum:
+def states_in(tree: Any) -> list[AggregateState]:
+    return list(filter(_is_state, jax.tree.leaves(tree, is_leaf=_is_state)))
+
+
+def with_levels(tree: Any, levels: dict[str, jax.Array]) -> Any:
+    def change(state: AggregateState) -> AggregateState:
+        return state._replace(release=state.release._replace(adapted=state.release.adapted | levels))
+
+    return jax.tree.map(lambda node: change(node) if _is_state(node) else node, tree, is_leaf=_is_state)
+
+
+def accumulate(
+    total: ClippedSum | None, grads: PerExampleGrads, max_norm: Any, release: Release, owner: int
+) -> ClippedSum:
     if not isinstance(grads, PerExampleGrads):
         raise InputError(
             "A plan takes PerExampleGrads, not a plain pytree, which may already mix examples. "
@@ -44,33 +58,39 @@ def accumulate(total: ClippedSum | None, grads: PerExampleGrads, max_norm: float
         )
     if not grads.has_mask:
         raise InputError("These gradients were built without a mask, so padding counts as data. Pass mask=mask.")
-    part = clipped_sum(grads, max_norm)
+    part, max_norm = clip(grads, max_norm, release.clipping), jnp.asarray(max_norm, float)
     if total is None:
-        return ClippedSum(seal(), part, jnp.int32(0), max_norm)
-    return ClippedSum(seal(), jax.tree.map(jnp.add, _open(total, max_norm), part), total.merges + 1, max_norm)
+        return ClippedSum(seal(), part, jnp.int32(0), max_norm, owner)
+    _check_owner(total, owner)
+    part = jax.tree.map(jnp.add, total.clipped, part)
+    return ClippedSum(seal(), part, total.merges + 1, jnp.maximum(total.max_norm, max_norm), owner)
 
 
-def aggregate(
-    max_norm: float, settings: int, noisy_mean: optax.GradientTransformation, serials: Iterator[int]
-) -> optax.GradientTransformation:
+def aggregate(release: Release, owner: int, serials: Iterator[int]) -> optax.GradientTransformation:
     def init(params: optax.Params) -> AggregateState:
-        check_placement(params)
-        noise: Any = noisy_mean.init(params)
+        state = release.init(params)
         # Two states of one seeded plan must not share their noise.
-        key = subkey(noise.key, next(serials), purpose=1)
-        return AggregateState(noise._replace(key=key), jnp.int32(0), jnp.int32(settings))
+        noise = state.noise._replace(key=subkey(state.noise.key, next(serials), purpose=1))
+        return AggregateState(state._replace(noise=noise), jnp.int32(0), jnp.int32(owner))
 
     def update(grads: Any, state: AggregateState, params: optax.Params | None = None) -> tuple[Any, AggregateState]:
-        total = grads if isinstance(grads, ClippedSum) else accumulate(None, grads, max_norm)
-        mean, noise = noisy_mean.update(_open(total, max_norm), state.noise)
+        total = grads
+        if not isinstance(grads, ClippedSum):
+            total = accumulate(None, grads, release.levels(state.release).max_norm, release, owner)
+        _check_owner(total, owner)
+        mean, released = release.finish(total.clipped, total.max_norm, state.release)
         # A state that another plan's aggregate has touched belongs to neither.
-        owner = jnp.where(state.settings == settings, state.settings, -1)
-        return mean, AggregateState(noise, state.merges + total.merges, owner)
+        return mean, AggregateState(
+            released, state.merges + total.merges, jnp.where(state.owner == owner, state.owner, -1)
+        )
 
     return optax.GradientTransformation(init, update)
 
 
-def _open(total: ClippedSum, max_norm: float) -> Any:
-    if not isinstance(total, ClippedSum) or total.max_norm != max_norm:
+def _check_owner(total: ClippedSum, owner: int) -> None:
+    if not isinstance(total, ClippedSum) or total.owner != owner:
         raise InputError("This running sum was not clipped by this plan. Start each step's sum from None.")
-    return total.total
+
+
+def _is_state(node: Any) -> bool:
+    return isinstance(node, AggregateState)

@@ -6,22 +6,25 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
-import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
 from jaxdp.accounting import budget
 from jaxdp.accounting.guarantee import SEEDED, Guarantee
-from jaxdp.accounting.schedule import count_steps
 from jaxdp.errors import InputError, require_count, require_positive
 from jaxdp.gradients.per_example import PerExampleGrads
-from jaxdp.plan import aggregate
-from jaxdp.plan.aggregate import AggregateState, ClippedSum
+from jaxdp.plan import aggregate, comparison
+from jaxdp.plan.aggregate import ClippedSum
+from jaxdp.plan.design import make_design
 from jaxdp.sampling.batches import Batch, open_reader
-from jaxdp.sampling.samplers import SAMPLERS
-from jaxdp.transforms.aggregate import noisy_mean
+from jaxdp.sampling.samplers import FixedSizeSampler
 from jaxdp.transforms.checks import check_settings
+from jaxdp.transforms.clipping import Clipping, as_clipping
 from jaxdp.transforms.keys import Key, sampling_key
+from jaxdp.transforms.release import Levels, Release
+
+_MOST_PREFETCHED = 2
 
 
 class Plan:
@@ -41,7 +44,15 @@ class Plan:
         key: a JAX key or integer seed, for a repeatable run. The guarantee fails against whoever
             knows it. By default keys come from the operating system.
         unit: "example", or "user" if each item of the data is all that one user has.
+        clipping: a `Clipping`, or its name. If it adapts, `max_norm` is where it starts.
+        mechanism: any of the following.
+            noise_schedule, batch_schedule, norm_schedule: up to 16 factors on `noise_multiplier`,
+                `batch_size` or `max_norm`, each for an equal share of the steps.
+            bands: correlate the noise over this many steps (DP-FTRL), for "poisson" or "shuffle".
+            buffers: correlate it over the whole run, with this many copies of the parameters, for "shuffle".
     """
+
+    _ADAPTS: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -56,21 +67,27 @@ class Plan:
         sampling: str = "poisson",
         key: Key | None = None,
         unit: str = "example",
+        clipping: Clipping | str = "flat",
+        **mechanism: Any,
     ) -> None:
-        check_settings(require_positive, noise_multiplier=noise_multiplier, max_norm=max_norm)
-        budget.require_noise(noise_multiplier)
-        check_settings(require_positive, **{"noise_multiplier × max_norm": noise_multiplier * max_norm})
+        check_levels(noise_multiplier, max_norm)
         if unit not in ("example", "user"):
             raise InputError(f"unit={unit} is unknown. Use example or user.")
-        self.unit = unit
-        self.steps = count_steps(num_examples, batch_size, epochs, steps, sampling)
-        self.num_examples, self.batch_size = int(num_examples), float(batch_size) if batch_size % 1 else int(batch_size)
+        self._design = design = make_design(num_examples, batch_size, epochs, steps, delta, sampling, **mechanism)
+        self.unit, self.steps = unit, design.steps
+        self.num_examples, self.batch_size = design.num_examples, design.batch_size
         self.noise_multiplier, self.max_norm = float(noise_multiplier), float(max_norm)
-        self.delta = budget.choose_delta(delta, num_examples)
-        self.sampling, self.sampling_rate = sampling, self.batch_size / self.num_examples
-        budget.check_run(self.sampling_rate, self.steps, self.delta, sampling)
-        self._sampler = SAMPLERS[sampling](self.num_examples, self.batch_size, sampling_key(key))
-        self._key, self._serials = key, itertools.count()
+        self.delta, self.sampling, self.sampling_rate = design.delta, sampling, self.batch_size / self.num_examples
+        self.clipping = as_clipping(clipping)
+        if self.clipping.quantile is not None and design.norm_schedule != (1,):
+            raise InputError("An adaptive clip norm cannot also follow norm_schedule. Drop one of them.")
+        self._levels = [
+            Levels(self.max_norm * s.norm, self.noise_multiplier * s.noise, s.batch_size) for s in design.stages
+        ]
+        for levels in self._levels:
+            check_levels(levels.noise_multiplier, levels.max_norm)
+        self._release = Release(self._levels_at, self.clipping, key, design.correlation(), self._ADAPTS)
+        self._key, self._sampling_key, self._serials = key, sampling_key(key), itertools.count()
         self._drawn = self._merges = 0
 
     @classmethod
@@ -87,24 +104,41 @@ class Plan:
         sampling: str = "poisson",
         key: Key | None = None,
         unit: str = "example",
+        clipping: Clipping | str = "flat",
+        **mechanism: Any,
     ) -> "Plan":
         """The plan with the least noise whose whole run spends at most `epsilon`."""
-        steps = count_steps(num_examples, batch_size, epochs, steps, sampling)
-        delta = budget.choose_delta(delta, num_examples)
-        noise_multiplier = budget.calibrate_noise(
-            epsilon=epsilon, sampling_rate=batch_size / num_examples, steps=steps, delta=delta, sampling=sampling
-        )
+        design = make_design(num_examples, batch_size, epochs, steps, delta, sampling, **mechanism)
         return cls(
             num_examples=num_examples,
             batch_size=batch_size,
-            noise_multiplier=noise_multiplier,
+            noise_multiplier=design.least_noise(epsilon),
             max_norm=max_norm,
-            steps=steps,
+            steps=design.steps,
             delta=delta,
             sampling=sampling,
             key=key,
             unit=unit,
+            clipping=clipping,
+            **mechanism,
         )
+
+    @staticmethod
+    def compare(
+        *,
+        num_examples: int,
+        batch_size: float,
+        epsilon: float,
+        epochs: float | None = None,
+        steps: int | None = None,
+        delta: float | None = None,
+    ) -> list[comparison.Option]:
+        """DP-SGD and each kind of correlated noise for one budget. The first has the least expected error.
+
+        Each has `.settings` for `calibrate`, `.error`, `.noise_multiplier`, `.neighbouring`, and the
+        `.copies` of the parameters that it keeps. No data is read, so choosing costs no privacy.
+        """
+        return comparison.compare(make_design(num_examples, batch_size, epochs, steps, delta), epsilon)
 
     def batches(self, data: Any) -> Iterator[Batch]:
         """Yields `(batch, mask)` for each step that is left in the budget.
@@ -114,7 +148,7 @@ class Plan:
         A second call goes on where the first stopped, and raises once the budget is spent.
         """
         read = open_reader(data, self.num_examples)
-        return (read(indices, self._sampler.padded_size(len(indices))) for indices in self._draws())
+        return itertools.starmap(read, self._draws())
 
     def microbatches(self, data: Any, size: int) -> Iterator[Iterator[Batch]]:
         """Like `batches`, but yields each step as one or more `(batch, mask)` pieces of `size` rows."""
@@ -126,19 +160,28 @@ class Plan:
             self._merges += len(starts) - 1
             return (read(indices[start : start + size], size) for start in starts)
 
-        return map(pieces, self._draws())
+        return (pieces(indices) for indices, _ in self._draws())
 
-    def accumulate(self, total: ClippedSum | None, grads: PerExampleGrads) -> ClippedSum:
+    def accumulate(self, total: ClippedSum | None, grads: PerExampleGrads, state: Any = None) -> ClippedSum:
         """Clips a microbatch's gradients and adds them to `total`, which starts each step as None.
 
-        Jittable. Give the last result to the optimizer in place of the gradients.
+        Jittable. Give the last result to the optimizer in place of the gradients. A clip norm that
+        moves is read from `state`, which is, or holds, the optimizer's state.
         """
-        return aggregate.accumulate(total, grads, self.max_norm)
+        states, max_norm = aggregate.states_in(state), self._levels[0].max_norm
+        if len(states) == 1:
+            max_norm = self._release.levels(states[0].release).max_norm
+        elif self._ADAPTS or self.clipping.quantile or len(self._design.norm_schedule) > 1:
+            raise InputError("This plan's clip norm moves. Pass the optimizer's state, after the gradients.")
+        return aggregate.accumulate(total, grads, max_norm, self._release, self._checksum())
 
     def aggregate(self) -> optax.GradientTransformation:
         """`dp_aggregate` with this plan's settings. It goes first in the chain."""
-        noise = noisy_mean(self.noise_multiplier * self.max_norm, self.batch_size, self._key)
-        return aggregate.aggregate(self.max_norm, self._checksum(), noise, self._serials)
+        return aggregate.aggregate(self._release, self._checksum(), self._serials)
+
+    def steps_left(self) -> int:
+        """How many more batches the budget allows."""
+        return self.steps - self._drawn
 
     def guarantee(self, state: Any) -> Guarantee:
         """The guarantee for the batches drawn so far. `state` is, or holds, the optimizer's state.
@@ -146,11 +189,10 @@ class Plan:
         Guarantee: raises unless the noise came from this plan, at most once for each batch, and
         each sum held the pieces of one batch.
         """
-        nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, AggregateState))
-        states = [node for node in nodes if isinstance(node, AggregateState)]
-        if not states or any(np.any(np.asarray(found.settings) != self._checksum()) for found in states):
+        states = aggregate.states_in(state)
+        if not states or any(np.any(np.asarray(found.owner) != self._checksum()) for found in states):
             raise InputError("This state does not come from this plan's aggregate(). Pass its optimizer's state.")
-        draws = sum(int(np.sum(found.noise.count)) for found in states)
+        draws = sum(int(np.sum(found.release.noise.count)) for found in states)
         if draws > self._drawn:
             raise InputError(
                 f"Noise was drawn {draws:,} times for {self._drawn:,} batches, so no guarantee holds. "
@@ -161,20 +203,24 @@ class Plan:
                 "One draw of noise covered more than one batch, so no guarantee holds. Accumulate only the "
                 "pieces of one step of plan.microbatches, starting from None each step."
             )
-        keys = np.concatenate([np.reshape(found.noise.key, (-1, 2)) for found in states])
+        keys = np.concatenate([np.reshape(found.release.noise.key, (-1, 2)) for found in states])
         # Prefetching or an early stop leaves some batches unused, but not all of them.
-        if len(np.unique(keys, axis=0)) < len(keys) or (draws <= 1 and self._drawn > draws + 2):
+        if len(np.unique(keys, axis=0)) < len(keys) or (draws <= 1 and self._drawn > draws + _MOST_PREFETCHED):
             raise InputError(
                 f"The same noise seems to have been reused: {draws:,} draws for {self._drawn:,} batches. "
                 "Pass each update's new state to the next update, and the last one here."
+            )
+        in_order = self._ADAPTS or len(self._levels) > 1 or self._design.is_correlated
+        if in_order and (len(keys) > 1 or self._drawn > draws + _MOST_PREFETCHED):
+            raise InputError(
+                f"This plan ties each batch to its own step's noise, and {len(keys)} states made {draws:,} updates "
+                f"for {self._drawn:,} batches. Use one state, and skip no batch."
             )
         return self.guarantee_after(self._drawn)
 
     def guarantee_after(self, steps: int) -> Guarantee:
         """The guarantee that the run will have after `steps` steps, if it follows the plan."""
-        found = budget.account(self.noise_multiplier, self.sampling_rate, steps, self.delta, self.sampling)
-        public = (f"the number of training {self.unit}s", *found.not_covered[1:]) + (SEEDED,) * (self._key is not None)
-        return dataclasses.replace(found, unit=self.unit, not_covered=public)
+        return self._named(self._design.account(self.noise_multiplier, steps))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self) and not name.startswith("_"):
@@ -186,15 +232,37 @@ class Plan:
         return f"Plan({settings})"
 
     def _checksum(self) -> int:
-        return zlib.crc32(f"{self} {self._sampler.key}".encode()) >> 1
+        return zlib.crc32(f"{self} {self._design} {self._sampling_key}".encode()) >> 1
 
-    def _draws(self) -> Iterator[np.ndarray]:
-        if self._drawn >= self.steps:
-            raise InputError(f"The budget is spent: all {self.steps:,} batches were drawn. Plan a longer run.")
+    def _named(self, found: Guarantee) -> Guarantee:
+        public = (f"the number of training {self.unit}s", *found.not_covered[1:]) + (SEEDED,) * (self._key is not None)
+        return dataclasses.replace(found, unit=self.unit, not_covered=public)
 
-        def remaining() -> Iterator[np.ndarray]:
-            while self._drawn < self.steps:
+    def _levels_at(self, count: Any) -> Levels:
+        if len(self._levels) == 1:
+            return self._levels[0]
+        stage = (count >= jnp.array([stage.start for stage in self._design.stages[1:]])).sum()
+        return Levels(*jnp.array(self._levels, float)[stage])
+
+    def _sampler(self) -> FixedSizeSampler:
+        return self._design.sampler(self._drawn, self._sampling_key)
+
+    def _draws(self) -> Iterator[tuple[np.ndarray, int]]:
+        """Each step's examples, and the rows to pad them to."""
+        if not self.steps_left():
+            raise InputError(f"The budget is spent: all {self._drawn:,} batches were drawn. Plan a longer run.")
+
+        def remaining() -> Iterator[tuple[np.ndarray, int]]:
+            while self.steps_left():
+                sampler = self._sampler()
                 self._drawn += 1
-                yield self._sampler.indices(self._drawn - 1)
+                indices = sampler.indices(self._drawn - 1)
+                yield indices, sampler.padded_size(len(indices))
 
         return remaining()
+
+
+def check_levels(noise_multiplier: float, max_norm: float) -> None:
+    check_settings(require_positive, noise_multiplier=noise_multiplier, max_norm=max_norm)
+    budget.require_noise(noise_multiplier)
+    check_settings(require_positive, **{"noise_multiplier × max_norm": noise_multiplier * max_norm})

@@ -64,6 +64,32 @@ class EvenShuffleSampler(ShuffleSampler):
         return _order(self, epoch)[batch::batches].copy()
 
 
+class RepeatedOrderSampler(ShuffleSampler):
+    """Shuffles once, so that an example's turns are exactly an epoch apart."""
+
+    def indices(self, step: int) -> np.ndarray:
+        return super().indices(step % math.ceil(self.num_examples / self.batch_size))
+
+
+@dataclasses.dataclass(frozen=True)
+class CyclicPoissonSampler(PoissonSampler):
+    """Each example joins one of `groups` at random. The groups take turns, and each is Poisson-sampled in its turn."""
+
+    groups: int
+
+    def indices(self, step: int) -> np.ndarray:
+        members, generator = _groups(self)[step % self.groups], _generator(self.key, step + 1)
+        size = generator.binomial(len(members), min(1, self.groups * self.batch_size / self.num_examples))
+        return members[generator.choice(len(members), size, replace=False)]
+
+
+@functools.lru_cache(maxsize=2)
+def _groups(sampler: CyclicPoissonSampler) -> list[np.ndarray]:
+    # Equal groups would let one example's presence move another.
+    joined = _generator(sampler.key, 0).integers(sampler.groups, size=sampler.num_examples)
+    return np.split(np.argsort(joined, kind="stable"), np.bincount(joined, minlength=sampler.groups).cumsum()[:-1])
+
+
 @functools.lru_cache(maxsize=2)
 def _order(sampler: ShuffleSampler, epoch: int) -> np.ndarray:
     return _generator(sampler.key, epoch).permutation(sampler.num_examples)

@@ -102,7 +102,7 @@ def build_learner(model: Model, settings: Settings, pool: Split, num_members: in
     """A learner with resolved `settings`. Any noise or shuffle is that of a run on `num_members` examples."""
     aggregate, init = mean_over_examples(), functools.partial(model.init, inputs=jnp.asarray(pool.inputs[:1]))
     if plan := make_plan(settings, num_members, None):
-        aggregate = dp_aggregate(plan.max_norm, plan.noise_multiplier, plan.batch_size)
+        aggregate = dp_aggregate(plan.max_norm, plan.noise_multiplier, plan.batch_size, clipping=plan.clipping)
     length = count_steps(num_members, settings.batch_size or 0, settings.epochs, None, settings.sampling or "shuffle")
     shapes, promised = jax.eval_shape(init, jax.random.key(0)), plan.guarantee_after(length) if plan else None
     shuffle = make_shuffling(settings, shapes, length, num_members, promised).transform

@@ -11,16 +11,19 @@ from typing import Any
 import jax.numpy as jnp
 import optax
 
-from jaxdp.accounting import budget
+from jaxdp.accounting.guarantee import Guarantee
 from jaxdp.errors import InputError, require_count
+from jaxdp.plan.design import make_design
+from jaxdp.plan.plan import check_levels
 from jaxdp.studies.audit_settings import Trials
 from jaxdp.studies.transform_audit import MOST_ELEMENTS, audit, default_params
 from jaxdp.studies.verdict import Audited
-from jaxdp.training.mechanisms import make_shuffling
+from jaxdp.training.mechanisms import make_clipping, make_shuffling
 from jaxdp.training.settings import Settings
-from jaxdp.transforms.aggregate import dp_aggregate, mean_over_examples
+from jaxdp.transforms.aggregate import mean_over_examples
+from jaxdp.transforms.release import Levels, Release
 
-_EXPECTED_BATCH_SIZE = 16
+_EXPECTED_BATCH_SIZE, _BUFFERS = 16, 4
 
 
 def audit_mechanism(
@@ -46,10 +49,7 @@ def audit_mechanism(
     else:
         aggregate = mean_over_examples()
         if settings.is_private:
-            run: dict[str, Any] = {"sampling_rate": sampling_rate, "steps": trials.steps, "delta": delta}
-            noise = settings.noise_multiplier or budget.calibrate_noise(epsilon=settings.epsilon or 0, **run)
-            guarantee = budget.account(noise, sampling="poisson", **run)
-            aggregate = dp_aggregate(max_norm, noise, _EXPECTED_BATCH_SIZE)
+            aggregate, guarantee = _private_aggregate(settings, trials.steps, sampling_rate)
         shuffle, claim, _ = make_shuffling(settings, params, trials.steps, 1, guarantee)
         stated, mechanism = guarantee or claim, optax.chain(aggregate, shuffle)
         epsilon = stated.epsilon if stated else None
@@ -67,9 +67,25 @@ def audit_mechanism(
             confidence=confidence,
             seed=seed,
         )
-    used = {name: vars(settings)[name] for name in ("mechanism", "max_norm", "block_size", "padded_blocks")}
+    shown = "mechanism", "max_norm", "clip_rule", "clip_quantile", "buffers", "block_size", "padded_blocks"
+    used = {name: vars(settings)[name] for name in shown}
     used["mechanism"] = None if trials.transform else settings.mechanism
     return Audited(verdict, guarantee, claim, {"settings": used | dataclasses.asdict(trials)})
+
+
+def _private_aggregate(
+    settings: Settings, steps: int, sampling_rate: float
+) -> tuple[optax.GradientTransformation, Guarantee]:
+    """Under correlated noise, the example is in every batch."""
+    if settings.mechanism == "dpftrl":
+        design = make_design(1, 1, None, steps, settings.delta, "shuffle", buffers=settings.buffers or _BUFFERS)
+    else:
+        design = make_design(1, sampling_rate, None, steps, settings.delta)
+    noise = settings.noise_multiplier or design.least_noise(settings.epsilon or 0)
+    check_levels(noise, settings.max_norm or 0)
+    levels = Levels(settings.max_norm, noise, _EXPECTED_BATCH_SIZE)
+    release = Release(lambda _: levels, make_clipping(settings), None, design.correlation())
+    return release.transform(), design.account(noise, steps)
 
 
 def _read_transform(source: str) -> Any:

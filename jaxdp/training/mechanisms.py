@@ -1,5 +1,6 @@
-"""What `--mechanism` puts between the aggregate and the optimizer."""
+"""What `--mechanism` puts before the optimizer."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import optax
@@ -7,8 +8,11 @@ import optax
 from jaxdp.accounting.blogs import Claim, blogs_block_sizes, blogs_claimed_epsilon
 from jaxdp.accounting.budget import choose_delta
 from jaxdp.accounting.guarantee import Guarantee
+from jaxdp.errors import InputError
+from jaxdp.plan.adaptive import AdaptivePlan
 from jaxdp.plan.plan import Plan
-from jaxdp.training.settings import Settings
+from jaxdp.training.settings import SCHEDULES, USUAL_NORM, Settings
+from jaxdp.transforms.clipping import Clipping, as_clipping
 from jaxdp.transforms.keys import Key
 from jaxdp.transforms.shuffle import block_shuffle, clip_each_tensor
 
@@ -19,16 +23,40 @@ class Shuffling(NamedTuple):
     block_sizes: Any = None
 
 
+def make_clipping(settings: Settings) -> Clipping:
+    clipping = as_clipping(settings.clip_rule or "flat")
+    if clipping.quantile is not None:
+        return dataclasses.replace(
+            clipping, quantile=settings.clip_quantile or clipping.quantile, output_norm=USUAL_NORM
+        )
+    if settings.clip_quantile is not None:
+        raise InputError(f"clip_quantile={settings.clip_quantile} needs clip_rule=adaptive. Add that, or drop it.")
+    return clipping
+
+
 def make_plan(settings: Settings, num_examples: int, seed: int | None) -> Plan | None:
     """The plan for resolved settings, if their mechanism adds noise."""
     if not settings.is_private:
         return None
     given = vars(settings)
-    shared = {name: given[name] for name in ("batch_size", "max_norm", "epochs", "delta", "sampling")}
-    shared |= {"num_examples": num_examples, "key": seed, "unit": "user" if settings.users else "example"}
+    run = {name: given[name] for name in ("batch_size", "epochs", "delta")} | {"num_examples": num_examples}
+    shared: dict[str, Any] = run | {"max_norm": settings.max_norm, "clipping": make_clipping(settings), "key": seed}
+    shared["unit"] = "user" if settings.users else "example"
+    if settings.noise_decay:
+        return AdaptivePlan(epsilon=given["epsilon"], **shared)
+    shared |= {name: given[name] for name in ("sampling", "bands", "buffers", *SCHEDULES)}
+    if settings.mechanism == "dpftrl" and not (settings.bands or settings.buffers):
+        shared |= _best_correlation(settings, run)
     if given["noise_multiplier"] is None:
         return Plan.calibrate(epsilon=given["epsilon"], **shared)
     return Plan(noise_multiplier=given["noise_multiplier"], **shared)
+
+
+def _best_correlation(settings: Settings, run: dict[str, Any]) -> dict[str, Any]:
+    for option in Plan.compare(epsilon=settings.epsilon, **run) if settings.epsilon else ():
+        if option.settings and option.settings.get("sampling", "poisson") == settings.sampling:
+            return option.settings
+    raise InputError("mechanism=dpftrl cannot choose its noise for these settings. Give bands=N or buffers=N.")
 
 
 def make_shuffling(

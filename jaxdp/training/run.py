@@ -1,9 +1,11 @@
 """A whole training run: from settings and data to weights, accuracy and a guarantee."""
 
 import dataclasses
+import functools
+import itertools
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +20,7 @@ from jaxdp.data.dataset import Dataset
 from jaxdp.errors import InputError
 from jaxdp.models import catalog
 from jaxdp.models.model import Model
+from jaxdp.plan.adaptive import AdaptivePlan
 from jaxdp.sampling.batches import open_reader
 from jaxdp.sampling.clients import Clients, UserSource
 from jaxdp.sampling.samplers import ShuffleSampler
@@ -79,9 +82,15 @@ class Run:
         self._units: Any = dataset.train
         if clients:
             self._units = UserSource(clients, int(chosen.rows_per_user or 0), host_generator(seed))
+        if chosen.noise_decay and dataset.validation_size is None:
+            raise InputError(
+                f"noise_decay={chosen.noise_decay} would follow the test rows' loss. Give validation_size=ROWS."
+            )
         self.plan = make_plan(chosen, self._size, seed)
         self._batch_size = int(chosen.batch_size or 0)
-        self.steps = count_steps(self._size, self._batch_size, chosen.epochs, None, chosen.sampling or "shuffle")
+        self.steps = (
+            self.plan.steps if self.plan else count_steps(self._size, self._batch_size, chosen.epochs, None, "shuffle")
+        )
         self.model = model or build_model(chosen, dataset)
         model_key = jax.random.wrap_key_data(stream_key(seed, Stream.MODEL), impl="threefry2x32")
         self.initial = self.model.init(model_key, jnp.asarray(dataset.train.inputs[:1]))
@@ -96,15 +105,21 @@ class Run:
         stops = sorted({math.ceil(self.steps * part / parts) for part in range(1, parts + 1)})
         curve, infos = [self._evaluate(0, state)], []
 
-        def observe(done: int, state: State, info: StepInfo) -> None:
+        def observe(stop: int, _: int, __: State, info: StepInfo) -> None:
             infos.append(info)
             # Accounting takes a moment, so between evaluations show the next one's ε.
-            upcoming = stops[len(curve) - 1]
-            if done == upcoming:
-                curve.append(self._evaluate(done, state))
-            report(Progress(done, self.steps, self.plan.guarantee_after(upcoming) if self.plan else None, curve[-1]))
+            report(Progress(len(infos), self.steps, self.plan.guarantee_after(stop) if self.plan else None, curve[-1]))
 
-        params, opt_state = fit(step, state, batches, [observe])
+        for stop in stops:
+            state = fit(step, state, itertools.islice(batches, stop - len(infos)), [functools.partial(observe, stop)])
+            if len(infos) == curve[-1].step:  # a filter's budget is spent
+                break
+            curve.append(self._evaluate(len(infos), state))
+            state = self._adapt(state, curve)
+        params, opt_state = state
+        report(
+            Progress(len(infos), self.steps, self.plan.guarantee_after(len(infos)) if self.plan else None, curve[-1])
+        )
         private = {"seed": self.seed, "seconds": time.perf_counter() - started} | _statistics(infos)
         (_, claim, block_sizes), guarantee, settings = self.shuffling, None, self.settings
         if self.plan:
@@ -117,7 +132,7 @@ class Run:
         private |= self.dataset.truncation()
         return Outcome(settings, self.model, params, curve, guarantee, claim, block_sizes, private)
 
-    def start(self) -> tuple[Step, State, Iterable[Iterable[Any]]]:
+    def start(self) -> tuple[Step, State, Iterator[Iterable[Any]]]:
         """The arguments of `fit`."""
         plan, data, pieces, model = self.plan, self._units, self.microbatch_size(), self.model
         loss = mean_loss(model.loss) if self.settings.users else model.loss
@@ -148,11 +163,21 @@ class Run:
             return None
         return math.ceil((self._batch_size + 1.5 * math.sqrt(self._batch_size)) / pieces)  # room for most Poisson draws
 
-    def _shuffled_batches(self, piece: int | None) -> Iterable[Iterable[Any]]:
+    def _shuffled_batches(self, piece: int | None) -> Iterator[Iterable[Any]]:
         sampler = ShuffleSampler(self._size, self._batch_size, sampling_key(self.seed))
         read, rows = open_reader(self._units, self._size), min(piece or self._batch_size, self._batch_size)
         for indices in map(sampler.indices, range(self.steps)):
             yield [read(indices[start : start + rows], rows) for start in range(0, len(indices), rows)]
+
+    def _adapt(self, state: State, curve: list[Point]) -> State:
+        """Under `noise_decay`, cuts the noise once for each evaluation that was no better than those before it."""
+        if not isinstance(self.plan, AdaptivePlan):
+            return state
+        losses = np.array([point.loss for point in curve])
+        stalls = int((losses[1:] >= np.minimum.accumulate(losses)[:-1]).sum())
+        return self.plan.adapt(
+            state, noise_multiplier=self.plan.noise_multiplier * (self.settings.noise_decay or 1) ** stalls
+        )
 
     def _evaluate(self, step: int, state: State) -> Point:
         accuracy, loss = evaluate(self.model, state[0], self.dataset.held_out, self.dataset.num_classes)

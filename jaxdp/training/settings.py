@@ -1,6 +1,7 @@
 """The settings of a training run, and each model's defaults."""
 
 import dataclasses
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -14,7 +15,8 @@ class Recipe(NamedTuple):
     learning_rate: float
 
 
-# For ε = 3 and a clip norm of 0.1. docs/results.md says what each was tuned on.
+USUAL_NORM = 0.1
+# For ε = 3 and that clip norm. docs/results.md says what each was tuned on.
 _PRIVATE = {
     "linear": Recipe(2048, 40, "sgd", 4.0),
     "mlp": Recipe(2048, 40, "sgd", 2.0),
@@ -31,14 +33,13 @@ _ADAM_TUNING_STEPS = 80
 _ORDINARY = Recipe(128, 20, "adam", 3e-3)
 _FINE_TUNING = {"pretrained": Recipe(8, 2, "adam", 1e-4), "lora": Recipe(8, 2, "adam", 1e-3)}
 
-_CLAIM, _NOISE, _BLOCKS = (
-    ("epsilon", "delta", "max_norm"),
-    ("noise_multiplier", "sampling"),
-    ("block_size", "padded_blocks"),
-)
+_CLAIM, _BLOCKS = ("epsilon", "delta", "max_norm"), ("block_size", "padded_blocks")
+_NOISE = ("noise_multiplier", "sampling", "clip_rule", "clip_quantile")
+SCHEDULES = ("noise_schedule", "batch_schedule", "norm_schedule")
 # Each mechanism, and the settings that it reads.
 MECHANISMS = {
-    "dpsgd": _CLAIM + _NOISE,
+    "dpsgd": (*_CLAIM, *_NOISE, *SCHEDULES, "noise_decay"),
+    "dpftrl": (*_CLAIM, *_NOISE, "bands", "buffers", "norm_schedule"),
     "none": (),
     "blogs": _CLAIM + _BLOCKS,
     "blogs_gaussian": _CLAIM + _NOISE + _BLOCKS,
@@ -56,6 +57,14 @@ class Settings:
     noise_multiplier: float | None = None
     max_norm: float | None = None
     sampling: str | None = None
+    clip_rule: str | None = None
+    clip_quantile: float | None = None
+    noise_schedule: tuple[float, ...] | None = None
+    batch_schedule: tuple[float, ...] | None = None
+    norm_schedule: tuple[float, ...] | None = None
+    noise_decay: float | None = None
+    bands: int | None = None
+    buffers: int | None = None
     block_size: int | None = None
     padded_blocks: bool = False
     batch_size: int | None = None
@@ -71,7 +80,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         given = {name: value for name, value in vars(self).items() if value is not None and value is not False}
-        for name in MECHANISMS["blogs_gaussian"]:
+        for name in itertools.chain(*MECHANISMS.values()):
             if name in given and name not in MECHANISMS[self.mechanism]:
                 raise InputError(
                     f"{name}={given[name]} has no effect with mechanism={self.mechanism}. Drop one of them."
@@ -82,6 +91,12 @@ class Settings:
             raise InputError(f"lora_rank={self.lora_rank} needs a pretrained model to adapt. Give model=hf:NAME.")
         if "rows_per_user" in given and "users" not in given:
             raise InputError(f"rows_per_user={self.rows_per_user} needs each row's user. Give users=NAME.")
+        if "noise_decay" in given:
+            if not 0.5 <= given["noise_decay"] < 1:
+                raise InputError(f"noise_decay={self.noise_decay} is out of range. Use 0.5 up to 1, such as 0.8.")
+            for name in (*SCHEDULES, "noise_multiplier", "sampling"):
+                if given.get(name, "poisson") != "poisson":
+                    raise InputError(f"noise_decay={self.noise_decay} cannot take {name}={given[name]}. Drop one.")
         require_positive(**{name: value for name, value in given.items() if isinstance(value, int | float)})
 
     @property
@@ -107,9 +122,9 @@ class Settings:
         defaults["batch_size"] = min(recipe.batch_size, max(1, num_examples // 4))
         defaults["rows_per_user"] = 16 if self.users else None
         if self.mechanism != "none":
-            defaults |= {"max_norm": 0.1, "epsilon": None if getattr(self, self._sets_epsilon) else 3.0}
+            defaults |= {"max_norm": USUAL_NORM, "epsilon": None if getattr(self, self._sets_epsilon) else 3.0}
         if self.is_private:
-            defaults["sampling"] = "poisson"
+            defaults["sampling"] = "shuffle" if self.buffers else "poisson"
         if self.is_private and recipe.optimizer == "adam":
             # Under noise Adam walks at random, so a longer run needs shorter steps to stray no further.
             steps = (self.epochs or recipe.epochs) * num_examples / (self.batch_size or defaults["batch_size"])

@@ -64,9 +64,9 @@ def make_microbatch_step(
 ) -> Step:
     """`step(state, *pieces)`, for `Plan.microbatches` and `Plan.accumulate`."""
 
-    def add(params: Any, total: Any, batch: Any, mask: jax.Array, *shared: Any) -> tuple[Any, StepInfo]:
-        grads, info = _differentiate(loss, params, batch, mask, shared)
-        return accumulate(total, grads), info
+    def add(state: State, total: Any, batch: Any, mask: jax.Array, *shared: Any) -> tuple[Any, StepInfo]:
+        grads, info = _differentiate(loss, state[0], batch, mask, shared)
+        return accumulate(total, grads, state), info
 
     return _in_pieces(add, lambda state, total, _: _update(optimizer, state, total), shared)
 
@@ -74,11 +74,11 @@ def make_microbatch_step(
 def make_ordinary_step(loss: Loss, optimizer: optax.GradientTransformation, shared: Iterable[Any] = ()) -> Step:
     """`step(state, *pieces)`, for an optimizer that takes the mean gradient. No example is seen on its own."""
 
-    def add(params: Any, total: Any, batch: Any, mask: jax.Array, *shared: Any) -> tuple[Any, StepInfo]:
+    def add(state: State, total: Any, batch: Any, mask: jax.Array, *shared: Any) -> tuple[Any, StepInfo]:
         def summed(params: Any) -> jax.Array:
             return jax.vmap(lambda example: loss(params, example, *shared))(batch).sum(where=mask)
 
-        value, gradient = jax.value_and_grad(summed)(params)
+        value, gradient = jax.value_and_grad(summed)(state[0])
         return gradient if total is None else optax.tree.add(total, gradient), StepInfo(value, mask.sum(), jnp.int32(0))
 
     def finish(state: State, total: Any, info: StepInfo) -> State:
@@ -91,16 +91,16 @@ def _in_pieces(add: Callable[..., tuple[Any, StepInfo]], finish: Callable[..., S
     """The loop over pieces runs on the host, since their number varies from step to step."""
 
     @functools.partial(jax.jit, donate_argnums=1)
-    def add_piece(params: Any, total: Any, seen: StepInfo | None, *piece: Any) -> tuple[Any, StepInfo]:
-        total, info = add(params, total, *piece)
+    def add_piece(state: State, total: Any, seen: StepInfo | None, *piece: Any) -> tuple[Any, StepInfo]:
+        total, info = add(state, total, *piece)
         return total, info if seen is None else jax.tree.map(jnp.add, seen, info)
 
     finish = jax.jit(finish)
 
     def step(state: State, *pieces: tuple[Any, jax.Array]) -> tuple[State, StepInfo]:
-        total, info = add_piece(state[0], None, None, *pieces[0], *shared)
+        total, info = add_piece(state, None, None, *pieces[0], *shared)
         for piece in pieces[1:]:
-            total, info = add_piece(state[0], total, info, *piece, *shared)
+            total, info = add_piece(state, total, info, *piece, *shared)
         return finish(state, total, info), info
 
     return step

@@ -3,21 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import optax
 
 from jaxdp.errors import require_non_negative, require_positive
 from jaxdp.gradients.per_example import PerExampleGrads, from_updates
 from jaxdp.transforms.checks import check_placement, check_settings
+from jaxdp.transforms.clipping import Clipping, as_clipping, clipped_sum
 from jaxdp.transforms.keys import Key
-from jaxdp.transforms.noise import NoiseState, add_gaussian_noise
-
-
-def clipped_sum(grads: PerExampleGrads, max_norm: float) -> Any:
-    bounds = grads.norm_bounds()
-    limit = jnp.asarray(max_norm, bounds.dtype)
-    return grads.weighted_sum(jnp.where(bounds <= limit, 1, limit / bounds))
+from jaxdp.transforms.release import Levels, Release
 
 
 def clip_and_sum(max_norm: float) -> optax.GradientTransformation:
@@ -27,6 +20,7 @@ def clip_and_sum(max_norm: float) -> optax.GradientTransformation:
     example holds. The sum is float32 or wider, since rounding it further could break the bound.
 
     Example:
+        >>> import jax.numpy as jnp
         >>> clip = clip_and_sum(max_norm=1.0)
         >>> total, _ = clip.update(jnp.array([[3.0, 4.0], [0.1, 0.0]]), clip.init(jnp.zeros(2)))
         >>> [round(value, 4) for value in total.tolist()]
@@ -41,19 +35,13 @@ def mean_over_examples() -> optax.GradientTransformation:
     return _reduction(PerExampleGrads.mean)
 
 
-def noisy_mean(stddev: float, expected_batch_size: float, key: Key | None) -> optax.GradientTransformation:
-    """Noises a clipped sum, and divides it by a public number: the realised size is private."""
-    noise = add_gaussian_noise(stddev, key)
-
-    def update(total: Any, state: NoiseState, params: optax.Params | None = None) -> tuple[Any, NoiseState]:
-        noisy, state = noise.update(total, state)
-        return jax.tree.map(lambda leaf: leaf / jnp.asarray(expected_batch_size, leaf.dtype), noisy), state
-
-    return optax.GradientTransformation(noise.init, update)
-
-
 def dp_aggregate(
-    max_norm: float, noise_multiplier: float, expected_batch_size: float, key: Key | None = None
+    max_norm: float,
+    noise_multiplier: float,
+    expected_batch_size: float,
+    key: Key | None = None,
+    *,
+    clipping: Clipping | str = "flat",
 ) -> optax.GradientTransformation:
     """DP-SGD's gradient (Abadi et al. 2016): (Σᵢ clip(gᵢ) + N(0, (z·C)²)) / expected_batch_size.
 
@@ -65,11 +53,13 @@ def dp_aggregate(
         noise_multiplier: z.
         expected_batch_size: the public divisor.
         key: as for `add_gaussian_noise`.
+        clipping: a `Clipping`, or its name. If it adapts, `max_norm` is where it starts.
     """
     check_settings(require_positive, max_norm=max_norm, expected_batch_size=expected_batch_size)
     check_settings(require_non_negative, noise_multiplier=noise_multiplier)
-    stddev = noise_multiplier * max_norm
-    return optax.chain(clip_and_sum(max_norm), noisy_mean(stddev, expected_batch_size, key))
+    check_settings(require_non_negative, **{"noise_multiplier × max_norm": noise_multiplier * max_norm})
+    levels = Levels(max_norm, noise_multiplier, expected_batch_size)
+    return Release(lambda _: levels, as_clipping(clipping), key).transform()
 
 
 def _reduction(reduce: Callable[[PerExampleGrads], Any]) -> optax.GradientTransformation:

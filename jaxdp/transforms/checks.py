@@ -10,6 +10,8 @@ import optax
 
 from jaxdp.errors import InputError
 
+LEAST_SETTING, MOST_SETTING = 1e-15, 1e30
+
 
 def check_settings(require: Callable[..., None], /, **settings: Any) -> None:
     """Applies `require` to each concrete setting. `inject_hyperparams` passes tracers too."""
@@ -24,7 +26,7 @@ def check_settings(require: Callable[..., None], /, **settings: Any) -> None:
             )
         if not isinstance(value, jax.core.Tracer):
             require(**{name: float(value)})
-            if value != 0 and not 1e-15 <= float(value) <= 1e30:
+            if value != 0 and not LEAST_SETTING <= float(value) <= MOST_SETTING:
                 raise InputError(f"{name}={value} is too extreme for float32. Use a value from 1e-15 to 1e30.")
 
 

@@ -34,21 +34,31 @@ def add_gaussian_noise(stddev: float, key: Key | None = None) -> optax.GradientT
     """
     check_settings(require_non_negative, stddev=stddev)
 
-    def init(params: optax.Params) -> NoiseState:
-        return NoiseState(stream_key(key, Stream.NOISE), jnp.zeros((), jnp.int32))
-
     def update(updates: Any, state: NoiseState, params: optax.Params | None = None) -> tuple[Any, NoiseState]:
         if isinstance(updates, PerExampleGrads):
             raise InputError("Noise belongs on the sum. Put clip_and_sum before add_gaussian_noise in the chain.")
-        step_key = subkey(state.key, state.count, purpose=0)
-        leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, updates))
-        noisy = []
-        normals = standard_normals(step_key, [leaf.shape for leaf in leaves], after=leaves)
-        for leaf, noise in zip(leaves, normals, strict=True):
-            if not jnp.issubdtype(leaf.dtype, jnp.floating):
-                raise InputError(f"Cannot add noise to a {leaf.dtype} leaf. Leave constant leaves as None.")
-            dtype = working_dtype(leaf.dtype)
-            noisy.append(leaf.astype(dtype) + jnp.asarray(stddev, dtype) * noise.astype(dtype))
-        return jax.tree.unflatten(structure, noisy), NoiseState(state.key, state.count + 1)
+        updates = jax.tree.map(jnp.asarray, updates)
+        normals, state = draw_normals(updates, state)
+        return add_noise(updates, normals, stddev), state
 
-    return optax.GradientTransformation(init, update)
+    return optax.GradientTransformation(lambda _: start_noise(key), update)
+
+
+def start_noise(key: Key | None) -> NoiseState:
+    return NoiseState(stream_key(key, Stream.NOISE), jnp.zeros((), jnp.int32))
+
+
+def draw_normals(like: Any, state: NoiseState) -> tuple[Any, NoiseState]:
+    leaves, structure = jax.tree.flatten(like)
+    normals = standard_normals(subkey(state.key, state.count, purpose=0), [leaf.shape for leaf in leaves], after=leaves)
+    return jax.tree.unflatten(structure, normals), NoiseState(state.key, state.count + 1)
+
+
+def add_noise(tree: Any, normals: Any, stddev: Any) -> Any:
+    def add(leaf: jax.Array, normal: jax.Array) -> jax.Array:
+        if not jnp.issubdtype(leaf.dtype, jnp.floating):
+            raise InputError(f"Cannot add noise to a {leaf.dtype} leaf. Leave constant leaves as None.")
+        dtype = working_dtype(leaf.dtype)
+        return leaf.astype(dtype) + jnp.asarray(stddev, dtype) * normal.astype(dtype)
+
+    return jax.tree.map(add, tree, normals)

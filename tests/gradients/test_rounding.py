@@ -8,6 +8,7 @@ import pytest
 
 import jaxdp
 from jaxdp.gradients import rounding
+from jaxdp.transforms.clipping import as_clipping, clipped_sum
 from tests.brute_force import flat
 
 
@@ -17,14 +18,13 @@ def bilinear(w, example):
     return jnp.sum((left @ w) * right)
 
 
-def contributions(loss, params):
+def contributions(loss, params, clipping="flat"):
     """A function that gives each example's true contribution to a clipped sum, and its norms."""
 
     @jax.jit
     def measure(batch, max_norm):
         grads = jaxdp.per_example_grad(loss)(params, batch)
-        clip = jaxdp.clip_and_sum(max_norm)
-        alone = jax.vmap(lambda row: clip.update(grads.scale(row), optax.EmptyState())[0])
+        alone = jax.vmap(lambda row: clipped_sum(grads.scale(row), max_norm, as_clipping(clipping)))
         return alone(jnp.eye(len(grads.norms()))), grads.norms(), grads.norm_bounds()
 
     def run(batch, max_norm):
@@ -73,8 +73,8 @@ def test_cancelling_factors_never_pass_the_bound(forced_route, dtype, width):
         assert np.all(bounds >= true_norms(*batch))
 
 
-@pytest.mark.parametrize("max_norm", [1e-12, 1.0, 1e20])
-def test_any_bit_pattern_keeps_the_bound(forced_route, max_norm):
+@pytest.mark.parametrize("clipping", ["flat", "automatic,per_layer"])
+def test_any_bit_pattern_keeps_the_bound(forced_route, clipping):
     def loss(params, example):
         left, right, ids, gain = example
         tied = (
@@ -91,8 +91,8 @@ def test_any_bit_pattern_keeps_the_bound(forced_route, max_norm):
         with np.errstate(over="ignore"):
             return (random.normal(size=shape) * 2.0**exponents).astype(np.float32)
 
-    run = contributions(loss, {"w": jnp.ones((4, 3)), "v": jnp.ones((4, 3)), "b": jnp.ones(3)})
-    for _ in range(10):
+    run = contributions(loss, {"w": jnp.ones((4, 3)), "v": jnp.ones((4, 3)), "b": jnp.ones(3)}, clipping)
+    for max_norm in [1e-12, 1.0, 1e20] * 10:
         sizes, _, _ = run((wild(64, 2, 4), wild(64, 2, 3), random.integers(4, size=(64, 2)), wild(64)), max_norm)
         assert np.all(sizes <= max_norm)
         assert sizes.max() > 0.99 * max_norm

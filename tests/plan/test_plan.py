@@ -162,7 +162,10 @@ def test_unseeded_plans_share_neither_batches_nor_noise():
 def test_a_seeded_plan_says_so_and_never_replays_its_noise():
     plan = make_plan(key=0)
     (first, _), (second, state) = (run(plan, DATA * 0, steps=2) for _ in range(2))
-    assert plan.aggregate().init(PARAMS).noise.key.tolist() != plan.aggregate().init(PARAMS).noise.key.tolist()
+    assert (
+        plan.aggregate().init(PARAMS).release.noise.key.tolist()
+        != plan.aggregate().init(PARAMS).release.noise.key.tolist()
+    )
     assert not np.any(first == second)
     assert "seed" in str(plan.guarantee(state))
     assert "seed" not in str(make_plan().guarantee_after(0))

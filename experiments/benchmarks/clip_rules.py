@@ -1,0 +1,43 @@
+"""Times the private step under each clipping rule.
+
+python experiments/benchmarks/clip_rules.py --size=cpu
+"""
+
+from collections.abc import Iterator
+
+import contenders
+import numpy as np
+import timing
+import workloads
+
+from jaxdp.cli import experiment
+from jaxdp.reports.experiment import Row
+
+RULES = ("flat", "adaptive", "automatic", "per_layer")
+ROUNDS = {"smoke": 1, "cpu": 20, "paper": 60}
+
+
+def run() -> Iterator[Row]:
+    smoke = experiment.is_smoke()
+    for name in workloads.NAMES[: 1 if smoke else None]:
+        work = workloads.build(name, smoke)
+        found = {rule: contenders.with_rule(work, rule) for rule in RULES[: 2 if smoke else None]}
+        times = timing.measure(found, ROUNDS[experiment.SIZE.value], 0 if smoke else 0.2)
+        for rule, seconds in times.items():
+            ratio = float(np.median(seconds) / np.median(times["flat"]))
+            low, middle, high = 1e3 * np.quantile(seconds, [0.25, 0.5, 0.75])
+            yield {
+                "workload": name,
+                "rule": rule,
+                "median_ms": middle,
+                "quartiles_ms": [low, high],
+                "ratio_to_flat": ratio,
+            }
+
+
+def main() -> None:
+    experiment.write("clip_rules", list(run()), panels="workload", labels=["rule"], bars="ratio_to_flat")
+
+
+if __name__ == "__main__":
+    experiment.start(main)

@@ -1,0 +1,123 @@
+"""`AdaptivePlan`: a run that may change its settings on what it has released, and stops within its budget."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdp.accounting import budget, phases
+from jaxdp.accounting.filter import make_filter
+from jaxdp.accounting.guarantee import Guarantee
+from jaxdp.accounting.schedule import count_steps
+from jaxdp.errors import InputError, require_positive
+from jaxdp.plan import aggregate
+from jaxdp.plan.design import make_design
+from jaxdp.plan.plan import Plan, check_levels
+from jaxdp.sampling.samplers import PoissonSampler
+from jaxdp.transforms.clipping import Clipping
+from jaxdp.transforms.keys import Key
+from jaxdp.transforms.release import Levels
+
+
+class AdaptivePlan(Plan):
+    """A `Plan` under a privacy filter, with Poisson sampling.
+
+    It starts with the noise at which the budget lasts for `epochs` or `steps`, and its attributes
+    keep those first settings. `batches` ends when the next step would overspend. Its guarantee is
+    the whole `epsilon` even if it stops early, since a filter bounds no less.
+    """
+
+    _ADAPTS = Levels._fields
+
+    def __init__(
+        self,
+        *,
+        num_examples: int,
+        batch_size: float,
+        epsilon: float,
+        max_norm: float,
+        epochs: float | None = None,
+        steps: int | None = None,
+        delta: float | None = None,
+        key: Key | None = None,
+        unit: str = "example",
+        clipping: Clipping | str = "flat",
+    ) -> None:
+        require_positive(epsilon=epsilon)
+        design = make_design(num_examples, batch_size, epochs, steps, delta)
+        self.epsilon, rate = float(epsilon), design.batch_size / design.num_examples
+        self._filter, noise = make_filter(self.epsilon, design.delta, rate, design.steps)
+        run: dict[str, Any] = {"num_examples": num_examples, "batch_size": batch_size, "steps": design.steps}
+        super().__init__(
+            **run, noise_multiplier=noise, max_norm=max_norm, delta=delta, key=key, unit=unit, clipping=clipping
+        )
+        self._noise, self._size, self._past, self._spent = noise, float(batch_size), list[phases.Phase](), 0.0
+
+    def adapt(
+        self,
+        state: Any,
+        *,
+        noise_multiplier: float | None = None,
+        batch_size: float | None = None,
+        max_norm: float | None = None,
+    ) -> Any:
+        """`state` with new settings for the steps to come. Call it after an update, and before the next batch.
+
+        The settings may depend on the noisy updates and on public data, but on no loss or norm of the training data.
+        """
+        self.guarantee(state)
+        noise = self._noise if noise_multiplier is None else noise_multiplier
+        size = self._size if batch_size is None else batch_size
+        check_levels(noise, self.max_norm if max_norm is None else max_norm)
+        count_steps(self.num_examples, size, None, 1, "poisson")
+        budget.check_sampling(size / self.num_examples, 1, "poisson")
+        current = self._current()
+        self._spent += current.steps * self._cost()
+        self._past.append(current)
+        self._noise, self._size = float(noise), float(size)
+        levels = Levels(max_norm, noise, size)._asdict()
+        return aggregate.with_levels(state, {name: jnp.float32(x) for name, x in levels.items() if x is not None})
+
+    def steps_left(self) -> int:
+        """How many more batches the budget allows at the present settings."""
+        return max(0, math.floor((self._filter.allowance - self._spent) / self._cost()) - self._current().steps)
+
+    def guarantee(self, state: Any) -> Guarantee:
+        found = super().guarantee(state)
+        (release,) = (node.release for node in aggregate.states_in(state))
+        noise, size, count = jax.device_get(
+            (release.adapted["noise_multiplier"], release.adapted["batch_size"], release.noise.count)
+        )
+        if (noise, size) != (np.float32(self._noise), np.float32(self._size)):
+            raise InputError(
+                "This state lacks the settings that were charged. Go on with the state that adapt returns."
+            )
+        if count != self._drawn:
+            raise InputError(
+                f"{count:,} updates were made for {self._drawn:,} batches, so their settings may not match. "
+                "Make one update with each batch before the next is drawn."
+            )
+        return found
+
+    def guarantee_after(self, steps: int) -> Guarantee:
+        """The filter's, whatever `steps`. It describes the steps taken so far."""
+        parts = phases.merged([*self._past, self._current()])
+        noise, rate = min(part.noise_multiplier for part in parts), max(part.sampling_rate for part in parts)
+        found = Guarantee(
+            self.epsilon, self.delta, noise, "poisson", rate, self._drawn, "", "add_or_remove", "rdp_filter"
+        )
+        return self._named(dataclasses.replace(found, phases=tuple(parts) if len(parts) > 1 else ()))
+
+    def _sampler(self) -> PoissonSampler:
+        return PoissonSampler(self.num_examples, self._size, self._sampling_key)
+
+    def _current(self) -> phases.Phase:
+        return phases.Phase(
+            self._drawn - sum(phase.steps for phase in self._past), self._size / self.num_examples, self._noise
+        )
+
+    def _cost(self) -> float:
+        return self._filter.cost(self._noise, self._size / self.num_examples)

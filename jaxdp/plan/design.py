@@ -1,0 +1,192 @@
+"""All that is fixed before a run but its noise's level: its phases, its sampler and its noise's correlation."""
+
+import bisect
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxdp.accounting import budget, phases, strategies
+from jaxdp.accounting.guarantee import Guarantee
+from jaxdp.accounting.schedule import count_steps
+from jaxdp.errors import InputError, require_count, require_positive
+from jaxdp.sampling.samplers import SAMPLERS, CyclicPoissonSampler, FixedSizeSampler, RepeatedOrderSampler
+from jaxdp.transforms.correlation import Banded, Buffered, Correlation
+
+SCHEDULES = ("noise_schedule", "batch_schedule", "norm_schedule")
+_MOST_FACTORS = 16
+
+
+class Stage(NamedTuple):
+    start: int
+    stop: int
+    noise: float  # a factor, as is the norm
+    batch_size: float
+    norm: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Design:
+    num_examples: int
+    batch_size: float
+    steps: int
+    delta: float
+    sampling: str
+    noise_schedule: tuple[float, ...] = (1.0,)
+    batch_schedule: tuple[float, ...] = (1.0,)
+    norm_schedule: tuple[float, ...] = (1.0,)
+    bands: int | None = None
+    buffers: int | None = None
+
+    def __post_init__(self) -> None:
+        for stage in self.stages:
+            count_steps(self.num_examples, stage.batch_size, None, self.steps, self.sampling)
+            budget.check_run(stage.batch_size / self.num_examples, self.steps, self.delta, self.sampling)
+        if self.sampling == "shuffle" and self.batch_schedule != (1,):
+            raise InputError("Shuffled epochs have one batch size. Drop batch_schedule, or use sampling=poisson.")
+        if self.is_correlated:
+            self._check_correlation()
+
+    @property
+    def is_correlated(self) -> bool:
+        return self.bands is not None or self.buffers is not None
+
+    @functools.cached_property
+    def stages(self) -> list[Stage]:
+        """Each schedule's factors share the steps evenly."""
+        schedules = [getattr(self, name) for name in SCHEDULES]
+        starts = [[self.steps * part // len(factors) for part in range(len(factors))] for factors in schedules]
+        found = []
+        for start, stop in itertools.pairwise(sorted({self.steps, *itertools.chain(*starts)})):
+            noise, batch, norm = (f[bisect.bisect(s, start) - 1] for f, s in zip(schedules, starts, strict=True))
+            size = batch * self.batch_size
+            found.append(Stage(start, stop, noise, size if self.sampling == "poisson" else round(size), norm))
+        return found
+
+    def sampler(self, step: int, key: tuple[int, ...]) -> FixedSizeSampler:
+        given = self.num_examples, next(stage.batch_size for stage in self.stages if step < stage.stop), key
+        if not self.is_correlated:
+            return SAMPLERS[self.sampling](*given)
+        if self.sampling == "shuffle":
+            return RepeatedOrderSampler(*given)
+        return CyclicPoissonSampler(*given, int(self.bands or 0))
+
+    def correlation(self) -> Correlation | None:
+        if not self.is_correlated:
+            return None
+        column, _, weights, decays = self._strategy
+        return (
+            Buffered(float(column[0]), weights, decays)
+            if self.buffers
+            else Banded(tuple(column[: self.bands].tolist()))
+        )
+
+    def account(self, noise: float, steps: int) -> Guarantee:
+        require_count(0, steps=steps)
+        if self.is_correlated:
+            return self._account_correlated(noise, int(steps))
+        stops = [min(stage.stop, steps) for stage in self.stages[:-1]] + [steps]
+        parts = [
+            phases.Phase(int(stop) - stage.start, stage.batch_size / self.num_examples, noise * stage.noise)
+            for stage, stop in zip(self.stages, stops, strict=True)
+        ]
+        return phases.account(parts, self.delta, self.sampling)
+
+    def least_noise(self, epsilon: float) -> float:
+        require_positive(epsilon=epsilon)
+        return budget.least_noise(lambda noise: self.account(noise, self.steps).epsilon / epsilon, f"epsilon={epsilon}")
+
+    def error(self, noise: float) -> float:
+        """Without schedules: the root mean square of the noise in the updates' running sums, in clip norms."""
+        return noise * math.sqrt(self._strategy.error if self.is_correlated else (self.steps + 1) / 2) / self.batch_size
+
+    @property
+    def most_bands(self) -> int:
+        """No example may take part twice within the bands."""
+        per_epoch = self._steps_per_epoch if self.sampling == "shuffle" else int(self.num_examples // self.batch_size)
+        return min(per_epoch, self.steps, strategies.MOST_BANDS)
+
+    @property
+    def _steps_per_epoch(self) -> int:
+        return math.ceil(self.num_examples / self.batch_size)
+
+    @property
+    def _strategy(self) -> strategies.Strategy:
+        if self.buffers:
+            return strategies.buffered(self.steps, self.buffers, min(self._steps_per_epoch, self.steps))
+        return strategies.banded(self.steps, int(self.bands or 0))
+
+    def _account_correlated(self, noise: float, steps: int) -> Guarantee:
+        if steps > self.steps:
+            raise InputError(
+                f"steps={steps} is past the {self.steps:,} that this noise was made for. Plan a longer run."
+            )
+        column, rate = self._strategy.column, self.batch_size / self.num_examples
+        if self.sampling == "shuffle":
+            reach = strategies.sensitivity(column[:steps], min(self._steps_per_epoch, self.steps)) if steps else 1
+            found, sampling = budget.account(noise / reach, 1.0, min(steps, 1), self.delta, "shuffle"), "repeated_order"
+        else:  # Choquette-Choo et al. (2023), Theorem 1: an example's turns are as many steps of DP-SGD
+            bands, reach = int(self.bands or 0), float(np.linalg.norm(column))
+            turns, sampling = -(-steps // bands), "cyclic_poisson"
+            found = budget.account(noise / reach, min(1.0, rate * bands), turns, self.delta, "poisson")
+        method = f"DP-FTRL ({self.bands} bands)" if self.bands else f"DP-FTRL ({self.buffers} buffers)"
+        return dataclasses.replace(
+            found, noise_multiplier=noise, sampling=sampling, sampling_rate=rate, steps=steps, method=method
+        )
+
+    def _check_correlation(self) -> None:
+        name, count = ("bands", self.bands) if self.buffers is None else ("buffers", self.buffers)
+        if self.bands is not None and self.buffers is not None:
+            raise InputError(f"bands={self.bands} and buffers={self.buffers} are two kinds of noise. Give one.")
+        if self.noise_schedule != (1,) or self.batch_schedule != (1,):
+            raise InputError(f"{name}={count} needs one noise level and batch size. Drop it, or their schedules.")
+        allowed = ("poisson", "shuffle") if name == "bands" else ("shuffle",)
+        if self.sampling not in allowed:
+            raise InputError(
+                f"{name}={count} has no accounting for sampling={self.sampling}. Use {' or '.join(allowed)}."
+            )
+        if self.steps > strategies.MOST_STEPS:
+            raise InputError(f"{name}={count} is for up to {strategies.MOST_STEPS:,} steps. Use larger batches.")
+        most = self.most_bands if name == "bands" else strategies.MOST_BUFFERS
+        if int(count or 0) > most:
+            fix = f"Use at most {most}" if most > 1 else "Use smaller batches, more steps, or buffers"
+            raise InputError(f"{name}={count} is too many for this run. {fix}.")
+
+
+def make_design(
+    num_examples: int,
+    batch_size: float,
+    epochs: float | None = None,
+    steps: int | None = None,
+    delta: float | None = None,
+    sampling: str = "poisson",
+    *,
+    bands: int | None = None,
+    buffers: int | None = None,
+    noise_schedule: Sequence[float] | None = None,
+    batch_schedule: Sequence[float] | None = None,
+    norm_schedule: Sequence[float] | None = None,
+) -> Design:
+    """From `Plan`'s arguments."""
+    noise, batch, norm = map(_factors, SCHEDULES, (noise_schedule, batch_schedule, norm_schedule))
+    count_steps(num_examples, batch_size, epochs, steps, sampling)  # so that an error quotes what was given
+    steps = count_steps(num_examples, batch_size, epochs and epochs * len(batch) / sum(batch), steps, sampling)
+    require_count(2, bands=2 if bands is None else bands)
+    require_count(1, buffers=1 if buffers is None else buffers)
+    size = float(batch_size) if batch_size % 1 else int(batch_size)
+    run = int(num_examples), size, steps, budget.choose_delta(delta, num_examples), sampling
+    return Design(*run, noise, batch, norm, bands and int(bands), buffers and int(buffers))
+
+
+def _factors(name: str, given: Any) -> tuple[float, ...]:
+    if given is None:
+        return (1.0,)
+    if np.ndim(given) != 1 or not 0 < len(given) <= _MOST_FACTORS:
+        raise InputError(f"{name} is not a short list. Give 1 to {_MOST_FACTORS} factors, such as [1, 0.8, 0.6].")
+    for factor in given:
+        require_positive(**{name: factor})
+    return tuple(map(float, given))

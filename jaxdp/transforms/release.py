@@ -1,0 +1,90 @@
+"""One private step's two halves: clipping a batch, and releasing its noisy mean."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxdp.gradients.per_example import from_updates
+from jaxdp.transforms.checks import LEAST_SETTING, MOST_SETTING, check_placement
+from jaxdp.transforms.clipping import Clipped, Clipping, clip
+from jaxdp.transforms.correlation import Correlation
+from jaxdp.transforms.keys import Key
+from jaxdp.transforms.noise import NoiseState, add_noise, draw_normals, start_noise
+
+# Andrew et al.'s noise on the share of votes, unless that would take more than this share of a step's budget.
+_VOTE_NOISE, _MOST_VOTE_SHARE = 0.05, 0.1
+
+
+class Levels(NamedTuple):
+    """The settings of one step."""
+
+    max_norm: Any
+    noise_multiplier: Any
+    batch_size: Any
+
+
+class ReleaseState(NamedTuple):
+    noise: NoiseState
+    adapted: dict[str, jax.Array]  # the levels that follow what was released
+    memory: list[jax.Array]  # of correlated noise. As secret as the key.
+
+
+@dataclasses.dataclass(frozen=True)
+class Release:
+    """Guarantee: the sum and the votes together are one Gaussian mechanism at the step's noise multiplier."""
+
+    levels_at: Callable[[Any], Levels]  # of the number of steps done
+    clipping: Clipping
+    key: Key | None
+    correlation: Correlation | None = None
+    adapts: tuple[str, ...] = ()
+
+    def init(self, params: optax.Params) -> ReleaseState:
+        check_placement(params)
+        has_votes, memory = self.clipping.quantile is not None, []
+        adapted = {
+            name: jnp.float32(getattr(self.levels_at(0), name)) for name in self.adapts + ("max_norm",) * has_votes
+        }
+        if self.correlation:
+            trained = [x for x in jax.tree.leaves(params) if jnp.issubdtype(getattr(x, "dtype", int), jnp.floating)]
+            shapes = [leaf.shape for leaf in trained] + [()] * has_votes
+            memory = [jnp.zeros((self.correlation.copies, *shape), jnp.float32) for shape in shapes]
+        return ReleaseState(start_noise(self.key), adapted, memory)
+
+    def levels(self, state: ReleaseState) -> Levels:
+        return self.levels_at(state.noise.count)._replace(**state.adapted)
+
+    def finish(self, clipped: Clipped, max_norm: Any, state: ReleaseState) -> tuple[Any, ReleaseState]:
+        """`max_norm` is what the sum was clipped to, which the noise must follow."""
+        _, multiplier, size = self.levels(state)
+        normals, state = self._draw(clipped, state)
+        if self.clipping.quantile is not None:
+            spread = jnp.maximum(_VOTE_NOISE * size, multiplier / (2 * math.sqrt(_MOST_VOTE_SHARE)))
+            error = add_noise(clipped.votes, normals.votes, spread) / size + 0.5 - self.clipping.quantile
+            moved = jnp.clip(max_norm * jnp.exp(-self.clipping.speed * error), LEAST_SETTING, MOST_SETTING)
+            state = state._replace(adapted=state.adapted | {"max_norm": moved.astype(jnp.float32)})
+            multiplier = multiplier / jnp.sqrt(1 - jnp.square(multiplier / (2 * spread)))
+        divisor = size if self.clipping.output_norm is None else size * max_norm / self.clipping.output_norm
+        noisy = add_noise(clipped.total, normals.total, multiplier * max_norm)
+        return jax.tree.map(lambda leaf: leaf / jnp.asarray(divisor, leaf.dtype), noisy), state
+
+    def transform(self) -> optax.GradientTransformation:
+        def update(grads: Any, state: ReleaseState, params: optax.Params | None = None) -> tuple[Any, ReleaseState]:
+            max_norm = self.levels(state).max_norm
+            return self.finish(clip(from_updates(grads, params), max_norm, self.clipping), max_norm, state)
+
+        return optax.GradientTransformation(self.init, update)
+
+    def _draw(self, like: Clipped, state: ReleaseState) -> tuple[Clipped, ReleaseState]:
+        normals, noise = draw_normals(like, state.noise)
+        if self.correlation is None:
+            return normals, state._replace(noise=noise)
+        leaves, structure = jax.tree.flatten(normals)
+        stepped = [self.correlation.step(*pair, state.noise.count) for pair in zip(leaves, state.memory, strict=True)]
+        correlated, memory = map(list, zip(*stepped, strict=True))
+        return jax.tree.unflatten(structure, correlated), state._replace(noise=noise, memory=memory)
