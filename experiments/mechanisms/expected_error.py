@@ -48,6 +48,7 @@ def run() -> Iterator[Row]:
         options = jaxdp.Plan.compare(
             num_examples=EXAMPLES, batch_size=batch_size, epochs=epochs, epsilon=epsilon, delta=DELTA
         )
+        options = [option for option in options if set(option.settings) != {"bands", "sampling"}]
         plain, banded, buffered = (
             next(option for option in options if next(iter(option.settings), None) == kind)
             for kind in (None, "bands", "buffers")

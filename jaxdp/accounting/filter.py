@@ -41,4 +41,6 @@ def make_filter(epsilon: float, delta: float, sampling_rate: float, steps: int) 
 
 @functools.lru_cache(maxsize=64)
 def _cost(order: float, noise_multiplier: float, sampling_rate: float) -> float:
-    return float(accountants.divergences([Course(noise_multiplier, sampling_rate, 1, "poisson")], [order])[1][0])
+    # The series for a fractional order may not converge, and a higher order's divergence bounds it.
+    step = Course(noise_multiplier, sampling_rate, 1, "poisson")
+    return float(accountants.divergences([step], [order, math.ceil(order)])[1].min())

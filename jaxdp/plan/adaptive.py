@@ -56,6 +56,11 @@ class AdaptivePlan(Plan):
         )
         self._noise, self._size, self._past, self._spent = noise, float(batch_size), list[phases.Phase](), 0.0
 
+    @classmethod
+    def calibrate(cls, **settings: Any) -> "AdaptivePlan":
+        """The same as making one, since it always starts from `epsilon`."""
+        return cls(**settings)
+
     def adapt(
         self,
         state: Any,
@@ -88,17 +93,10 @@ class AdaptivePlan(Plan):
     def guarantee(self, state: Any) -> Guarantee:
         found = super().guarantee(state)
         (release,) = (node.release for node in aggregate.states_in(state))
-        noise, size, count = jax.device_get(
-            (release.adapted["noise_multiplier"], release.adapted["batch_size"], release.noise.count)
-        )
+        noise, size = jax.device_get((release.adapted["noise_multiplier"], release.adapted["batch_size"]))
         if (noise, size) != (np.float32(self._noise), np.float32(self._size)):
             raise InputError(
                 "This state lacks the settings that were charged. Go on with the state that adapt returns."
-            )
-        if count != self._drawn:
-            raise InputError(
-                f"{count:,} updates were made for {self._drawn:,} batches, so their settings may not match. "
-                "Make one update with each batch before the next is drawn."
             )
         return found
 

@@ -1,6 +1,6 @@
 """Sets DP-SGD beside each kind of correlated noise, for one budget."""
 
-import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from jaxdp.accounting import strategies
@@ -17,16 +17,18 @@ class Option(NamedTuple):
     copies: int  # of the parameters, that its noise keeps
 
 
-def compare(plain: Design, epsilon: float) -> list[Option]:
-    """From the least error to the most. `plain` is DP-SGD under Poisson sampling."""
+def compare(design_of: Callable[..., Design], epsilon: float) -> list[Option]:
+    """From the least error to the most. `design_of` takes an option's settings."""
     candidates: list[dict[str, Any]] = [{}]
-    if plain.steps <= strategies.MOST_STEPS:
-        most = min(plain.most_bands, _MOST_BANDS)
+    if design_of(sampling="shuffle").steps <= strategies.MOST_STEPS:
+        most, unamplified = (min(design_of(sampling=name).most_bands, _MOST_BANDS) for name in ("poisson", "shuffle"))
         counts = {min(2**power, most) for power in range(1, most.bit_length() + 1)} - {1}
-        candidates += [*({"bands": bands} for bands in sorted(counts)), {"buffers": _BUFFERS, "sampling": "shuffle"}]
+        candidates += [{"bands": bands} for bands in sorted(counts)] + [{"buffers": _BUFFERS, "sampling": "shuffle"}]
+        # Without amplification to lose, more bands are never worse.
+        candidates += [{"bands": unamplified, "sampling": "shuffle"}] * (unamplified > 1)
     options = []
     for settings in candidates:
-        design = dataclasses.replace(plain, **settings)
+        design = design_of(**settings)
         noise, correlation = design.least_noise(epsilon), design.correlation()
         relation = design.account(noise, design.steps).neighbouring
         options.append(Option(settings, design.error(noise), noise, relation, correlation.copies if correlation else 0))

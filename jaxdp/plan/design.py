@@ -43,6 +43,9 @@ class Design:
     buffers: int | None = None
 
     def __post_init__(self) -> None:
+        for name in SCHEDULES:
+            if len(getattr(self, name)) > self.steps:
+                raise InputError(f"{name} has more factors than the run has steps. Give at most {self.steps}.")
         for stage in self.stages:
             count_steps(self.num_examples, stage.batch_size, None, self.steps, self.sampling)
             budget.check_run(stage.batch_size / self.num_examples, self.steps, self.delta, self.sampling)
@@ -170,8 +173,11 @@ def make_design(
     noise_schedule: Sequence[float] | None = None,
     batch_schedule: Sequence[float] | None = None,
     norm_schedule: Sequence[float] | None = None,
+    **unknown: Any,
 ) -> Design:
     """From `Plan`'s arguments."""
+    if unknown:
+        raise TypeError(f"This plan takes no argument '{next(iter(unknown))}'.")
     noise, batch, norm = map(_factors, SCHEDULES, (noise_schedule, batch_schedule, norm_schedule))
     count_steps(num_examples, batch_size, epochs, steps, sampling)  # so that an error quotes what was given
     steps = count_steps(num_examples, batch_size, epochs and epochs * len(batch) / sum(batch), steps, sampling)

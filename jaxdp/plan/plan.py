@@ -1,6 +1,7 @@
 """`Plan`: the sampler, the noise and the ledger of one run, which must agree."""
 
 import dataclasses
+import functools
 import itertools
 import zlib
 from collections.abc import Iterator
@@ -23,8 +24,6 @@ from jaxdp.transforms.checks import check_settings
 from jaxdp.transforms.clipping import Clipping, as_clipping
 from jaxdp.transforms.keys import Key, sampling_key
 from jaxdp.transforms.release import Levels, Release
-
-_MOST_PREFETCHED = 2
 
 
 class Plan:
@@ -138,7 +137,9 @@ class Plan:
         Each has `.settings` for `calibrate`, `.error`, `.noise_multiplier`, `.neighbouring`, and the
         `.copies` of the parameters that it keeps. No data is read, so choosing costs no privacy.
         """
-        return comparison.compare(make_design(num_examples, batch_size, epochs, steps, delta), epsilon)
+        return comparison.compare(
+            functools.partial(make_design, num_examples, batch_size, epochs, steps, delta), epsilon
+        )
 
     def batches(self, data: Any) -> Iterator[Batch]:
         """Yields `(batch, mask)` for each step that is left in the budget.
@@ -205,16 +206,16 @@ class Plan:
             )
         keys = np.concatenate([np.reshape(found.release.noise.key, (-1, 2)) for found in states])
         # Prefetching or an early stop leaves some batches unused, but not all of them.
-        if len(np.unique(keys, axis=0)) < len(keys) or (draws <= 1 and self._drawn > draws + _MOST_PREFETCHED):
+        if len(np.unique(keys, axis=0)) < len(keys) or (draws <= 1 and self._drawn > draws + 2):
             raise InputError(
                 f"The same noise seems to have been reused: {draws:,} draws for {self._drawn:,} batches. "
                 "Pass each update's new state to the next update, and the last one here."
             )
         in_order = self._ADAPTS or len(self._levels) > 1 or self._design.is_correlated
-        if in_order and (len(keys) > 1 or self._drawn > draws + _MOST_PREFETCHED):
+        if in_order and (len(keys) > 1 or self._drawn != draws):
             raise InputError(
                 f"This plan ties each batch to its own step's noise, and {len(keys)} states made {draws:,} updates "
-                f"for {self._drawn:,} batches. Use one state, and skip no batch."
+                f"for {self._drawn:,} batches. Use one state, and make one update with each batch drawn."
             )
         return self.guarantee_after(self._drawn)
 

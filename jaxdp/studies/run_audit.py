@@ -61,11 +61,11 @@ class RunAudit:
             model = canaries.WithCanaryWeights(model.module, inner=model, count=count, strength=strength)
         self.training = (_WatchedRun if audit.canaries == "gradient" else Run)(settings, data, seed, model)
         plan = self.training.plan
-        self._claims_gaussian = plan is not None and (plan.sampling, plan.sampling_rate) == ("poisson", 1)
-        if audit.test == "fdp" and not self._claims_gaussian:
+        is_even = not (settings.batch_schedule or settings.noise_decay)
+        if audit.test == "fdp" and not (plan and is_even and (plan.sampling, plan.sampling_rate) == ("poisson", 1)):
             raise InputError(
-                "test=fdp assumes a Gaussian curve, which only a full batch with noise claims. "
-                f"Use test=steinke, or mechanism=dpsgd with batch_size={size}."
+                "test=fdp assumes a Gaussian curve, which only full batches with planned noise claim. "
+                f"Use test=steinke, or mechanism=dpsgd with batch_size={size} throughout."
             )
 
     def run(self, report: Callable[[Progress], None] = lambda _: None) -> Audited:

@@ -56,7 +56,9 @@ def _best_correlation(settings: Settings, run: dict[str, Any]) -> dict[str, Any]
     for option in Plan.compare(epsilon=settings.epsilon, **run) if settings.epsilon else ():
         if option.settings and option.settings.get("sampling", "poisson") == settings.sampling:
             return option.settings
-    raise InputError("mechanism=dpftrl cannot choose its noise for these settings. Give bands=N or buffers=N.")
+    raise InputError(
+        "mechanism=dpftrl cannot choose its noise for these settings. Give buffers=4, or for small batches bands=N."
+    )
 
 
 def make_shuffling(

@@ -53,7 +53,7 @@ def dp_aggregate(
         noise_multiplier: z.
         expected_batch_size: the public divisor.
         key: as for `add_gaussian_noise`.
-        clipping: a `Clipping`, or its name. If it adapts, `max_norm` is where it starts.
+        clipping: a `Clipping`, or its name. If it adapts, `max_norm` is read only by `init`.
     """
     check_settings(require_positive, max_norm=max_norm, expected_batch_size=expected_batch_size)
     check_settings(require_non_negative, noise_multiplier=noise_multiplier)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxdp.errors import InputError, require_positive, require_share
-from jaxdp.gradients.per_example import PerExampleGrads, counted_rows, group_bounds, leaf_paths, sum_by_leaf
+from jaxdp.gradients.per_example import PerExampleGrads, group_bounds, leaf_paths, sum_by_leaf
 from jaxdp.transforms.checks import check_settings
 
 _NAMED: dict[str, dict[str, Any]] = {
@@ -18,8 +18,9 @@ _NAMED: dict[str, dict[str, Any]] = {
     "per_layer": {"groups": "layer"},
     "adaptive": {"quantile": 0.5},
 }
+# In flax nnx, a parameter's array is its `value`.
 _GROUPINGS: dict[str, Callable[[str], Hashable]] = {
-    "layer": lambda path: path.rpartition("/")[0] or path,
+    "layer": lambda path: path.removesuffix("/value").rpartition("/")[0] or path,
     "tensor": str,
 }
 _LEAST_STABILITY = 1e-8
@@ -82,7 +83,8 @@ class Clipped(NamedTuple):
 def clip(grads: PerExampleGrads, max_norm: Any, clipping: Clipping) -> Clipped:
     votes = None
     if clipping.quantile is not None:
-        votes = jnp.where(grads.norm_bounds() <= max_norm, 0.5, -0.5).sum(where=counted_rows(grads), dtype=jnp.float32)
+        # A zero gradient abstains, or replacing an example by a blank could move the count by 1.
+        votes = jnp.where(grads.norm_bounds() <= max_norm, 0.5, -0.5).sum(where=grads.norms() > 0, dtype=jnp.float32)
     return Clipped(clipped_sum(grads, max_norm, clipping), votes)
 
 

@@ -51,8 +51,8 @@ class Release:
             name: jnp.float32(getattr(self.levels_at(0), name)) for name in self.adapts + ("max_norm",) * has_votes
         }
         if self.correlation:
-            trained = [x for x in jax.tree.leaves(params) if jnp.issubdtype(getattr(x, "dtype", int), jnp.floating)]
-            shapes = [leaf.shape for leaf in trained] + [()] * has_votes
+            trained = [x for x in jax.tree.leaves(params) if jnp.issubdtype(getattr(x, "dtype", type(x)), jnp.floating)]
+            shapes = [jnp.shape(leaf) for leaf in trained] + [()] * has_votes
             memory = [jnp.zeros((self.correlation.copies, *shape), jnp.float32) for shape in shapes]
         return ReleaseState(start_noise(self.key), adapted, memory)
 
@@ -78,7 +78,7 @@ class Release:
             max_norm = self.levels(state).max_norm
             return self.finish(clip(from_updates(grads, params), max_norm, self.clipping), max_norm, state)
 
-        return optax.GradientTransformation(self.init, update)
+        return optax.with_extra_args_support(optax.GradientTransformation(self.init, update))
 
     def _draw(self, like: Clipped, state: ReleaseState) -> tuple[Clipped, ReleaseState]:
         normals, noise = draw_normals(like, state.noise)

@@ -43,7 +43,8 @@ def test_the_audit_takes_correlated_noise(capsys):
         ("train --noise_schedule=1;2", "commas between them"),
         ("train --noise_decay=0.8", "validation_size"),
         ("train --noise_decay=0.8 --sampling=fixed", "cannot take --sampling=fixed"),
-        ("train --mechanism=dpftrl --noise_multiplier=1", "Give --bands=N"),
+        ("train --mechanism=dpftrl --noise_multiplier=1", "Give --buffers=4"),
+        ("audit --canaries=gradient --num_canaries=200 --test=fdp --batch_schedule=0.1", "only full batches"),
         ("score --mechanism=dpftrl", "dpsgd|none"),
     ],
 )

@@ -40,6 +40,13 @@ def test_it_runs_what_it_is_told_and_stops_at_the_last_step_that_fits():
     assert renyi_epsilon([early, late], order) <= 3 < renyi_epsilon([early, late, (1, *late[1:])], order)
 
 
+def test_a_large_budget_is_not_lost_to_an_order_that_fails():
+    plan = make_plan(jaxdp.AdaptivePlan, epsilon=50)
+    assert plan._filter.order < 2
+    plan.adapt(stepper(plan, 1)[1], noise_multiplier=10, batch_size=50)
+    assert plan.steps_left() > 1000
+
+
 def test_a_state_that_missed_a_change_has_no_guarantee():
     plan = make_plan(jaxdp.AdaptivePlan)
     _, state = run(plan, ZEROS[:, :1], steps=2)
@@ -47,5 +54,5 @@ def test_a_state_that_missed_a_change_has_no_guarantee():
     with pytest.raises(jaxdp.InputError, match="state that adapt returns"):
         plan.guarantee(state)
     next(plan.batches(ZEROS))
-    with pytest.raises(jaxdp.InputError, match="2 updates were made for 3 batches"):
+    with pytest.raises(jaxdp.InputError, match="2 updates for 3 batches"):
         plan.adapt(adapted, noise_multiplier=1)

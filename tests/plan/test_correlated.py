@@ -47,15 +47,20 @@ def test_the_strategies_are_as_good_as_jax_privacys():
 
 
 def test_the_comparison_recommends_correlation_for_one_pass_at_a_large_epsilon():
-    settings = {"num_examples": 32, "batch_size": 16, "epochs": 1, "epsilon": 16, "delta": 1e-13}
+    settings = {"num_examples": 36, "batch_size": 16, "epochs": 1, "epsilon": 16, "delta": 1e-13}
     options = jaxdp.Plan.compare(**settings)
     assert all(first.error <= second.error for first, second in itertools.pairwise(options))
-    plain = options[-1]
-    assert (plain.settings, plain.error) == ({}, pytest.approx(plain.noise_multiplier * 1.5**0.5 / 16))
-    assert (
-        jaxdp.Plan.calibrate(max_norm=1, **settings, **options[0].settings).noise_multiplier
-        == options[0].noise_multiplier
-    )
+    (plain,) = (option for option in options[1:] if not option.settings)
+    assert plain.error == pytest.approx(plain.noise_multiplier * 1.5**0.5 / 16)
+    for option in options:
+        assert (
+            jaxdp.Plan.calibrate(max_norm=1, **settings, **option.settings).noise_multiplier == option.noise_multiplier
+        )
+
+
+def test_a_python_number_is_a_parameter_too():
+    plan, params = make_plan(bands=2), {"w": np.zeros(2, np.float32), "b": 0.0, "name": "fixed"}
+    assert [memory.shape for memory in plan.aggregate().init(params).release.memory] == [(1,), (1, 2)]
 
 
 @pytest.mark.parametrize(

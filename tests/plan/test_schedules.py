@@ -44,16 +44,17 @@ def test_a_shuffled_epoch_is_charged_at_its_least_noise_and_the_whole_is_calibra
     assert plan.guarantee_after(90).epsilon <= 2
 
 
-def test_batches_that_were_skipped_void_a_schedule():
+def test_one_skipped_batch_voids_a_schedule():
     plan = make_plan(**SCHEDULES)
-    list(zip(range(4), plan.batches(np.arange(100)), strict=False))
-    with pytest.raises(jaxdp.InputError, match="skip no batch"):
+    next(plan.batches(np.arange(100)))
+    with pytest.raises(jaxdp.InputError, match="11 updates for 12 batches"):
         plan.guarantee(run(plan, np.zeros((100, 1), np.float32))[1])
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
+        ({"norm_schedule": [1, 2, 3], "steps": 2}, "more factors"),
         ({"noise_schedule": [1, 0]}, "noise_schedule=0"),
         ({"noise_schedule": [1, 1e-9]}, "no privacy at all"),
         ({"norm_schedule": lambda step: 1}, "1 to 16 factors"),

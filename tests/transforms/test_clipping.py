@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import jaxdp
 from tests.brute_force import assert_close, clipped_sum, flat, gradient_rows
@@ -43,6 +44,14 @@ def test_a_rule_is_its_formula(gradients, clipping, cuts, rule):
     assert_close(flat(total), np.concatenate([rule(group, max_norm / len(groups) ** 0.5) for group in groups]))
 
 
+def test_an_nnx_layer_is_one_group():
+    model = nnx.Sequential(nnx.Linear(1, 1, rngs=nnx.Rngs(0)))
+    grads = jax.tree.map(lambda leaf: jnp.full((1, *leaf.shape), 3.0 + leaf.ndim), nnx.state(model))
+    aggregate = jaxdp.dp_aggregate(1, 0, 1, clipping="per_layer")
+    total, _ = aggregate.update(grads, aggregate.init(None), None, value=0)  # optax's extra arguments pass
+    assert_close(flat(total), np.array([4, 5]) / 41**0.5)
+
+
 def run(aggregate, rows, steps):
     """Each step's update, and the clip norm after it."""
 
@@ -64,7 +73,7 @@ def test_an_adaptive_norm_finds_its_quantile(start, quantile):
 def test_the_votes_are_paid_for_and_the_noise_follows_the_norm(size):
     # Half the rows vote each way, wherever the norm goes. Their sum is zero.
     rows = np.zeros((4, 50), np.float32)
-    rows[:2, 0] = 1e30, -1e30
+    rows[:, 0] = 1e30, -1e30, 1e-12, -1e-12
     clipping = jaxdp.Clipping(quantile=0.5, speed=0.05)
     updates, after = run(jaxdp.dp_aggregate(1, 2, size, key=0, clipping=clipping), rows, 4000)
     before = np.append(1, after[:-1])
@@ -74,16 +83,15 @@ def test_the_votes_are_paid_for_and_the_noise_follows_the_norm(size):
     assert 1 / gradients**2 + 0.5**2 / votes**2 == pytest.approx(1 / 2**2, rel=0.012)
 
 
-def test_padding_casts_no_vote_and_output_norm_fixes_the_scale():
+def test_padding_and_blanks_cast_no_vote_and_output_norm_fixes_the_scale():
     aggregate = jaxdp.dp_aggregate(2, 0, 1e6, key=0, clipping=jaxdp.Clipping(quantile=0.5, output_norm=0.1))
 
     def update(rows, mask):
         mean, state = aggregate.update(jaxdp.as_per_example(np.float32(rows), mask), aggregate.init(jnp.zeros(1)))
         return float(mean[0]), float(state.adapted["max_norm"])
 
-    assert (
-        update([[9], [0], [np.nan]], [True, False, True]) == update([[9]], [True]) != update([[9], [0]], [True, True])
-    )
+    assert update([[9], [1], [np.nan], [0]], [True, False, True, True]) == update([[9]], [True])
+    assert update([[9], [1e-9]], [True, True])[1] < update([[9]], [True])[1]
     assert update([[9]], [True])[0] == pytest.approx(0.1 / 1e6, rel=1e-4)
 
 
