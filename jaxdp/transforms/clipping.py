@@ -16,7 +16,7 @@ _NAMED: dict[str, dict[str, Any]] = {
     "flat": {},
     "automatic": {"automatic": True},
     "per_layer": {"groups": "layer"},
-    "adaptive": {"quantile": 0.5},
+    "adaptive": {"quantile": 0.8},
 }
 # In flax nnx, a parameter's array is its `value`.
 _GROUPINGS: dict[str, Callable[[str], Hashable]] = {
