@@ -105,21 +105,18 @@ class Run:
         stops = sorted({math.ceil(self.steps * part / parts) for part in range(1, parts + 1)})
         curve, infos = [self._evaluate(0, state)], []
 
-        def observe(stop: int, _: int, __: State, info: StepInfo) -> None:
+        def observe(stop: int, _: int, state: State, info: StepInfo) -> None:
             infos.append(info)
+            # A filter's budget can end between evaluations.
+            if len(infos) == stop or (self.plan and not self.plan.steps_left()):
+                curve.append(self._evaluate(len(infos), state))
             # Accounting takes a moment, so between evaluations show the next one's ε.
             report(Progress(len(infos), self.steps, self.plan.guarantee_after(stop) if self.plan else None, curve[-1]))
 
         for stop in stops:
             state = fit(step, state, itertools.islice(batches, stop - len(infos)), [functools.partial(observe, stop)])
-            if len(infos) == curve[-1].step:  # a filter's budget is spent
-                break
-            curve.append(self._evaluate(len(infos), state))
             state = self._adapt(state, curve)
         params, opt_state = state
-        report(
-            Progress(len(infos), self.steps, self.plan.guarantee_after(len(infos)) if self.plan else None, curve[-1])
-        )
         private = {"seed": self.seed, "seconds": time.perf_counter() - started} | _statistics(infos)
         (_, claim, block_sizes), guarantee, settings = self.shuffling, None, self.settings
         if self.plan:

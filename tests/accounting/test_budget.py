@@ -31,7 +31,7 @@ def epsilon(z, rate, steps, delta=1e-5, sampling="poisson"):
 )
 def test_poisson_reference_values(rate, z, steps, delta, pld, rdp):
     assert epsilon(z, rate, steps, delta) == pytest.approx(pld or rdp, rel=1e-3)
-    assert bounds(Course(z, rate, steps, "poisson"), delta)["rdp"] == pytest.approx(rdp, rel=1e-3)
+    assert bounds([Course(z, rate, steps, "poisson")], delta)["rdp"] == pytest.approx(rdp, rel=1e-3)
 
 
 def test_the_guarantee_names_the_accountant_that_answered():
@@ -51,7 +51,7 @@ def test_one_step_is_just_above_the_closed_form(z, rate):
 
 def test_fixed_size_batches_get_the_tight_bound_for_twice_the_sensitivity():
     course = Course(2.6, 256 / 60_000, 3516, "fixed")
-    assert bounds(course, 1e-5)["rdp"] == pytest.approx(1.9947, rel=1e-3)
+    assert bounds([course], 1e-5)["rdp"] == pytest.approx(1.9947, rel=1e-3)
     guarantee = account(*course[:3], 1e-5, "fixed")
     assert (guarantee.epsilon, guarantee.accountant) == (pytest.approx(1.067, rel=1e-3), "fdp")
     assert account(*course[:3], 1e-18, "fixed").accountant == "rdp"

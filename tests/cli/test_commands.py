@@ -120,7 +120,7 @@ def test_rules_of_thumb_are_labelled_and_kept_apart(capsys):
         ("train --epochs=1e300", "Use at most"),
         ("train --mechanism=none --epochs=1e300", "Use at most"),
         ("train --seed=-1", "from 0"),
-        ("train --mechanism=laplace", "dpsgd|none"),
+        ("train --mechanism=laplace", "dpsgd|dpftrl|none"),
         ("train --mechanism=none --epsilon=1", "no effect with --mechanism=none"),
         ("train --epsilon=1 --noise_multiplier=1", "Give one"),
         ("train --noise_multiplier=0", "above 0"),
