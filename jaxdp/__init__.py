@@ -20,6 +20,8 @@ _EXPORTS = {
     "add_gaussian_noise": "transforms.noise",
     "as_per_example": "gradients.per_example",
     "audit": "studies.transform_audit",
+    "average_weights": "transforms.averaging",
+    "averaged_weights": "transforms.averaging",
     "block_shuffle": "transforms.shuffle",
     "blogs_block_sizes": "accounting.blogs",
     "blogs_claimed_epsilon": "accounting.blogs",
@@ -29,6 +31,7 @@ _EXPORTS = {
     "clip_and_sum": "transforms.aggregate",
     "clip_each_tensor": "transforms.shuffle",
     "closed_form_noise": "accounting.rules",
+    "corrected_adam": "transforms.adam",
     "defend": "studies.defence",
     "disclosed_bits": "disclosure.bits",
     "dp_aggregate": "transforms.aggregate",
@@ -42,14 +45,18 @@ _EXPORTS = {
     "load_language_model": "models.pretrained.load",
     "make_step": "training.step",
     "mean_over_examples": "transforms.aggregate",
+    "over_views": "training.views",
     "per_example_grad": "gradients.differentiate",
     "per_example_value_and_grad": "gradients.differentiate",
+    "scatter": "models.scattering",
     "score_checkpoints": "studies.checkpoints",
     "split_nnx": "gradients.adapters",
     "track_gnq": "disclosure.tracking",
     "tracked_gnq": "disclosure.tracking",
     "trade_off": "accounting.budget",
     "train_shadows": "studies.shadows",
+    "tune": "plan.search",
+    "with_keys": "training.views",
 }
 __all__ = sorted([*_EXPORTS, "attacks"])
 
@@ -80,17 +87,24 @@ if TYPE_CHECKING:
     from jaxdp.gradients.per_example import PerExampleGrads as PerExampleGrads
     from jaxdp.gradients.per_example import as_per_example as as_per_example
     from jaxdp.models.pretrained.load import load_language_model as load_language_model
+    from jaxdp.models.scattering import scatter as scatter
     from jaxdp.plan.adaptive import AdaptivePlan as AdaptivePlan
     from jaxdp.plan.plan import Plan as Plan
+    from jaxdp.plan.search import tune as tune
     from jaxdp.studies.checkpoints import score_checkpoints as score_checkpoints
     from jaxdp.studies.defence import defend as defend
     from jaxdp.studies.shadows import train_shadows as train_shadows
     from jaxdp.studies.transform_audit import audit as audit
     from jaxdp.training.loop import fit as fit
     from jaxdp.training.step import make_step as make_step
+    from jaxdp.training.views import over_views as over_views
+    from jaxdp.training.views import with_keys as with_keys
+    from jaxdp.transforms.adam import corrected_adam as corrected_adam
     from jaxdp.transforms.aggregate import clip_and_sum as clip_and_sum
     from jaxdp.transforms.aggregate import dp_aggregate as dp_aggregate
     from jaxdp.transforms.aggregate import mean_over_examples as mean_over_examples
+    from jaxdp.transforms.averaging import average_weights as average_weights
+    from jaxdp.transforms.averaging import averaged_weights as averaged_weights
     from jaxdp.transforms.clipping import Clipping as Clipping
     from jaxdp.transforms.noise import add_gaussian_noise as add_gaussian_noise
     from jaxdp.transforms.shuffle import block_shuffle as block_shuffle

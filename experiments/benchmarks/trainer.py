@@ -12,7 +12,9 @@ from absl import app, flags
 
 from jaxdp.data.load import load
 from jaxdp.reports.experiment import Row, save
-from jaxdp.training.run import Progress, Run
+from jaxdp.training.outcome import Progress
+from jaxdp.training.pieces import rows_per_piece
+from jaxdp.training.run import Run
 from jaxdp.training.settings import Settings
 
 RUNS = {"smoke": [("linear", 4)], "cpu": [("cnn", 10), ("mlp", 40)], "paper": [("cnn", 40), ("mlp", 40)]}
@@ -32,7 +34,7 @@ def run(data: str, model: str, epochs: int) -> Row:
     step, state, _ = training.start()
     size = training.settings.batch_size or 0
     batch = jax.device_put((jax.tree.map(lambda rows: rows[:size], training.dataset.train), np.ones(size, bool)))
-    if piece := training.microbatch_size():
+    if piece := rows_per_piece(training.settings, training.dataset.train.inputs.shape[1:]):
         pieces = round(size / piece)
         batch = [jax.tree.map(lambda rows: rows[: size // pieces], batch)] * pieces
     jax.block_until_ready(step(state, *batch))

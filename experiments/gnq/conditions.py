@@ -7,8 +7,6 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 import trials
@@ -19,17 +17,10 @@ from jaxdp import attacks
 from jaxdp.cli import experiment
 from jaxdp.reports.experiment import Row, over_seeds
 from jaxdp.training.optimizers import cooldown
+from jaxdp.training.views import image_augmentation
 
 CONDITIONS = ("SGD", "Adam", "RMSprop", "non-IID batches", "skewed classes", "augmentation")
-FRACTION, SKEW, RARE_CLASSES, SHIFT = 0.1, 20, 3, 2
-
-
-def shift_and_flip(key: jax.Array, example: Any) -> Any:
-    image, (shift_key, flip_key) = example.inputs, jax.random.split(key)
-    padded = jnp.pad(image, [(SHIFT, SHIFT)] * 2 + [(0, 0)] * (image.ndim - 2))
-    corner = [*jax.random.randint(shift_key, (2,), 0, 2 * SHIFT + 1), *[0] * (image.ndim - 2)]
-    image = jax.lax.dynamic_slice(padded, corner, image.shape)
-    return example._replace(inputs=jnp.where(jax.random.bernoulli(flip_key), image[:, ::-1], image))
+FRACTION, SKEW, RARE_CLASSES = 0.1, 20, 3
 
 
 def prepare(condition: str) -> Trial:
@@ -49,7 +40,7 @@ def prepare(condition: str) -> Trial:
         "Adam": adaptive(optax.adam),
         "RMSprop": adaptive(optax.rmsprop),
         "non-IID batches": {"order": in_shards},
-        "augmentation": {"augment": shift_and_flip},
+        "augmentation": {"augment": image_augmentation(["shift", "flip"])},
     }
     for name, change in changes.items():
         trial.learner = dataclasses.replace(trial.learner, **change) if name in condition else trial.learner

@@ -30,9 +30,17 @@ class Course(NamedTuple):
     @property
     def unamplified_mu(self) -> float:
         """The μ of Gaussian DP, if the group is in every batch that it could be in."""
-        # The margin undoes the rate's rounding.
-        steps_per_use = math.ceil((1 - 1e-14) / self.sampling_rate) if self.sampling == "shuffle" else 1
+        steps_per_use = steps_per_epoch(self.sampling_rate) if self.sampling == "shuffle" else 1
         return self.group_size * math.sqrt(-(-self.steps // steps_per_use)) / self.sigma
+
+    @property
+    def rough_mu(self) -> float:
+        """The μ that it nears under much noise. An estimate, and no bound."""
+        return self.unamplified_mu * (1 if self.sampling == "shuffle" else self.sampling_rate)
+
+
+def steps_per_epoch(sampling_rate: float) -> int:
+    return math.ceil((1 - 1e-14) / sampling_rate)  # the margin undoes the rate's rounding
 
 
 @functools.lru_cache(maxsize=4)

@@ -18,8 +18,10 @@ class Filter(NamedTuple):
         return _cost(self.order, noise_multiplier, sampling_rate)
 
 
-def make_filter(epsilon: float, delta: float, sampling_rate: float, steps: int) -> tuple[Filter, float]:
-    """The filter that suits `steps` like steps best, and the least noise multiplier at which they all pass."""
+def make_filter(
+    epsilon: float, delta: float, sampling_rate: float, steps: int, share: float = 1
+) -> tuple[Filter, float]:
+    """The filter that suits `steps` like steps best, and the least noise multiplier at which they fit its `share`."""
 
     def allowance(order: float) -> float:  # Canonne, Kamath and Steinke (2020), Proposition 12
         return epsilon - math.log1p(-1 / order) + math.log(delta * order) / (order - 1)
@@ -34,7 +36,7 @@ def make_filter(epsilon: float, delta: float, sampling_rate: float, steps: int) 
         ]
         return min(shares, default=(math.inf, 0.0))
 
-    noise = budget.least_noise(lambda noise: best(noise)[0] * (1 + 1e-5), f"epsilon={epsilon}")
+    noise = budget.least_noise(lambda noise: best(noise)[0] * (1 + 1e-5) / share, f"epsilon={epsilon}")
     order = float(best(noise)[1])
     return Filter(order, allowance(order)), noise
 

@@ -15,8 +15,15 @@ _SAMPLERS = SAMPLINGS | {
     "cyclic_poisson": (*SAMPLINGS["poisson"][:2], "Poisson sampling from random groups in turn, one to a band,"),
     "repeated_order": (*SAMPLINGS["shuffle"][:2], "one shuffled order for all epochs, with no amplification,"),
 }
-SEEDED = "anyone who knows or guesses the seed"
-_ACCOUNTANTS = {"pld": "PLD", "rdp": "RDP", "gdp": "GDP", "fdp": "f-DP", "rdp_filter": "RDP filter"}
+SEEDED, TUNING = "anyone who knows or guesses the seed", "hyperparameter tuning"
+_ACCOUNTANTS = {
+    "pld": "PLD",
+    "rdp": "RDP",
+    "gdp": "GDP",
+    "fdp": "f-DP",
+    "rdp_filter": "RDP filter",
+    "selection": "selection",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,12 +39,14 @@ class Guarantee:
     unit: str
     neighbouring: str
     accountant: str
-    not_covered: tuple[str, ...] = ("the number of training examples", "evaluation data", "hyperparameter tuning")
+    not_covered: tuple[str, ...] = ("the number of training examples", "evaluation data", TUNING)
     group_size: int = 1
     method: str = "DP-SGD"
     holds_against: str = "anyone who sees the noisy updates"
     # Each one's steps, rate and noise multiplier, if they differ. The fields above are then the worst of them.
     phases: tuple[tuple[int, float, float], ...] = ()
+    statistics_noise: float | None = None  # the multiplier of one more Gaussian mechanism, on all the examples
+    search: tuple[str, float] | None = None  # the law and mean of the number of runs, of which this is the best
 
     @property
     def neighbours(self) -> str:
@@ -49,9 +58,13 @@ class Guarantee:
         sampler, level = _SAMPLERS[self.sampling][2], "at rate {:.6g} and noise multiplier {:.6g}".format
         phases = ", then ".join(f"{level(rate, noise)} for {steps:,}" for steps, rate, noise in self.phases)
         levels = phases or level(self.sampling_rate, self.noise_multiplier)
+        levels += (
+            f", and feature statistics at noise multiplier {self.statistics_noise}" if self.statistics_noise else ""
+        )
+        search = "the best of a secret, {} number of runs with mean {:g}: ".format(*self.search) if self.search else ""
         return (
             f"({round_up(self.epsilon)}, {round_up(self.delta)})-differential privacy for {self.neighbours}: "
-            f"{self.steps:,} steps of {self.method} with {sampler} {levels}, "
+            f"{search}{self.steps:,} steps of {self.method} with {sampler} {levels}, "
             f"by the {_ACCOUNTANTS[self.accountant]} accountant. "
             f"It holds against {self.holds_against}. Not covered: {'; '.join(self.not_covered)}."
         )

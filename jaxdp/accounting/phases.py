@@ -5,8 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jaxdp.accounting import budget
-from jaxdp.accounting.curves import Course
+from jaxdp.accounting.curves import Course, steps_per_epoch
 from jaxdp.accounting.guarantee import Guarantee
 
 
@@ -16,20 +15,26 @@ class Phase(NamedTuple):
     noise_multiplier: float
 
 
-def account(phases: Sequence[Phase], delta: float, sampling: str) -> Guarantee:
+def courses(phases: Sequence[Phase], sampling: str) -> tuple[Course, ...]:
     """For phases that were fixed before the run. Under shuffling they must share one rate."""
-    phases = merged(phases)
-    worst = max(p.sampling_rate for p in phases), min(p.noise_multiplier for p in phases), sum(p.steps for p in phases)
-    rate, noise, steps = worst
-    if len(phases) == 1:
-        return budget.account(noise, rate, steps, delta, sampling)
-    parts = _by_epoch(phases) if sampling == "shuffle" else phases
-    courses = tuple(Course(part.noise_multiplier, part.sampling_rate, part.steps, sampling) for part in parts)
-    found = budget.account_courses(courses, delta)
-    return dataclasses.replace(found, noise_multiplier=noise, sampling_rate=rate, steps=steps, phases=tuple(phases))
+    phases = _merged(phases)
+    parts = _by_epoch(phases) if sampling == "shuffle" and len(phases) > 1 else phases
+    return tuple(Course(part.noise_multiplier, part.sampling_rate, part.steps, sampling) for part in parts)
 
 
-def merged(phases: Sequence[Phase]) -> list[Phase]:
+def describe(guarantee: Guarantee, phases: Sequence[Phase]) -> Guarantee:
+    """`guarantee` with the worst of the phases' settings, and the phases themselves if they differ."""
+    phases = _merged(phases)
+    return dataclasses.replace(
+        guarantee,
+        noise_multiplier=min(phase.noise_multiplier for phase in phases),
+        sampling_rate=max(phase.sampling_rate for phase in phases),
+        steps=sum(phase.steps for phase in phases),
+        phases=tuple(phases) if len(phases) > 1 else (),
+    )
+
+
+def _merged(phases: Sequence[Phase]) -> list[Phase]:
     """Without empty phases, unless all are, and with like neighbours joined."""
     kept: list[Phase] = []
     for phase in (phase for phase in phases if phase.steps > 0):
@@ -40,7 +45,7 @@ def merged(phases: Sequence[Phase]) -> list[Phase]:
 
 def _by_epoch(phases: Sequence[Phase]) -> Iterator[Phase]:
     """An example's one turn in an epoch may fall in the phase with the least noise."""
-    length, start, shared = math.ceil((1 - 1e-14) / phases[0].sampling_rate), 0, dict[int, float]()
+    length, start, shared = steps_per_epoch(phases[0].sampling_rate), 0, dict[int, float]()
     for steps, _, noise in phases:
         first, last, start = start // length, (start + steps - 1) // length, start + steps
         shared |= {epoch: min(noise, shared.get(epoch, math.inf)) for epoch in (first, last)}

@@ -5,6 +5,7 @@ import math
 from jaxdp.errors import InputError, require_count, require_positive
 
 MOST_STEPS = 10**8
+SCHEDULES = ("noise_schedule", "batch_schedule", "norm_schedule")
 
 
 def count_steps(num_examples: int, batch_size: float, epochs: float | None, steps: int | None, sampling: str) -> int:

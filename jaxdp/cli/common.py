@@ -39,6 +39,7 @@ class Definer:
         self.number = functools.partial(flags.DEFINE_float, flag_values=values)
         self.count = functools.partial(flags.DEFINE_integer, flag_values=values)
         self.factors = functools.partial(flags.DEFINE, _Factors(), flag_values=values)
+        self.texts = functools.partial(flags.DEFINE_multi_string, flag_values=values)
         self.switch = functools.partial(flags.DEFINE_bool, flag_values=values)
 
 
@@ -51,8 +52,10 @@ def define_shared_flags(define: Definer) -> None:
 
 def define_training_flags(define: Definer, mechanism: str, other_default: str = "", planned: bool = True) -> None:
     """A command that is not `planned` trains many models without a ledger, so each step must be like the last."""
-    models = "linear, mlp, cnn, deep_cnn, resnet, lstm, tied_lstm, gpt, or hf:NAME for a pretrained language model."
-    define.text("model", None, f"{models} Default: linear, or gpt for text.")
+    models = (
+        "linear, mlp, cnn, deep_cnn, resnet, wide_resnet, scatternet, lstm, tied_lstm, gpt, hf:NAME for a pretrained"
+    )
+    define.text("model", None, f"{models} language model, or in train, gan. Default: linear, or gpt for text.")
     mechanisms = [name for name in MECHANISMS if planned or name != "dpftrl"]
     define.choice("mechanism", mechanism, mechanisms, "How training is protected. blogs guarantees nothing.")
     define.number("epsilon", None, f"The ε that the run may spend, or that blogs may claim. Default: 3.{other_default}")
@@ -62,13 +65,15 @@ def define_training_flags(define: Definer, mechanism: str, other_default: str = 
     define.number("clip_quantile", None, "The share of the gradients that an adaptive norm leaves whole. Default: 0.8.")
     if planned:
         _define_plan_flags(define)
+        _define_recipe_flags(define)
     define.count(
         "block_size", None, "For a shuffle, one block size for all tensors. Default: each one's, from --epsilon."
     )
     define.switch("padded_blocks", False, "Shuffle as the DP-BloGS author's code does, which drops values.")
     define.count("batch_size", None, "The (expected) batch size. Default: the model's, up to a quarter of the data.")
     define.number("epochs", None, "The run's length, in passes over the data. Default: the model's.")
-    define.choice("optimizer", None, ["sgd", "adam"], "sgd has momentum 0.9. Default: the model's.")
+    optimizers = "sgd has momentum 0.9, and corrected_adam allows for the noise. Default: the model's."
+    define.choice("optimizer", None, ["sgd", "adam", "corrected_adam"], optimizers)
     define.number("learning_rate", None, "The peak learning rate. Default: the model's.")
     define.choice("schedule", "cooldown", ["cooldown", "constant"], "cooldown takes the rate to 0 over the last fifth.")
     define.count("lora_rank", None, "Train only adapters of this rank on a pretrained model.")
@@ -84,6 +89,17 @@ def _define_plan_flags(define: Definer) -> None:
     define.number("noise_decay", None, "Multiply the noise by this when the validation loss stalls, and stop sooner.")
     define.count("bands", None, "For dpftrl, correlate the noise over this many steps. Default: the best, up to 64.")
     define.count("buffers", None, "For dpftrl, correlate it over the whole run, with this many copies of the model.")
+
+
+def _define_recipe_flags(define: Definer) -> None:
+    define.text("features", None, "The folder of a run on public data. --model is then a head on its frozen layers.")
+    define.switch("whiten", None, "Decorrelate the inputs by noisy statistics. Default: for scatternet and --features.")
+    define.number("statistics_share", None, "The share of the budget that --whiten spends. Default: 0.1.")
+    define.text("augment", None, "shift, flip, or shift,flip: random changes to each image.")
+    define.count(
+        "views", None, "For --augment, the views of an example that are averaged and then clipped. Default: 4."
+    )
+    define.number("ema_decay", None, "Keep and evaluate an exponential average of the weights, with this decay.")
 
 
 def define_data_flags(define: Definer) -> None:

@@ -9,7 +9,7 @@ from tqdm import tqdm
 from jaxdp.accounting.guarantee import round_up
 
 if TYPE_CHECKING:
-    from jaxdp.training.run import Progress
+    from jaxdp.training.outcome import Progress
 
 
 def _interval() -> float:
@@ -29,6 +29,16 @@ class RunsBar(tqdm):
         with self._turn:
             left = self.total - self.n
             self.update(left if share > left - 1e-9 else share)  # the shares' sum rounds to either side of the total
+
+
+class SearchBar(tqdm):
+    """Counts steps. A run's own ε and accuracy are not the search's to show."""
+
+    def __init__(self) -> None:
+        super().__init__(desc="Searching (how long it takes is not private)", unit="step", mininterval=_interval())
+
+    def show(self, _: "Progress") -> None:
+        self.update()
 
 
 class ProgressBar(tqdm):

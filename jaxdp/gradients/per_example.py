@@ -157,8 +157,9 @@ def group_bounds(grads: PerExampleGrads, labels: Sequence[Hashable]) -> dict[Has
 
 def sum_by_leaf(grads: PerExampleGrads, weights: Sequence[ArrayLike]) -> Any:
     """`weighted_sum`, with other weights for each leaf."""
+    scaled = {place: grads.scale(own)._weights for place, own in {id(own): own for own in weights}.items()}
     return grads._structure.unflatten(
-        leaf.layout.to_parameter(leaf.weighted(grads.scale(own)._weights).sum(), parameter.shape)
+        leaf.layout.to_parameter(leaf.weighted(scaled[id(own)]).sum(), parameter.shape)
         for leaf, own, parameter in zip(grads._leaves, weights, grads._parameters, strict=True)
     )
 

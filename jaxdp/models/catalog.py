@@ -3,18 +3,20 @@
 from typing import Any
 
 from jaxdp.errors import InputError
-from jaxdp.models.classifiers import CNN, MLP, DeepCNN, Linear, ResNet
+from jaxdp.models.classifiers import CNN, MLP, DeepCNN, Linear, ResNet, WideResNet
+from jaxdp.models.features import OnFeatures, Scattering
 from jaxdp.models.gpt import GPT
 from jaxdp.models.lstm import LSTM
 from jaxdp.models.model import Model
 from jaxdp.models.pretrained import files
 from jaxdp.models.pretrained.load import DTYPES, load_language_model
+from jaxdp.models.scattering import LEAST_SIDE, scattered_shape
 from jaxdp.models.tokenizer import BYTES, Record, Tokenizer, commonest_words
 
 # Each image model, with the shortest side that it accepts.
-IMAGE_MODELS = {"cnn": (CNN, 16), "deep_cnn": (DeepCNN, 8), "resnet": (ResNet, 2)}
+IMAGE_MODELS = {"cnn": (CNN, 16), "deep_cnn": (DeepCNN, 8), "resnet": (ResNet, 2), "wide_resnet": (WideResNet, 4)}
 WORD_MODELS = ("lstm", "tied_lstm")
-NAMES = ("linear", "mlp", *IMAGE_MODELS, *WORD_MODELS, "gpt")
+NAMES = ("linear", "mlp", *IMAGE_MODELS, "scatternet", *WORD_MODELS, "gpt")
 
 
 def tokenizer_for(name: str | None, public: list[Record]) -> Tokenizer:
@@ -33,6 +35,8 @@ def build(
     dtype: str = "float32",
 ) -> Model:
     """The named model, for examples of `shape`."""
+    if name == "gan":
+        raise InputError("model=gan makes samples, and classifies nothing. Use it with `jaxdp train` alone.")
     if name not in NAMES and not name.startswith("hf:"):
         raise InputError(f"model={name} is unknown. Use one of: {', '.join(NAMES)}, or hf:NAME.")
     is_large = name == "gpt" or name.startswith("hf:")
@@ -48,14 +52,16 @@ def build(
         raise InputError(f"dtype={dtype} is for GPT and Llama models, and model={name} is none. Drop the flag.")
     if name in WORD_MODELS:
         return Model(LSTM(num_classes, tied=name == "tied_lstm"))
-    if name not in IMAGE_MODELS:
+    if name in ("linear", "mlp"):
         return Model((Linear if name == "linear" else MLP)(num_classes, len(shape)))
-    module, side = IMAGE_MODELS[name]
+    module, side = IMAGE_MODELS.get(name, (Linear, LEAST_SIDE))
     if len(shape) not in (2, 3) or min(shape[:2]) < side:
         raise InputError(
             f"model={name} needs images of at least {side}×{side}, as (height, width[, channels]), "
             f"and these examples have shape {shape}. Use model=mlp."
         )
+    if name == "scatternet":
+        return OnFeatures.of(Model(Linear(num_classes, 3)), Scattering(len(shape) == 2), scattered_shape(shape))
     return Model(module(num_classes), adds_channel=len(shape) == 2)
 
 

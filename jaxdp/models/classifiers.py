@@ -1,7 +1,9 @@
-"""Classifiers: linear, MLP, two tanh CNNs and a group-norm ResNet."""
+"""Classifiers: linear, MLP, two tanh CNNs and group-norm ResNets."""
 
+import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -74,19 +76,39 @@ class ResNet(nn.Module):
     num_classes: int
     widths: Sequence[int] = (16, 32, 64)
     blocks_per_stage: int = 1
+    groups: int = 8
+    standardized: bool = False
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         batch_shape = x.shape[:-3]
-        x = nn.Conv(self.widths[0], (3, 3), use_bias=False)(x.reshape(-1, *x.shape[-3:]))
+        convolve = _convolve_standardized if self.standardized else None
+        conv = functools.partial(nn.Conv, use_bias=False, conv_general_dilated=convolve)
+        x = conv(min(self.widths[0], 16), (3, 3))(x.reshape(-1, *x.shape[-3:]))
         for stage, width in enumerate(self.widths):
             for block in range(self.blocks_per_stage):
                 stride = 2 if stage > 0 and block == 0 else 1
-                y = nn.Conv(width, (3, 3), stride, use_bias=False)(self._activate(x))
-                y = nn.Conv(width, (3, 3), use_bias=False)(self._activate(y))
-                x = y + (x if x.shape == y.shape else nn.Conv(width, (1, 1), stride, use_bias=False)(x))
+                y = conv(width, (3, 3), stride)(self._activate(x))
+                y = conv(width, (3, 3))(self._activate(y))
+                x = y + (x if x.shape == y.shape else conv(width, (1, 1), stride)(x))
         return nn.Dense(self.num_classes)(self._activate(x).mean(axis=(1, 2))).reshape(*batch_shape, -1)
 
     @nn.nowrap
     def _activate(self, x: jax.Array) -> jax.Array:
-        return nn.relu(nn.GroupNorm(math.gcd(x.shape[-1], 8))(x))
+        return nn.relu(nn.GroupNorm(math.gcd(x.shape[-1], self.groups))(x))
+
+
+class WideResNet(ResNet):
+    """WRN-16-4 as De et al. (2022) train it privately: with 16 groups, and standardised weights."""
+
+    widths: Sequence[int] = (64, 128, 256)
+    blocks_per_stage: int = 2
+    groups: int = 16
+    standardized: bool = True
+
+
+def _convolve_standardized(x: jax.Array, kernel: jax.Array, *arguments: Any, **options: Any) -> jax.Array:
+    """Each filter is given mean 0 and norm 1 (Qiao et al. 2019)."""
+    centred = kernel - kernel.mean(axis=(0, 1, 2))
+    unit = centred * jax.lax.rsqrt(jnp.square(centred).sum(axis=(0, 1, 2)) + 1e-8)
+    return jax.lax.conv_general_dilated(x, unit, *arguments, **options)

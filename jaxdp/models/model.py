@@ -39,8 +39,12 @@ class Model:
         return {"params": params}
 
     def _prepare(self, inputs: jax.Array) -> jax.Array:
-        inputs = inputs.astype(jnp.float32) / 255 if inputs.dtype == jnp.uint8 else inputs
-        return inputs[..., None] if self.adds_channel else inputs
+        return as_floats(inputs)[..., None] if self.adds_channel else as_floats(inputs)
+
+
+def as_floats(inputs: jax.Array) -> jax.Array:
+    """Pixels from 0 to 1, and anything else as it is."""
+    return inputs.astype(jnp.float32) / 255 if inputs.dtype == jnp.uint8 else inputs
 
 
 @jax.jit(static_argnums=0)

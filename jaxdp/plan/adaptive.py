@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxdp.accounting import budget, phases
 from jaxdp.accounting.filter import make_filter
-from jaxdp.accounting.guarantee import Guarantee
+from jaxdp.accounting.guarantee import Guarantee, round_up
 from jaxdp.accounting.schedule import count_steps
 from jaxdp.errors import InputError, require_positive
 from jaxdp.plan import aggregate
@@ -45,16 +45,20 @@ class AdaptivePlan(Plan):
         key: Key | None = None,
         unit: str = "example",
         clipping: Clipping | str = "flat",
+        statistics_share: float | None = None,
     ) -> None:
         require_positive(epsilon=epsilon)
-        design = make_design(num_examples, batch_size, epochs, steps, delta)
+        design = make_design(num_examples, batch_size, epochs, steps, delta, statistics_share=statistics_share)
         self.epsilon, rate = float(epsilon), design.batch_size / design.num_examples
-        self._filter, noise = make_filter(self.epsilon, design.delta, rate, design.steps)
+        self._filter, noise = make_filter(self.epsilon, design.delta, rate, design.steps, 1 - (statistics_share or 0))
         run: dict[str, Any] = {"num_examples": num_examples, "batch_size": batch_size, "steps": design.steps}
         super().__init__(
             **run, noise_multiplier=noise, max_norm=max_norm, delta=delta, key=key, unit=unit, clipping=clipping
         )
         self._noise, self._size, self._past, self._spent = noise, float(batch_size), list[phases.Phase](), 0.0
+        if statistics_share:  # a Gaussian mechanism costs order / 2z²
+            self._spent = statistics_share * self._filter.allowance
+            self._statistics_noise = float(round_up(math.sqrt(self._filter.order / (2 * self._spent)), 5))
 
     @classmethod
     def calibrate(cls, **settings: Any) -> "AdaptivePlan":
@@ -102,12 +106,9 @@ class AdaptivePlan(Plan):
 
     def guarantee_after(self, steps: int) -> Guarantee:
         """The filter's, whatever `steps`. It describes the steps taken so far."""
-        parts = phases.merged([*self._past, self._current()])
-        noise, rate = min(part.noise_multiplier for part in parts), max(part.sampling_rate for part in parts)
-        found = Guarantee(
-            self.epsilon, self.delta, noise, "poisson", rate, self._drawn, "", "add_or_remove", "rdp_filter"
-        )
-        return self._named(dataclasses.replace(found, phases=tuple(parts) if len(parts) > 1 else ()))
+        found = Guarantee(self.epsilon, self.delta, 0, "poisson", 0, 0, "", "add_or_remove", "rdp_filter")
+        found = dataclasses.replace(found, statistics_noise=self._statistics_noise)
+        return self._named(phases.describe(found, [*self._past, self._current()]))
 
     def _sampler(self) -> PoissonSampler:
         return PoissonSampler(self.num_examples, self._size, self._sampling_key)

@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxdp.accounting import budget, phases, strategies
+from jaxdp.accounting import budget, curves, phases, strategies
+from jaxdp.accounting.curves import Course
 from jaxdp.accounting.guarantee import Guarantee
-from jaxdp.accounting.schedule import count_steps
-from jaxdp.errors import InputError, require_count, require_positive
+from jaxdp.accounting.schedule import SCHEDULES, count_steps
+from jaxdp.accounting.trade_off import TradeOff
+from jaxdp.errors import InputError, require_count, require_positive, require_share
 from jaxdp.sampling.samplers import SAMPLERS, CyclicPoissonSampler, FixedSizeSampler, RepeatedOrderSampler
 from jaxdp.transforms.correlation import Banded, Buffered, Correlation
 
-SCHEDULES = ("noise_schedule", "batch_schedule", "norm_schedule")
 _MOST_FACTORS = 16
 
 
@@ -41,6 +42,7 @@ class Design:
     norm_schedule: tuple[float, ...] = (1.0,)
     bands: int | None = None
     buffers: int | None = None
+    statistics_share: float | None = None
 
     def __post_init__(self) -> None:
         for name in SCHEDULES:
@@ -90,14 +92,24 @@ class Design:
 
     def account(self, noise: float, steps: int) -> Guarantee:
         require_count(0, steps=steps)
-        if self.is_correlated:
-            return self._account_correlated(noise, int(steps))
-        stops = [min(stage.stop, steps) for stage in self.stages[:-1]] + [steps]
-        parts = [
-            phases.Phase(int(stop) - stage.start, stage.batch_size / self.num_examples, noise * stage.noise)
-            for stage, stop in zip(self.stages, stops, strict=True)
-        ]
-        return phases.account(parts, self.delta, self.sampling)
+        found = budget.account_courses(self._courses(noise, int(steps)), self.delta)
+        found = phases.describe(found, self._phases(noise, int(steps)))
+        found = dataclasses.replace(found, statistics_noise=self.statistics_noise(noise))
+        if not self.is_correlated:
+            return found
+        sampling = "repeated_order" if self.sampling == "shuffle" else "cyclic_poisson"
+        method = f"DP-FTRL ({self.bands} bands)" if self.bands else f"DP-FTRL ({self.buffers} buffers)"
+        return dataclasses.replace(found, sampling=sampling, method=method)
+
+    def trade_off(self, noise: float) -> TradeOff:
+        return functools.reduce(TradeOff.compose, map(curves.curve, self._courses(noise, self.steps)))
+
+    def statistics_noise(self, noise: float) -> float | None:
+        """The multiplier that gives the features' statistics about their share of the whole run's μ²."""
+        if self.statistics_share is None:
+            return None
+        mu = math.hypot(*(course.rough_mu for course in self._training(noise, self.steps)))
+        return float(f"{math.sqrt(1 / self.statistics_share - 1) / mu * (2 if self.sampling == 'fixed' else 1):.5g}")
 
     def least_noise(self, epsilon: float) -> float:
         require_positive(epsilon=epsilon)
@@ -123,7 +135,22 @@ class Design:
             return strategies.buffered(self.steps, self.buffers, min(self._steps_per_epoch, self.steps))
         return strategies.banded(self.steps, int(self.bands or 0))
 
-    def _account_correlated(self, noise: float, steps: int) -> Guarantee:
+    def _phases(self, noise: float, steps: int) -> list[phases.Phase]:
+        stops = [min(stage.stop, steps) for stage in self.stages[:-1]] + [steps]
+        return [
+            phases.Phase(stop - stage.start, stage.batch_size / self.num_examples, noise * stage.noise)
+            for stage, stop in zip(self.stages, stops, strict=True)
+        ]
+
+    def _courses(self, noise: float, steps: int) -> tuple[Course, ...]:
+        training, statistics = self._training(noise, steps), self.statistics_noise(noise)
+        if statistics is None:
+            return training
+        return Course(statistics, 1.0, 1, self.sampling), *(course for course in training if course.steps)
+
+    def _training(self, noise: float, steps: int) -> tuple[Course, ...]:
+        if not self.is_correlated:
+            return phases.courses(self._phases(noise, steps), self.sampling)
         if steps > self.steps:
             raise InputError(
                 f"steps={steps} is past the {self.steps:,} that this noise was made for. Plan a longer run."
@@ -131,15 +158,10 @@ class Design:
         column, rate = self._strategy.column, self.batch_size / self.num_examples
         if self.sampling == "shuffle":
             reach = strategies.sensitivity(column[:steps], min(self._steps_per_epoch, self.steps)) if steps else 1
-            found, sampling = budget.account(noise / reach, 1.0, min(steps, 1), self.delta, "shuffle"), "repeated_order"
-        else:  # Choquette-Choo et al. (2023), Theorem 1: an example's turns are as many steps of DP-SGD
-            bands, reach = int(self.bands or 0), float(np.linalg.norm(column))
-            turns, sampling = -(-steps // bands), "cyclic_poisson"
-            found = budget.account(noise / reach, min(1.0, rate * bands), turns, self.delta, "poisson")
-        method = f"DP-FTRL ({self.bands} bands)" if self.bands else f"DP-FTRL ({self.buffers} buffers)"
-        return dataclasses.replace(
-            found, noise_multiplier=noise, sampling=sampling, sampling_rate=rate, steps=steps, method=method
-        )
+            return (Course(noise / reach, 1.0, min(steps, 1), "shuffle"),)
+        # Choquette-Choo et al. (2023), Theorem 1: an example's turns are as many steps of DP-SGD.
+        bands, reach = int(self.bands or 0), float(np.linalg.norm(column))
+        return (Course(noise / reach, min(1.0, rate * bands), -(-steps // bands), "poisson"),)
 
     def _check_correlation(self) -> None:
         name, count = ("bands", self.bands) if self.buffers is None else ("buffers", self.buffers)
@@ -173,6 +195,7 @@ def make_design(
     noise_schedule: Sequence[float] | None = None,
     batch_schedule: Sequence[float] | None = None,
     norm_schedule: Sequence[float] | None = None,
+    statistics_share: float | None = None,
     **unknown: Any,
 ) -> Design:
     """From `Plan`'s arguments."""
@@ -183,9 +206,10 @@ def make_design(
     steps = count_steps(num_examples, batch_size, epochs and epochs * len(batch) / sum(batch), steps, sampling)
     require_count(2, bands=2 if bands is None else bands)
     require_count(1, buffers=1 if buffers is None else buffers)
+    require_share(statistics_share=0.5 if statistics_share is None else statistics_share)
     size = float(batch_size) if batch_size % 1 else int(batch_size)
     run = int(num_examples), size, steps, budget.choose_delta(delta, num_examples), sampling
-    return Design(*run, noise, batch, norm, bands and int(bands), buffers and int(buffers))
+    return Design(*run, noise, batch, norm, bands and int(bands), buffers and int(buffers), statistics_share)
 
 
 def _factors(name: str, given: Any) -> tuple[float, ...]:

@@ -17,13 +17,14 @@ from jaxdp.errors import InputError, require_count, require_positive
 from jaxdp.gradients.per_example import PerExampleGrads
 from jaxdp.plan import aggregate, comparison
 from jaxdp.plan.aggregate import ClippedSum
-from jaxdp.plan.design import make_design
+from jaxdp.plan.design import Design, make_design
 from jaxdp.sampling.batches import Batch, open_reader
 from jaxdp.sampling.samplers import FixedSizeSampler
 from jaxdp.transforms.checks import check_settings
 from jaxdp.transforms.clipping import Clipping, as_clipping
-from jaxdp.transforms.keys import Key, sampling_key
+from jaxdp.transforms.keys import Key, Stream, host_generator, sampling_key
 from jaxdp.transforms.release import Levels, Release
+from jaxdp.transforms.whitening import Whitening, check_channels, fit_whitening
 
 
 class Plan:
@@ -49,6 +50,7 @@ class Plan:
                 `batch_size` or `max_norm`, each for an equal share of the steps.
             bands: correlate the noise over this many steps (DP-FTRL), for "poisson" or "shuffle".
             buffers: correlate it over the whole run, with this many copies of the parameters, for "shuffle".
+            statistics_share: set about this share of the budget aside for `whiten`, such as 0.1.
     """
 
     _ADAPTS: tuple[str, ...] = ()
@@ -88,6 +90,7 @@ class Plan:
         self._release = Release(self._levels_at, self.clipping, key, design.correlation(), self._ADAPTS)
         self._key, self._sampling_key, self._serials = key, sampling_key(key), itertools.count()
         self._drawn = self._merges = 0
+        self._statistics_noise, self._whitened = design.statistics_noise(self.noise_multiplier), False
 
     @classmethod
     def calibrate(
@@ -180,6 +183,31 @@ class Plan:
         """`dp_aggregate` with this plan's settings. It goes first in the chain."""
         return aggregate.aggregate(self._release, self._checksum(), self._serials)
 
+    def whiten(self, features: Any) -> Whitening:
+        """A function that centres and decorrelates features, from their noisy mean and covariance.
+
+        `features` is an array with a row for each example, which depends on that example alone. The
+        covariance is over the last axis. It spends the plan's `statistics_share`, so it works once.
+        """
+        if self._statistics_noise is None or self._whitened:
+            raise InputError("This plan has no budget left for statistics. Give statistics_share=0.1, and whiten once.")
+        features = np.asarray(features)
+        check_channels(features.shape[1:])
+        if len(features) != self.num_examples:
+            raise InputError(f"There are {len(features):,} rows of features. Give {self.num_examples:,}: one each.")
+        self._whitened = True
+        return fit_whitening(features, self._statistics_noise, host_generator(self._key, Stream.STATISTICS))
+
+    @property
+    def noise_stddev(self) -> optax.Schedule:
+        """The noise in each element of the aggregate's output, as a function of the steps done."""
+        if self._ADAPTS or (self.clipping.quantile and self.clipping.output_norm is None):
+            raise InputError(
+                "This plan's noise is not known beforehand. Use a plan that does not adapt, or for an "
+                "adaptive norm, Clipping(output_norm=)."
+            )
+        return self._release.stddev_schedule(self.steps)
+
     def steps_left(self) -> int:
         """How many more batches the budget allows."""
         return self.steps - self._drawn
@@ -261,6 +289,10 @@ class Plan:
                 yield indices, sampler.padded_size(len(indices))
 
         return remaining()
+
+
+def design_of(plan: Plan) -> Design:
+    return plan._design
 
 
 def check_levels(noise_multiplier: float, max_norm: float) -> None:

@@ -11,18 +11,20 @@ from typing import Any
 
 import jax
 import numpy as np
-from flax import traverse_util
+from flax import serialization, traverse_util
 from safetensors import numpy as safetensors
 
 import jaxdp
 from jaxdp.accounting.blogs import WHY_NOT_PRIVATE
 from jaxdp.data.dataset import Dataset
 from jaxdp.errors import InputError
+from jaxdp.models.features import OnFeatures
 from jaxdp.models.lstm import LSTM
 from jaxdp.models.model import Model
 from jaxdp.models.pretrained.language_model import LanguageModel
 from jaxdp.reports.figures import plot_accuracy
-from jaxdp.training.run import Outcome
+from jaxdp.reports.samples import write_samples
+from jaxdp.training.outcome import Outcome
 from jaxdp.training.settings import Settings
 
 FORMAT_VERSION = 1
@@ -99,6 +101,8 @@ def environment() -> dict[str, Any]:
 def write(folder: Path, data: str, dataset: Dataset, outcome: Outcome) -> dict[str, Any]:
     """Fills a claimed folder. result.json comes last, so that it marks a finished run."""
     write_weights(folder, outcome.model, outcome.params, dataset)
+    if outcome.samples:
+        write_samples(folder, outcome.samples, FORMAT_VERSION)
     write_json(folder / "private" / "training.json", {"format_version": FORMAT_VERSION} | outcome.private)
     title = f"{outcome.settings.model} on {Path(data).name}"
     plot_accuracy(folder / "accuracy.png", outcome.curve, outcome.guarantee, dataset.held_out_name, title)
@@ -114,6 +118,8 @@ def write_weights(folder: Path, model: Model, params: Any, dataset: Dataset) -> 
     if isinstance(model, LanguageModel):
         model.export(folder, params)
         return
+    if isinstance(model, OnFeatures):
+        params = params | serialization.to_state_dict(model.fixed)
     weights = traverse_util.flatten_dict(jax.tree.map(np.ascontiguousarray, params), sep="/")
     (folder / "weights.safetensors").write_bytes(safetensors.save(weights, {"format_version": str(FORMAT_VERSION)}))
 

@@ -21,11 +21,11 @@ from jaxdp.studies.defence import check_defence
 from jaxdp.studies.scorer import Scorer
 from jaxdp.studies.settings import Defence, Scoring
 from jaxdp.studies.shadows import Shadows, check_num_shadows, run_shadows
+from jaxdp.training.assembly import build_model
 from jaxdp.training.evaluation import rows_at_once
 from jaxdp.training.learner import Learner, Report, Trained, measure
 from jaxdp.training.mechanisms import make_plan, make_shuffling
 from jaxdp.training.optimizers import build_optimizer
-from jaxdp.training.run import build_model
 from jaxdp.training.settings import Settings
 from jaxdp.transforms.aggregate import dp_aggregate, mean_over_examples
 
@@ -109,7 +109,7 @@ def build_learner(model: Model, settings: Settings, pool: Split, num_members: in
     return Learner(
         init=init,
         loss=model.loss,
-        optimizer=lambda steps: optax.chain(aggregate, shuffle, build_optimizer(settings, steps)),
+        optimizer=lambda steps: optax.chain(aggregate, shuffle, build_optimizer(settings, steps, plan)),
         pool=jax.device_put(pool),
         batch_size=int(settings.batch_size or 0),
         epochs=float(settings.epochs or 0),

@@ -20,9 +20,9 @@ from jaxdp.models.lstm import LSTM
 from jaxdp.models.model import Model
 from jaxdp.models.tokenizer import MARKS
 from jaxdp.sampling.clients import Clients, partition
+from jaxdp.training.assembly import build_model
 from jaxdp.training.evaluation import evaluate
 from jaxdp.training.optimizers import build_optimizer
-from jaxdp.training.run import build_model
 from jaxdp.training.settings import Settings
 from jaxdp.transforms.keys import Stream, host_generator, stream_key
 

@@ -12,6 +12,7 @@ from jaxdp.accounting.budget import choose_delta
 from jaxdp.accounting.guarantee import round_down
 from jaxdp.data.dataset import Dataset, check_size
 from jaxdp.errors import InputError, require_count, require_share
+from jaxdp.models.model import Model
 from jaxdp.studies import canaries
 from jaxdp.studies.arguments import seeded
 from jaxdp.studies.audit_settings import OneRun
@@ -19,8 +20,10 @@ from jaxdp.studies.exposure import FitOf
 from jaxdp.studies.verdict import Audited, Finding, Verdict
 from jaxdp.training.evaluation import rows_at_once
 from jaxdp.training.learner import measure
-from jaxdp.training.run import Outcome, Progress, Run, build_model
+from jaxdp.training.outcome import Outcome, Progress
+from jaxdp.training.run import Run
 from jaxdp.training.settings import Settings
+from jaxdp.training.step import State
 
 MOST_CANARIES = 10**6
 _ROWS_AT_ONCE, _STRENGTH, _GUESSED_SHARE = 256, 1e3, 0.025
@@ -28,6 +31,17 @@ _ROWS_AT_ONCE, _STRENGTH, _GUESSED_SHARE = 256, 1e3, 0.025
 
 class _WatchedRun(Run):
     """The canaries' weights add up the mechanism's outputs, as an attacker who sees every update would."""
+
+    def __init__(self, settings: Settings, dataset: Dataset, seed: int | None, count: int) -> None:
+        self._count = count
+        super().__init__(settings, dataset, seed)
+
+    def wrapped(self, model: Model) -> Model:
+        strength = _STRENGTH * (self.settings.max_norm or 1)
+        return canaries.WithCanaryWeights(model.module, inner=model, count=self._count, strength=strength)
+
+    def released(self, state: State) -> Any:
+        return super().released(state) | {"canaries": state[0]["canaries"]}
 
     def optimizer(self) -> optax.GradientTransformation:
         parts = {"model": super().optimizer(), "canaries": optax.sgd(1.0)}
@@ -55,11 +69,8 @@ class RunAudit:
             settings = dataclasses.replace(
                 settings, batch_size=size, microbatch_size=settings.microbatch_size or pieces
             )
-        model = build_model(resolved := settings.resolve(size, data.is_text), data)
-        if audit.canaries == "gradient":
-            strength = _STRENGTH * (resolved.max_norm or 1)
-            model = canaries.WithCanaryWeights(model.module, inner=model, count=count, strength=strength)
-        self.training = (_WatchedRun if audit.canaries == "gradient" else Run)(settings, data, seed, model)
+        is_watched = audit.canaries == "gradient"
+        self.training = _WatchedRun(settings, data, seed, count) if is_watched else Run(settings, data, seed)
         plan = self.training.plan
         is_even = not (settings.batch_schedule or settings.noise_decay)
         if audit.test == "fdp" and not (plan and is_even and (plan.sampling, plan.sampling_rate) == ("poisson", 1)):

@@ -8,10 +8,11 @@ import optax
 from jaxdp.accounting.blogs import Claim, blogs_block_sizes, blogs_claimed_epsilon
 from jaxdp.accounting.budget import choose_delta
 from jaxdp.accounting.guarantee import Guarantee
+from jaxdp.accounting.schedule import SCHEDULES
 from jaxdp.errors import InputError
 from jaxdp.plan.adaptive import AdaptivePlan
 from jaxdp.plan.plan import Plan
-from jaxdp.training.settings import SCHEDULES, USUAL_NORM, Settings
+from jaxdp.training.settings import USUAL_NORM, Settings
 from jaxdp.transforms.clipping import Clipping, as_clipping
 from jaxdp.transforms.keys import Key
 from jaxdp.transforms.shuffle import block_shuffle, clip_each_tensor
@@ -42,6 +43,7 @@ def make_plan(settings: Settings, num_examples: int, seed: int | None) -> Plan |
     run = {name: given[name] for name in ("batch_size", "epochs", "delta")} | {"num_examples": num_examples}
     shared: dict[str, Any] = run | {"max_norm": settings.max_norm, "clipping": make_clipping(settings), "key": seed}
     shared["unit"] = "user" if settings.users else "example"
+    shared["statistics_share"] = settings.statistics_share
     if settings.noise_decay:
         return AdaptivePlan(epsilon=given["epsilon"], **shared)
     shared |= {name: given[name] for name in ("sampling", "bands", "buffers", *SCHEDULES)}
@@ -65,7 +67,7 @@ def make_shuffling(
     settings: Settings, params: Any, steps: int, num_examples: int, guarantee: Guarantee | None, key: Key | None = None
 ) -> Shuffling:
     """For resolved settings, the parameters' shapes and what any noise guarantees. The identity if nothing shuffles."""
-    if not settings.mechanism.startswith("blogs"):
+    if not settings.shuffles:
         return Shuffling(optax.identity())
     max_norm, delta = float(settings.max_norm or 0), choose_delta(settings.delta, num_examples)
     run: dict[str, Any] = {"max_norm": max_norm, "steps": steps, "delta": delta}

@@ -6,163 +6,175 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxdp.accounting.blogs import Claim
 from jaxdp.accounting.guarantee import Guarantee
 from jaxdp.accounting.schedule import count_steps
 from jaxdp.data.dataset import Dataset
 from jaxdp.errors import InputError
-from jaxdp.models import catalog
+from jaxdp.models.features import OnFeatures
 from jaxdp.models.model import Model
 from jaxdp.plan.adaptive import AdaptivePlan
-from jaxdp.sampling.batches import open_reader
+from jaxdp.sampling.batches import Batch, open_reader
 from jaxdp.sampling.clients import Clients, UserSource
 from jaxdp.sampling.samplers import ShuffleSampler
+from jaxdp.training import assembly, views
 from jaxdp.training.evaluation import evaluate
 from jaxdp.training.loop import fit
 from jaxdp.training.mechanisms import make_plan, make_shuffling
 from jaxdp.training.optimizers import build_optimizer
+from jaxdp.training.outcome import Outcome, Point, Progress
+from jaxdp.training.pieces import rows_per_piece
 from jaxdp.training.settings import Settings
 from jaxdp.training.step import State, Step, StepInfo, make_microbatch_step, make_ordinary_step, make_step, mean_loss
+from jaxdp.transforms.averaging import average_weights, averaged_weights
 from jaxdp.transforms.keys import Stream, host_generator, sampling_key, stream_key
 
-_EVALUATIONS, _USERS_ROWS_AT_ONCE = 10, 256
-_TOKENS_AT_ONCE = 1024  # for a pretrained model, whose logits take the most memory
 
-
-class Point(NamedTuple):
-    """The model on the held-out rows after `step` steps, and the ε spent by then."""
-
-    step: int
-    epsilon: float | None
-    accuracy: float
-    loss: float
-
-
-class Progress(NamedTuple):
-    step: int
-    steps: int
-    guarantee: Guarantee | None  # holds up to the next evaluation
-    latest: Point
-
-
-@dataclasses.dataclass(frozen=True)
-class Outcome:
-    settings: Settings
-    model: Model
-    params: Any
-    curve: list[Point]
-    guarantee: Guarantee | None
-    claim: Claim | None
-    block_sizes: Any
-    private: dict[str, Any]  # computed from the training data without noise
-
-
-def build_model(settings: Settings, dataset: Dataset) -> Model:
-    """The model that resolved settings name."""
-    shape, kind = dataset.train.inputs.shape[1:], (settings.lora_rank, settings.dtype)
-    return catalog.build(str(settings.model), shape, dataset.num_classes, dataset.is_text, *kind)
+class DivergedError(InputError):
+    """The held-out loss is not finite."""
 
 
 class Run:
-    """A run whose settings have all been checked. `train` carries it out."""
+    """A run whose settings have all been checked. `train` carries it out.
+
+    Runs on the same frozen features can share one's `extracted`.
+    """
+
+    evaluations = 10
 
     def __init__(
-        self, settings: Settings, dataset: Dataset, seed: int | None = None, model: Model | None = None
+        self,
+        settings: Settings,
+        dataset: Dataset,
+        seed: int | None = None,
+        model: Model | None = None,
+        extracted: Dataset | None = None,
     ) -> None:
-        clients = Clients(dataset.train, np.asarray(dataset.users)) if settings.users else None
-        self.dataset, self.seed, self._size = dataset, seed, len(clients or dataset.train.labels)
-        self.settings = chosen = settings.resolve(self._size, dataset.is_text)
-        self._units: Any = dataset.train
-        if clients:
-            self._units = UserSource(clients, int(chosen.rows_per_user or 0), host_generator(seed))
+        self.dataset, self.seed, self._extracted = dataset, seed, extracted
+        self._size = len(np.unique(np.asarray(dataset.users)) if settings.users else dataset.train.labels)
+        self.settings = chosen = settings.with_usual_whitening().resolve(self._size, dataset.is_text)
         if chosen.noise_decay and dataset.validation_size is None:
             raise InputError(
                 f"noise_decay={chosen.noise_decay} would follow the test rows' loss. Give validation_size=ROWS."
             )
+        self.model = model or self.build()
         self.plan = make_plan(chosen, self._size, seed)
         self._batch_size = int(chosen.batch_size or 0)
         self.steps = (
             self.plan.steps if self.plan else count_steps(self._size, self._batch_size, chosen.epochs, None, "shuffle")
         )
-        self.model = model or build_model(chosen, dataset)
         model_key = jax.random.wrap_key_data(stream_key(seed, Stream.MODEL), impl="threefry2x32")
-        self.initial = self.model.init(model_key, jnp.asarray(dataset.train.inputs[:1]))
-        promised = self.plan.guarantee_after(self.steps) if self.plan else None
+        self.initial = self.wrapped(self.model).init(model_key, jnp.asarray(dataset.train.inputs[:1]))
+        promised = self.plan.guarantee_after(self.steps) if self.plan and chosen.shuffles else None
         self.shuffling = make_shuffling(chosen, self.initial, self.steps, self._size, promised, seed)
+        self._optimizer = self.optimizer()
+        self._evaluated = self.wrapped(self.model), dataset.held_out
+
+    def build(self) -> Model:
+        return assembly.build_model(self.settings, self.dataset)
+
+    def wrapped(self, model: Model) -> Model:
+        """What is trained in the model's place."""
+        return model
+
+    def optimizer(self) -> optax.GradientTransformation:
+        """What follows the mechanism."""
+        return build_optimizer(self.settings, self.steps, self.plan)
+
+    def released(self, state: State) -> Any:
+        """The weights that are evaluated and kept."""
+        return averaged_weights(*state) if self.settings.ema_decay else state[0]
+
+    def score(self, params: Any) -> tuple[float, float]:
+        """The held-out accuracy and loss."""
+        model, split = self._evaluated
+        return evaluate(model, params, split, self.dataset.num_classes)
+
+    @property
+    def extracted(self) -> Dataset | None:
+        if self._extracted is None and isinstance(self.model, OnFeatures):
+            self._extracted = assembly.extract(self.model, self.dataset)
+        return self._extracted
 
     def train(self, report: Callable[[Progress], None] = lambda _: None) -> Outcome:
         started = time.perf_counter()
         step, state, batches = self.start()
         # Evaluating a pretrained model ten times could take longer than training it.
-        parts = 1 if self.settings.is_pretrained else _EVALUATIONS
+        parts = 1 if self.settings.is_pretrained else self.evaluations
         stops = sorted({math.ceil(self.steps * part / parts) for part in range(1, parts + 1)})
         curve, infos = [self._evaluate(0, state)], []
 
-        def observe(stop: int, _: int, state: State, info: StepInfo) -> None:
+        def observe(stop: int, bound: Guarantee | None, _: int, state: State, info: StepInfo) -> None:
             infos.append(info)
             # A filter's budget can end between evaluations.
             if len(infos) == stop or (self.plan and not self.plan.steps_left()):
                 curve.append(self._evaluate(len(infos), state))
-            # Accounting takes a moment, so between evaluations show the next one's ε.
-            report(Progress(len(infos), self.steps, self.plan.guarantee_after(stop) if self.plan else None, curve[-1]))
+            report(Progress(len(infos), self.steps, bound, curve[-1]))
 
         for stop in stops:
-            state = fit(step, state, itertools.islice(batches, stop - len(infos)), [functools.partial(observe, stop)])
-            state = self._adapt(state, curve)
-        params, opt_state = state
+            # Accounting takes a moment, so between evaluations show the next one's ε.
+            watch = functools.partial(observe, stop, self.plan.guarantee_after(stop) if self.plan else None)
+            state = self._adapt(fit(step, state, itertools.islice(batches, stop - len(infos)), [watch]), curve)
         private = {"seed": self.seed, "seconds": time.perf_counter() - started} | _statistics(infos)
         (_, claim, block_sizes), guarantee, settings = self.shuffling, None, self.settings
         if self.plan:
-            guarantee = self.plan.guarantee(opt_state)
+            guarantee = self.plan.guarantee(state[1])
             public = (*guarantee.not_covered, "the number of classes and the inputs' shape")
-            public += ("the data that the model was pretrained on",) * settings.is_pretrained
+            public += ("the data that the model was pretrained on",) * bool(settings.is_pretrained or settings.features)
             guarantee = dataclasses.replace(guarantee, not_covered=public)
         if stated := guarantee or claim:
             settings = dataclasses.replace(settings, delta=stated.delta)
         private |= self.dataset.truncation()
-        return Outcome(settings, self.model, params, curve, guarantee, claim, block_sizes, private)
+        model = self.wrapped(self.model)
+        return Outcome(settings, model, self.released(state), curve, guarantee, claim, block_sizes, private)
 
     def start(self) -> tuple[Step, State, Iterator[Iterable[Any]]]:
         """The arguments of `fit`."""
-        plan, data, pieces, model = self.plan, self._units, self.microbatch_size(), self.model
-        loss = mean_loss(model.loss) if self.settings.users else model.loss
-        optimizer = optax.chain(*[plan.aggregate()] if plan else [], self.shuffling.transform, self.optimizer())
-        state = self.initial, optimizer.init(self.initial)
+        (model, dataset), plan, chosen = self._prepare(), self.plan, self.settings
+        data, loss = dataset.train, model.loss
+        if chosen.users:
+            clients = Clients(dataset.train, np.asarray(dataset.users))
+            data, loss = UserSource(clients, int(chosen.rows_per_user or 0), host_generator(self.seed)), mean_loss(loss)  # type: ignore[assignment]
+        prepare: Callable[[Iterable[Batch]], Iterator[Batch]] = iter
+        if chosen.augment:
+            augment = views.image_augmentation(chosen.augmentations, of_users=bool(chosen.users))
+            loss = views.over_views(loss, augment, int(chosen.views or 0))
+            prepare = functools.partial(views.keyed, random=host_generator(self.seed, Stream.VIEWS))
+        averaging = [average_weights(chosen.ema_decay)] if chosen.ema_decay else []
+        optimizer = optax.chain(
+            *[plan.aggregate()] if plan else [], self.shuffling.transform, self._optimizer, *averaging
+        )
+        state, rows = (
+            (self.initial, optimizer.init(self.initial)),
+            rows_per_piece(chosen, dataset.train.inputs.shape[1:]),
+        )
         if plan is None:
-            return make_ordinary_step(loss, optimizer, model.frozen), state, self._shuffled_batches(pieces)
-        if pieces:
+            step = make_ordinary_step(loss, optimizer, model.frozen)
+            return step, state, map(prepare, self._shuffled_batches(data, rows))
+        if rows:
             step = make_microbatch_step(loss, optimizer, plan.accumulate, model.frozen)
-            return step, state, plan.microbatches(data, min(pieces, self._size))
-        return make_step(loss, optimizer), state, ((*batch, *model.frozen) for batch in plan.batches(data))
+            return step, state, map(prepare, plan.microbatches(data, min(rows, self._size)))
+        return make_step(loss, optimizer), state, ((*batch, *model.frozen) for batch in prepare(plan.batches(data)))
 
-    def optimizer(self) -> optax.GradientTransformation:
-        """What follows the mechanism."""
-        return build_optimizer(self.settings, self.steps)
+    def _prepare(self) -> tuple[Model, Dataset]:
+        """The model and the rows that steps take: for frozen features, the head and the features."""
+        if not (isinstance(self.model, OnFeatures) and (features := self.extracted)):
+            return self.wrapped(self.model), self.dataset
+        if self.settings.whiten:
+            self.model = assembly.with_whitening(self.model, features, self.plan, self.seed)
+            features, self._extracted = assembly.whiten_rows(self.model, features), None
+        self._evaluated = (head := self.wrapped(self.model.head)), features.held_out
+        return (self.wrapped(self.model), self.dataset) if self.settings.augment else (head, features)
 
-    def microbatch_size(self) -> int | None:
-        if self.settings.microbatch_size:
-            return self.settings.microbatch_size
-        rows = self.settings.rows_per_user or 1
-        if self.settings.is_pretrained:
-            return max(1, _TOKENS_AT_ONCE // (rows * self.dataset.train.inputs.shape[1]))
-        if self.settings.users:
-            return min(max(1, _USERS_ROWS_AT_ONCE // rows), self._batch_size)
-        # On a CPU, convolutions run a quarter faster in pieces of about 256 rows.
-        pieces = round(self._batch_size / 256)
-        if pieces < 2 or self.settings.model not in catalog.IMAGE_MODELS or jax.default_backend() != "cpu":
-            return None
-        return math.ceil((self._batch_size + 1.5 * math.sqrt(self._batch_size)) / pieces)  # room for most Poisson draws
-
-    def _shuffled_batches(self, piece: int | None) -> Iterator[Iterable[Any]]:
+    def _shuffled_batches(self, data: Any, piece: int | None) -> Iterator[list[Batch]]:
         sampler = ShuffleSampler(self._size, self._batch_size, sampling_key(self.seed))
-        read, rows = open_reader(self._units, self._size), min(piece or self._batch_size, self._batch_size)
+        read, rows = open_reader(data, self._size), min(piece or self._batch_size, self._batch_size)
         for indices in map(sampler.indices, range(self.steps)):
             yield [read(indices[start : start + rows], rows) for start in range(0, len(indices), rows)]
 
@@ -177,10 +189,10 @@ class Run:
         )
 
     def _evaluate(self, step: int, state: State) -> Point:
-        accuracy, loss = evaluate(self.model, state[0], self.dataset.held_out, self.dataset.num_classes)
+        accuracy, loss = self.score(self.released(state))
         if not math.isfinite(loss):
             rate = self.settings.learning_rate
-            raise InputError(f"The model diverged by step {step}. Lower learning_rate={rate}, or scale the inputs.")
+            raise DivergedError(f"The model diverged by step {step}. Lower learning_rate={rate}, or scale the inputs.")
         return Point(step, self.plan.guarantee_after(step).epsilon if self.plan else None, accuracy, loss)
 
 

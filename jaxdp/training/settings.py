@@ -3,9 +3,10 @@
 import dataclasses
 import itertools
 import math
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
-from jaxdp.errors import InputError, require_positive
+from jaxdp.accounting.schedule import SCHEDULES
+from jaxdp.errors import InputError, require_count, require_positive, require_share
 
 
 class Recipe(NamedTuple):
@@ -23,6 +24,9 @@ _PRIVATE = {
     "cnn": Recipe(2048, 40, "sgd", 4.0),
     "deep_cnn": Recipe(1024, 20, "adam", 1e-2),
     "resnet": Recipe(1024, 20, "adam", 3e-2),
+    "wide_resnet": Recipe(1024, 20, "sgd", 4.0),
+    "scatternet": Recipe(8192, 40, "sgd", 4.0),
+    "gan": Recipe(256, 40, "adam", 1e-3),
     "lstm": Recipe(256, 10, "adam", 1e-2),
     "tied_lstm": Recipe(256, 10, "adam", 1e-2),
     "gpt": Recipe(256, 10, "adam", 1e-2),
@@ -31,11 +35,14 @@ _PRIVATE = {
 }
 _ADAM_TUNING_STEPS = 80
 _ORDINARY = Recipe(128, 20, "adam", 3e-3)
-_FINE_TUNING = {"pretrained": Recipe(8, 2, "adam", 1e-4), "lora": Recipe(8, 2, "adam", 1e-3)}
+_NOT_PRIVATE = {"pretrained": Recipe(8, 2, "adam", 1e-4), "lora": Recipe(8, 2, "adam", 1e-3), "gan": _PRIVATE["gan"]}
+
+AUGMENTATIONS = ("shift", "flip")
+_GAN_ONLY = ("discriminator_steps", "fake_batch_size", "label_prior", "num_samples")
+_NOT_FOR_GAN = ("users", "augment", "features", "whiten", "ema_decay", "microbatch_size", "noise_decay")
 
 _CLAIM, _BLOCKS = ("epsilon", "delta", "max_norm"), ("block_size", "padded_blocks")
-_NOISE = ("noise_multiplier", "sampling", "clip_rule", "clip_quantile")
-SCHEDULES = ("noise_schedule", "batch_schedule", "norm_schedule")
+_NOISE = ("noise_multiplier", "sampling", "clip_rule", "clip_quantile", "statistics_share")
 # Each mechanism, and the settings that it reads.
 MECHANISMS = {
     "dpsgd": (*_CLAIM, *_NOISE, *SCHEDULES, "noise_decay"),
@@ -49,6 +56,8 @@ MECHANISMS = {
 @dataclasses.dataclass(frozen=True)
 class Settings:
     """What to train and how. Whatever is None takes its default in `resolve`."""
+
+    USUAL_EPSILON: ClassVar[float] = 3.0
 
     model: str | None = None
     mechanism: str = "dpsgd"
@@ -77,6 +86,16 @@ class Settings:
     dtype: str = "float32"
     users: str | None = None
     rows_per_user: int | None = None
+    features: str | None = None
+    whiten: bool | None = None
+    statistics_share: float | None = None
+    augment: str | None = None
+    views: int | None = None
+    ema_decay: float | None = None
+    discriminator_steps: int | None = None
+    fake_batch_size: int | None = None
+    label_prior: tuple[float, ...] | None = None
+    num_samples: int | None = None
 
     def __post_init__(self) -> None:
         given = {name: value for name, value in vars(self).items() if value is not None and value is not False}
@@ -98,6 +117,36 @@ class Settings:
                 if given.get(name, "poisson") != "poisson":
                     raise InputError(f"noise_decay={self.noise_decay} cannot take {name}={given[name]}. Drop one.")
         require_positive(**{name: value for name, value in given.items() if isinstance(value, int | float)})
+        self._check_recipe(given)
+
+    def _check_recipe(self, given: dict[str, Any]) -> None:
+        require_share(**{name: given[name] for name in ("ema_decay", "statistics_share") if name in given})
+        require_count(10, num_samples=given.get("num_samples", 10))
+        if not set(self.augmentations) <= set(AUGMENTATIONS) or self.augment == "":
+            raise InputError(f"augment={self.augment} is unknown. Use shift, flip, or shift,flip.")
+        if "views" in given and not self.augment:
+            raise InputError(f"views={self.views} would all be alike. Give augment=shift.")
+        if "statistics_share" in given and not (self._usually_whitens if self.whiten is None else self.whiten):
+            raise InputError(f"statistics_share={self.statistics_share} has nothing to pay for. Give whiten=true.")
+        if "features" in given and self.model not in (None, "linear", "mlp"):
+            raise InputError(f"features={self.features} takes a plain head. Use model=linear or model=mlp.")
+        if self.optimizer == "corrected_adam" and (not self.is_private or self.noise_decay):
+            raise InputError("optimizer=corrected_adam needs noise that is planned beforehand. Use optimizer=adam.")
+        for name in _NOT_FOR_GAN if self.model == "gan" else _GAN_ONLY:
+            if name in given:
+                raise InputError(
+                    f"{name}={given[name]} is {'not' if self.model == 'gan' else 'only'} for model=gan. Drop it."
+                )
+        if self.model == "gan" and (self.shuffles or self.dtype != "float32"):
+            raise InputError("model=gan takes no shuffle and no other dtype. Use mechanism=dpsgd, in float32.")
+
+    @property
+    def augmentations(self) -> list[str]:
+        return [name.strip().lower() for name in self.augment.split(",")] if self.augment else []
+
+    @property
+    def shuffles(self) -> bool:
+        return self.mechanism.startswith("blogs")
 
     @property
     def is_private(self) -> bool:
@@ -111,21 +160,35 @@ class Settings:
     def _sets_epsilon(self) -> str:
         return "noise_multiplier" if self.is_private else "block_size"
 
+    @property
+    def _usually_whitens(self) -> bool:
+        return self.model == "scatternet" or bool(self.features)
+
+    def with_usual_whitening(self) -> "Settings":
+        """For a run with a ledger, which can charge for it."""
+        return dataclasses.replace(self, whiten=self._usually_whitens if self.whiten is None else self.whiten)
+
     def resolve(self, num_examples: int, is_text: bool) -> "Settings":
         """These settings with the defaults filled in, from public facts alone."""
         model = self.model or ("gpt" if is_text else "linear")
         kind = "lora" if self.lora_rank else "pretrained" if self.is_pretrained else model
-        recipe = (_PRIVATE if self.is_private else _FINE_TUNING).get(kind, _ORDINARY)
-        if self.optimizer not in (None, recipe.optimizer) and self.learning_rate is None:
+        recipe = (_PRIVATE if self.is_private else _NOT_PRIVATE).get(kind, _ORDINARY)
+        if (self.optimizer or recipe.optimizer) != recipe.optimizer and self.learning_rate is None:
             raise InputError(f"optimizer={self.optimizer} has no default rate for this model. Give learning_rate=RATE.")
         defaults: dict[str, Any] = recipe._asdict() | {"model": model}
         defaults["batch_size"] = min(recipe.batch_size, max(1, num_examples // 4))
         defaults["rows_per_user"] = 16 if self.users else None
+        defaults["views"] = 4 if self.augment else None
+        if model == "gan":
+            fakes = self.batch_size or defaults["batch_size"]
+            defaults |= {"discriminator_steps": 5, "fake_batch_size": fakes, "num_samples": max(num_examples, 10)}
         if self.mechanism != "none":
-            defaults |= {"max_norm": USUAL_NORM, "epsilon": None if getattr(self, self._sets_epsilon) else 3.0}
+            target = None if getattr(self, self._sets_epsilon) else self.USUAL_EPSILON
+            defaults |= {"max_norm": USUAL_NORM, "epsilon": target}
         if self.is_private:
             defaults["sampling"] = "shuffle" if self.buffers else "poisson"
-        if self.is_private and recipe.optimizer == "adam":
+            defaults["statistics_share"] = 0.1 if self.whiten else None
+        if self.is_private and recipe.optimizer == "adam" and model != "gan":
             # Under noise Adam walks at random, so a longer run needs shorter steps to stray no further.
             steps = (self.epochs or recipe.epochs) * num_examples / (self.batch_size or defaults["batch_size"])
             defaults["learning_rate"] /= math.sqrt(max(1, steps / _ADAM_TUNING_STEPS))

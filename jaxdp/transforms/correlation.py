@@ -40,6 +40,16 @@ class Buffered(NamedTuple):
 Correlation: TypeAlias = Banded | Buffered
 
 
+def marginal_stddevs(correlation: Correlation, steps: int) -> jax.Array:
+    """Each step's, from the response to a single normal."""
+
+    def respond(memory: jax.Array, count: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return correlation.step(jnp.float32(count == 0), memory, count)[::-1]
+
+    response = jax.lax.scan(respond, jnp.zeros(correlation.copies, jnp.float32), jnp.arange(steps))[1]
+    return jnp.sqrt(jnp.square(response).cumsum())
+
+
 def _combine(weights: jax.Array, memory: jax.Array) -> jax.Array:
     return (_column(weights, memory) * memory).sum(axis=0)  # not a matrix product, which accelerators round
 

@@ -25,6 +25,10 @@ class Stream(enum.IntEnum):
     HOST = 0xD9000005
     USERS = 0xD9000006
     CLIENTS = 0xD9000007
+    STATISTICS = 0xD9000008
+    VIEWS = 0xD9000009
+    SEARCH = 0xD900000A
+    FAKES = 0xD900000B
 
 
 def stream_key(key: Key | None, stream: Stream) -> jax.Array:

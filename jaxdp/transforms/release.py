@@ -12,7 +12,7 @@ import optax
 from jaxdp.gradients.per_example import from_updates
 from jaxdp.transforms.checks import LEAST_SETTING, MOST_SETTING, check_placement
 from jaxdp.transforms.clipping import Clipped, Clipping, clip
-from jaxdp.transforms.correlation import Correlation
+from jaxdp.transforms.correlation import Correlation, marginal_stddevs
 from jaxdp.transforms.keys import Key
 from jaxdp.transforms.noise import NoiseState, add_noise, draw_normals, start_noise
 
@@ -64,14 +64,24 @@ class Release:
         _, multiplier, size = self.levels(state)
         normals, state = self._draw(clipped, state)
         if self.clipping.quantile is not None:
-            spread = jnp.maximum(_VOTE_NOISE * size, multiplier / (2 * math.sqrt(_MOST_VOTE_SHARE)))
+            spread, multiplier = _split_noise(multiplier, size)
             error = add_noise(clipped.votes, normals.votes, spread) / size + 0.5 - self.clipping.quantile
             moved = jnp.clip(max_norm * jnp.exp(-self.clipping.speed * error), LEAST_SETTING, MOST_SETTING)
             state = state._replace(adapted=state.adapted | {"max_norm": moved.astype(jnp.float32)})
-            multiplier = multiplier / jnp.sqrt(1 - jnp.square(multiplier / (2 * spread)))
         divisor = size if self.clipping.output_norm is None else size * max_norm / self.clipping.output_norm
         noisy = add_noise(clipped.total, normals.total, multiplier * max_norm)
         return jax.tree.map(lambda leaf: leaf / jnp.asarray(divisor, leaf.dtype), noisy), state
+
+    def stddev_schedule(self, steps: int) -> optax.Schedule:
+        """The noise in each step's output, for levels that do not adapt."""
+        growth = marginal_stddevs(self.correlation, steps) if self.correlation else jnp.ones(1)
+
+        def stddev(count: Any) -> jax.Array:
+            max_norm, multiplier, size = self.levels_at(count)
+            multiplier = multiplier if self.clipping.quantile is None else _split_noise(multiplier, size)[1]
+            return multiplier * (self.clipping.output_norm or max_norm) / size * growth.at[count].get(mode="clip")
+
+        return stddev
 
     def transform(self) -> optax.GradientTransformation:
         def update(grads: Any, state: ReleaseState, params: optax.Params | None = None) -> tuple[Any, ReleaseState]:
@@ -88,3 +98,9 @@ class Release:
         stepped = [self.correlation.step(*pair, state.noise.count) for pair in zip(leaves, state.memory, strict=True)]
         correlated, memory = map(list, zip(*stepped, strict=True))
         return jax.tree.unflatten(structure, correlated), state._replace(noise=noise, memory=memory)
+
+
+def _split_noise(multiplier: Any, size: Any) -> tuple[jax.Array, jax.Array]:
+    """The votes' noise, and the gradients' multiplier once they have paid for it."""
+    spread = jnp.maximum(_VOTE_NOISE * size, multiplier / (2 * math.sqrt(_MOST_VOTE_SHARE)))
+    return spread, multiplier / jnp.sqrt(1 - jnp.square(multiplier / (2 * spread)))

@@ -1,0 +1,77 @@
+"""A head that is trained on features that are not."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from jaxdp.models.model import Model, as_floats
+from jaxdp.models.scattering import scatter
+
+Extractor: TypeAlias = Callable[[Any, jax.Array], jax.Array]  # of its weights, and one input or many
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class OnFeatures(Model):
+    """Extracts features, perhaps whitens them, and applies `head`.
+
+    `fixed` holds the extractor's weights under "features", and once it is fitted, the "whitening".
+    """
+
+    head: Model
+    extractor: Extractor
+    shape: tuple[int, ...]  # of one example's features
+    fixed: dict[str, Any]
+
+    __eq__, __hash__ = object.__eq__, object.__hash__  # a Model's would overlook the extractor
+
+    @classmethod
+    def of(cls, head: Model, extractor: Extractor, shape: tuple[int, ...], weights: Any = None) -> "OnFeatures":
+        return cls(head.module, head=head, extractor=extractor, shape=shape, fixed={"features": weights or {}})
+
+    @property
+    def frozen(self) -> tuple[Any, ...]:
+        return (self.fixed,)
+
+    def init(self, key: jax.Array, inputs: Any) -> Any:
+        return self.head.init(key, jnp.zeros((len(inputs), *self.shape), jnp.float32))
+
+    def logits(self, params: Any, inputs: jax.Array, *frozen: Any) -> jax.Array:
+        (fixed,) = frozen
+        return self.head.logits(params, whitened(fixed.get("whitening"), self.extractor(fixed["features"], inputs)))
+
+
+def whitening_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """A feature map is whitened over its channels, and a vector or an image over all its values."""
+    return shape if len(shape) == 3 and shape[-1] > 4 else (-1,)
+
+
+def whitened(whitening: Any, features: jax.Array) -> jax.Array:
+    """For one example or many."""
+    if whitening is None:
+        return features
+    return whitening(features.reshape(-1, *whitening.mean.shape)).reshape(features.shape)
+
+
+def unchanged(_: Any, inputs: jax.Array) -> jax.Array:
+    return as_floats(inputs)
+
+
+@dataclasses.dataclass(frozen=True)
+class Scattering:
+    adds_channel: bool
+
+    def __call__(self, _: Any, images: jax.Array) -> jax.Array:
+        features = scatter(as_floats(images)[..., None] if self.adds_channel else as_floats(images))
+        # The root evens out the three orders, whose sizes differ tenfold.
+        return jnp.sign(features) * jnp.sqrt(jnp.abs(features) + 1e-20)
+
+
+@dataclasses.dataclass(frozen=True)
+class Backbone:
+    model: Model
+
+    def __call__(self, weights: Any, inputs: jax.Array) -> jax.Array:
+        return self.model.logits(weights, inputs)

@@ -1,0 +1,67 @@
+"""The study behind `jaxdp train --tune`: a search over settings, within one ε."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from jaxdp.accounting.selection import RunCount
+from jaxdp.data.dataset import Dataset
+from jaxdp.errors import InputError
+from jaxdp.plan.search import Search
+from jaxdp.training.gan import make_run
+from jaxdp.training.outcome import Outcome, Progress
+from jaxdp.training.run import DivergedError
+from jaxdp.training.settings import Settings
+
+MOST_CANDIDATES = 256
+
+
+class Tuning:
+    """A search whose candidates have all been checked. `train` carries it out."""
+
+    def __init__(
+        self, settings: Settings, grid: Mapping[str, Sequence[Any]], runs: RunCount, dataset: Dataset, seed: int | None
+    ) -> None:
+        if not settings.is_private or settings.noise_multiplier or settings.noise_decay:
+            raise InputError(
+                "A search sets each run's noise. Give it epsilon=EPSILON, and a mechanism with fixed noise."
+            )
+        if dataset.validation_size is None:
+            raise InputError("A search would choose by the test rows. Give validation_size=ROWS.")
+        if math.prod(map(len, grid.values())) > MOST_CANDIDATES:
+            raise InputError(f"The search has too many combinations. Use at most {MOST_CANDIDATES}.")
+        self._dataset, self._seed, self._target = dataset, seed, settings.epsilon or Settings.USUAL_EPSILON
+        self._choices = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
+        self._candidates = [
+            dataclasses.replace(settings, **choice, epsilon=None, noise_multiplier=1.0) for choice in self._choices
+        ]
+        self._first = make_run(self._candidates[0], dataset, seed)
+        plans = [make_run(candidate, dataset, seed).plan for candidate in self._candidates]
+        self._search = Search([plan for plan in plans if plan], self._target, runs, seed)
+
+    def train(self, report: Callable[[Progress], None] = lambda _: None) -> Outcome:
+        extracted, tried = self._first.extracted, []
+
+        def attempt(index: int, noise: float, seed: int | None) -> tuple[float, Outcome | None]:
+            settings = dataclasses.replace(self._candidates[index], noise_multiplier=noise)
+            try:
+                outcome = make_run(settings, self._dataset, seed, extracted=extracted).train(report)
+            except DivergedError:
+                outcome = None
+            tried.append(self._choices[index] | {"validation_accuracy": outcome and outcome.curve[-1].accuracy})
+            return outcome.curve[-1].accuracy if outcome else -1, outcome
+
+        best = self._search.best(attempt)[2]
+        if best is None or best.guarantee is None:
+            raise InputError("The search found no run that did not diverge. Search over lower learning rates.")
+        guarantee = self._search.covering(best.guarantee)
+        return dataclasses.replace(
+            best,
+            settings=dataclasses.replace(best.settings, epsilon=self._target, noise_multiplier=None),
+            # An early point was still picked by the whole search.
+            curve=[point._replace(epsilon=guarantee.epsilon) for point in best.curve],
+            guarantee=guarantee,
+            private=best.private | {"seed": self._seed, "runs": tried},
+        )

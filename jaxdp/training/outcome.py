@@ -1,0 +1,39 @@
+"""What a training run reports, as it goes and at its end."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+from jaxdp.accounting.blogs import Claim
+from jaxdp.accounting.guarantee import Guarantee
+from jaxdp.data.dataset import Split
+from jaxdp.models.model import Model
+from jaxdp.training.settings import Settings
+
+
+class Point(NamedTuple):
+    """The model on the held-out rows after `step` steps, and the ε spent by then."""
+
+    step: int
+    epsilon: float | None
+    accuracy: float
+    loss: float
+
+
+class Progress(NamedTuple):
+    step: int
+    steps: int
+    guarantee: Guarantee | None  # holds up to the next evaluation
+    latest: Point
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    settings: Settings
+    model: Model
+    params: Any
+    curve: list[Point]
+    guarantee: Guarantee | None
+    claim: Claim | None
+    block_sizes: Any
+    private: dict[str, Any]  # computed from the training data without noise
+    samples: Split | None = None  # of a generator
