@@ -3,7 +3,7 @@
 from typing import Any
 
 from jaxdp.errors import InputError
-from jaxdp.models.classifiers import CNN, MLP, DeepCNN, Linear, ResNet, WideResNet
+from jaxdp.models.classifiers import CNN, MLP, DeepCNN, Linear, NormCNN, ResNet, WideResNet
 from jaxdp.models.features import OnFeatures, Scattering
 from jaxdp.models.gpt import GPT
 from jaxdp.models.lstm import LSTM
@@ -14,7 +14,13 @@ from jaxdp.models.scattering import LEAST_SIDE, scattered_shape
 from jaxdp.models.tokenizer import BYTES, Record, Tokenizer, commonest_words
 
 # Each image model, with the shortest side that it accepts.
-IMAGE_MODELS = {"cnn": (CNN, 16), "deep_cnn": (DeepCNN, 8), "resnet": (ResNet, 2), "wide_resnet": (WideResNet, 4)}
+IMAGE_MODELS = {
+    "cnn": (CNN, 16),
+    "norm_cnn": (NormCNN, 16),
+    "deep_cnn": (DeepCNN, 8),
+    "resnet": (ResNet, 2),
+    "wide_resnet": (WideResNet, 4),
+}
 WORD_MODELS = ("lstm", "tied_lstm")
 NAMES = ("linear", "mlp", *IMAGE_MODELS, "scatternet", *WORD_MODELS, "gpt")
 

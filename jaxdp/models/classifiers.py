@@ -1,4 +1,4 @@
-"""Classifiers: linear, MLP, two tanh CNNs and group-norm ResNets."""
+"""Classifiers: linear, MLP, three CNNs and group-norm ResNets."""
 
 import functools
 import math
@@ -55,8 +55,22 @@ class CNN(nn.Module):
         return nn.Dense(self.num_classes)(x)
 
 
+class NormCNN(nn.Module):
+    """Two convolutions, each normalised over its channels, and no hidden dense layer. It needs at least 16×16."""
+
+    num_classes: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        for width, size, stride, padding in (16, 6, 2, 2), (32, 3, 1, 0):
+            x = nn.relu(max_pool(nn.Conv(width, (size, size), stride, padding)(x), stride))
+            # The large epsilon keeps a blank background from being scaled up.
+            x = nn.LayerNorm(1e-2, use_bias=False, use_scale=False)(x)
+        return nn.Dense(self.num_classes, kernel_init=nn.initializers.zeros)(_flatten(x, 3))
+
+
 class DeepCNN(nn.Module):
-    """Their six-layer tanh network for 32×32 images. It needs at least 8×8."""
+    """Tramèr and Boneh's six-layer tanh network for 32×32 images. It needs at least 8×8."""
 
     num_classes: int
     widths: Sequence[int] = (32, 64, 128)

@@ -1,0 +1,77 @@
+"""The best accuracy that each ε buys with no outside data. Settings are chosen on validation rows, free of charge.
+
+python experiments/mechanisms/records.py --size=cpu --recipe=scatternet --data=MNIST_FOLDER
+"""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+
+from absl import flags
+
+from jaxdp.cli import experiment
+from jaxdp.data.dataset import Dataset
+from jaxdp.data.load import load
+from jaxdp.reports.experiment import Row, over_seeds
+from jaxdp.studies.search import walk_to_least
+from jaxdp.training.run import Run
+from jaxdp.training.settings import Settings
+
+SEEDS = {"smoke": 1, "cpu": 5, "paper": 20}
+RATES = tuple(2.0**power for power in range(-3, 8))
+FIRST_RATES = {3: 4.0, 1: 2.0, 8: 8.0}
+RECIPE = flags.DEFINE_enum("recipe", "scatternet", ["scatternet", "norm_cnn"], "The model.")
+
+
+def accuracy(settings: Settings, data: Dataset, features: Dataset | None, seed: int) -> float:
+    run = Run(settings, data, seed, extracted=features)
+    run.evaluations = 1
+    return round(100 * run.train().curve[-1].accuracy, 4)
+
+
+def choose(base: Settings, data: Dataset, features: Dataset | None) -> tuple[Settings, str]:
+    """The best rate, with or without shifts, and each validation accuracy that was seen."""
+    held_out, seen = len(data.train.labels) // 6, []
+    split = data.with_validation(held_out), features and features.with_validation(held_out)
+
+    @functools.cache
+    def error(settings: Settings) -> float:
+        found = accuracy(settings, *split, seed=100)
+        seen.append(f"{settings.learning_rate:g}{', shifted' * bool(settings.augment)}: {found:.2f}")
+        print(f"ε = {settings.epsilon}, rate {seen[-1]}", flush=True)
+        return -found
+
+    def at(rate: float) -> Settings:
+        return dataclasses.replace(base, learning_rate=rate)
+
+    best = at(walk_to_least(lambda rate: error(at(rate)), RATES, base.learning_rate or 0)[0])
+    shifted = [] if features else [dataclasses.replace(best, augment="shift", views=1)]
+    return min([best, *shifted], key=error), "; ".join(seen)
+
+
+def run(data: Dataset) -> Iterator[list[Row]]:
+    model, mechanism = RECIPE.value, "dpftrl" if RECIPE.value == "norm_cnn" else "dpsgd"
+    features = Run(Settings(model, noise_multiplier=1), data).extracted
+    for epsilon, rate in {8: 8.0}.items() if experiment.is_smoke() else FIRST_RATES.items():
+        epochs = 2 if experiment.is_smoke() else 10 if epsilon == 1 else 20
+        base = Settings(model, mechanism, epsilon, 1e-5, epochs=epochs, learning_rate=rate)
+        best, seen = (base, "") if experiment.is_smoke() else choose(base, data, features)
+        names = [name for name in ("epochs", "learning_rate", "augment", "views") if vars(best)[name]]
+        line = " ".join(f"--{name}={vars(best)[name]}" for name in ("model", "mechanism", *names))
+        row = {"epsilon": epsilon, "flags": line, "validation_by_rate": seen}
+        seeds = range(SEEDS[experiment.SIZE.value])
+        yield over_seeds((row | {"test_accuracy": accuracy(best, data, features, seed)} for seed in seeds), *row)
+
+
+def main() -> None:
+    for source in experiment.DATA.value:
+        rows: list[Row] = []
+        for found in run(load(source)):  # saved as it goes, since it is long
+            rows = sorted(rows + found, key=lambda row: row["epsilon"])
+            name = f"records_{RECIPE.value}_{Path(source).stem}"
+            experiment.write(name, rows, panels="epsilon", labels=["flags"], bars="test_accuracy")
+
+
+if __name__ == "__main__":
+    experiment.start(main)
