@@ -58,7 +58,7 @@ def define_training_flags(define: Definer, mechanism: str, other_default: str = 
     define.choice("mechanism", mechanism, mechanisms, "How training is protected. blogs guarantees nothing.")
     define.number("epsilon", None, f"The ε that the run may spend, or that blogs may claim. Default: 3.{other_default}")
     define.number("noise_multiplier", None, "The noise in units of the clip norm, in place of --epsilon.")
-    define.number("max_norm", None, f"The clip norm. Default: 0.1.{other_default}")
+    define.number("max_norm", None, f"The clip norm. Default: 0.1, or 1 for gan.{other_default}")
     define.text("clip_rule", None, "flat, automatic, per_layer or adaptive; or several, with commas. Default: flat.")
     define.number("clip_quantile", None, "The share of the gradients that an adaptive norm leaves whole. Default: 0.8.")
     if planned:

@@ -1,13 +1,19 @@
-"""A conditional GAN of dense layers, whose per-example gradients have one position each."""
+"""A conditional GAN of dense layers. Images are made and judged coarsely, since each weight gathers noise."""
 
 import math
-from collections.abc import Sequence
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
 NOISE_SIZE = 32
+_MOST_SIDE, _LABEL_GAIN = 16, 5  # the gain gives a label as much say in a clipped gradient as the inputs have
+
+
+def _cells(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Along each axis, how many values make a coarse one."""
+    sides = 2 if len(shape) in (2, 3) else 0
+    return tuple(math.ceil(length / _MOST_SIDE) if axis < sides else 1 for axis, length in enumerate(shape))
 
 
 class Generator(nn.Module):
@@ -16,17 +22,16 @@ class Generator(nn.Module):
     num_classes: int
     shape: tuple[int, ...]
     makes_pixels: bool
-    widths: Sequence[int] = (128, 256)
+    width: int = 256
 
     @nn.compact
     def __call__(self, noise: jax.Array, labels: jax.Array) -> jax.Array:
-        x = jnp.concatenate(
-            [noise, nn.Embed(self.num_classes, NOISE_SIZE, embedding_init=nn.initializers.normal(1))(labels)], axis=-1
-        )
-        for width in self.widths:
-            x = nn.leaky_relu(nn.LayerNorm()(nn.Dense(width)(x)), 0.2)
-        x = nn.Dense(math.prod(self.shape))(x).reshape(*labels.shape, *self.shape)
-        return nn.sigmoid(x) if self.makes_pixels else x
+        coarse = [math.ceil(length / cell) for length, cell in zip(self.shape, _cells(self.shape), strict=True)]
+        embed = nn.Embed(self.num_classes, self.width, embedding_init=nn.initializers.normal(0.2))
+        hidden = nn.leaky_relu(nn.Dense(self.width)(noise) + embed(labels), 0.2)
+        x = nn.Dense(math.prod(coarse))(hidden).reshape(*labels.shape, *coarse)
+        x = jax.image.resize(x, (*labels.shape, *self.shape), "linear")
+        return nn.sigmoid(x - 1) if self.makes_pixels else x
 
 
 class Discriminator(nn.Module):
@@ -36,8 +41,10 @@ class Discriminator(nn.Module):
     width: int = 128
 
     @nn.compact
-    def __call__(self, inputs: jax.Array, label: jax.Array) -> jax.Array:
-        hidden = nn.leaky_relu(
-            nn.Dense(self.width)(inputs.ravel()) + nn.Embed(self.num_classes, self.width)(label), 0.2
-        )
-        return nn.Dense(1)(hidden)[0] + nn.Embed(self.num_classes, self.width)(label) @ hidden
+    def __call__(self, x: jax.Array, label: jax.Array) -> jax.Array:
+        for axis, cell in enumerate(_cells(x.shape)):
+            padded = jnp.pad(x, [(0, -length % cell * (axis == other)) for other, length in enumerate(x.shape)])
+            x = padded.reshape(*x.shape[:axis], -1, cell, *x.shape[axis + 1 :]).sum(axis + 1) / math.sqrt(cell)
+        shift, last = (nn.Embed(self.num_classes, self.width)(label) for _ in range(2))
+        hidden = nn.leaky_relu(nn.Dense(self.width)(x.ravel()) + _LABEL_GAIN * shift, 0.2)
+        return nn.Dense(1)(hidden)[0] + last @ hidden

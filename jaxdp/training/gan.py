@@ -15,6 +15,7 @@ from jaxdp.data.dataset import Dataset, Split, check_size
 from jaxdp.errors import InputError
 from jaxdp.models.gan import NOISE_SIZE, Discriminator, Generator
 from jaxdp.models.model import Model, as_floats
+from jaxdp.training.optimizers import rate_schedule
 from jaxdp.training.outcome import Outcome, Progress
 from jaxdp.training.run import Run
 from jaxdp.training.settings import Settings
@@ -23,7 +24,7 @@ from jaxdp.transforms.aggregate import mean_over_examples
 from jaxdp.transforms.averaging import average_weights, averaged_weights
 from jaxdp.transforms.keys import Stream, host_generator, stream_key
 
-_GENERATOR_RATE, _GENERATOR_DECAY = 1e-3, 0.98
+_GENERATOR_RATE, _GENERATOR_DECAY = 2e-3, 0.99
 _SAMPLES_AT_ONCE, _JUDGED_SAMPLES = 1000, 20_000
 _JUDGE = Settings("mlp", "none", epochs=3)
 
@@ -77,20 +78,19 @@ class GANRun(Run):
         model: Any = self.model
         count, turns = int(self.settings.fake_batch_size or 0), int(self.settings.discriminator_steps or 0)
         critic = optax.chain(self.plan.aggregate() if self.plan else mean_over_examples(), self.optimizer())
-        forger = optax.chain(optax.adam(_GENERATOR_RATE, b1=0.5), average_weights(_GENERATOR_DECAY))
+        # A generator that outlasts the discriminator's cooldown collapses onto its blind spots.
+        rate = rate_schedule(self.settings, _GENERATOR_RATE, max(1, self.steps // turns))
+        forger = optax.chain(optax.adam(rate, b1=0.5), average_weights(_GENERATOR_DECAY))
         root = jax.random.wrap_key_data(stream_key(self.seed, Stream.FAKES), impl="threefry2x32")
 
         @jax.jit
         def criticise(state: State, generator: Any, key: jax.Array, real: Split, mask: jax.Array) -> Any:
             # Fakes are clipped too, or they would outweigh the real rows. Their number does not follow the draw's.
             fake = model.generate(generator, key, count)
-            rows = jax.tree.map(jnp.append, real.labels, fake.labels)
-            batch = Split(jnp.concatenate([as_floats(real.inputs), fake.inputs]), rows)  # type: ignore[arg-type]
-            signs = jnp.append(jnp.ones(len(mask)), -jnp.ones(count))
-            state, info = make_step(model.surprise, critic)(
-                state, (batch, signs), jnp.append(mask, np.ones(count, bool))
-            )
-            return state, info
+            reals = real._replace(inputs=as_floats(real.inputs)), jnp.ones(len(mask)), mask  # type: ignore[arg-type]
+            fakes = fake, -jnp.ones(count), jnp.ones(count, bool)
+            batch, signs, mask = jax.tree.map(lambda *parts: jnp.concatenate(parts), reals, fakes)
+            return make_step(model.surprise, critic)(state, (batch, signs), mask)
 
         @jax.jit
         def forge(state: State, discriminator: Any, key: jax.Array) -> State:

@@ -15,13 +15,16 @@ def cooldown(peak: float, steps: ArrayLike) -> optax.Schedule:
     return lambda count: peak * jnp.clip((steps - count) / jnp.maximum(jnp.asarray(steps) // 5, 1), 0, 1)
 
 
+def rate_schedule(settings: Settings, peak: float, steps: ArrayLike) -> optax.ScalarOrSchedule:
+    return cooldown(peak, steps) if settings.schedule == "cooldown" else peak
+
+
 def build_optimizer(settings: Settings, steps: ArrayLike, plan: Plan | None = None) -> optax.GradientTransformation:
     """What follows the aggregate, for resolved settings."""
-    peak = float(settings.learning_rate or 0)
-    rate = cooldown(peak, steps) if settings.schedule == "cooldown" else peak
+    rate = rate_schedule(settings, float(settings.learning_rate or 0), steps)
     if settings.optimizer == "sgd":
         return optax.sgd(rate, momentum=0.9)
-    b1 = 0.5 if settings.model == "gan" else 0.9  # a discriminator's target moves
-    return (
-        corrected_adam(rate, plan.noise_stddev, b1) if plan and settings.optimizer != "adam" else optax.adam(rate, b1)
-    )
+    if plan and settings.optimizer == "corrected_adam":
+        return corrected_adam(rate, plan.noise_stddev)
+    # A discriminator's target moves, so it does better to forget old gradients and old noise.
+    return optax.adamw(rate, b1=0.5, weight_decay=0.3) if settings.model == "gan" else optax.adam(rate)

@@ -27,7 +27,7 @@ _PRIVATE = {
     "resnet": Recipe(1024, 20, "adam", 3e-2),
     "wide_resnet": Recipe(1024, 20, "sgd", 4.0),
     "scatternet": Recipe(4096, 20, "sgd", 4.0),
-    "gan": Recipe(256, 40, "adam", 1e-3),
+    "gan": Recipe(512, 60, "adam", 3e-3),
     "lstm": Recipe(256, 10, "adam", 1e-2),
     "tied_lstm": Recipe(256, 10, "adam", 1e-2),
     "gpt": Recipe(256, 10, "adam", 1e-2),
@@ -185,7 +185,7 @@ class Settings:
             defaults |= {"discriminator_steps": 5, "fake_batch_size": fakes, "num_samples": max(num_examples, 10)}
         if self.mechanism != "none":
             target = None if getattr(self, self._sets_epsilon) else self.USUAL_EPSILON
-            defaults |= {"max_norm": USUAL_NORM, "epsilon": target}
+            defaults |= {"max_norm": 1.0 if model == "gan" else USUAL_NORM, "epsilon": target}
         if self.is_private:
             defaults["sampling"] = "shuffle" if self.buffers else "poisson"
             defaults["statistics_share"] = 0.1 if self.whiten else None

@@ -1,0 +1,68 @@
+"""A classifier that is trained on a DP-GAN's samples, against one that is trained with DP-SGD, at ε = 10.
+
+python experiments/mechanisms/synthetic.py --size=cpu --data=MNIST_FOLDER
+"""
+
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+
+from jaxdp.cli import experiment
+from jaxdp.data.dataset import Dataset
+from jaxdp.data.load import load
+from jaxdp.reports.experiment import Row, over_seeds
+from jaxdp.reports.samples import draw_samples
+from jaxdp.training.gan import GANRun
+from jaxdp.training.outcome import Outcome
+from jaxdp.training.run import Run
+from jaxdp.training.settings import Settings
+
+SEEDS = {"smoke": 1, "cpu": 3, "paper": 10}
+TURNS = (1, 2, 5, 20)
+GAN = Settings("gan", epsilon=10, delta=1e-5)
+
+
+def train(run: Run) -> Outcome:
+    run.evaluations = 1
+    return run.train()
+
+
+def accuracy(run: Run) -> float:
+    return 100 * train(run).curve[-1].accuracy
+
+
+def choose_turns(data: Dataset) -> Iterator[Row]:
+    split = data.with_validation(len(data.train.labels) // 6)
+    for turns in TURNS:
+        found = accuracy(GANRun(dataclasses.replace(GAN, discriminator_steps=turns), split, 100))
+        print(f"{turns} discriminator steps: {found:.2f}", flush=True)
+        yield {"split": "validation", "model": "mlp", "trained": "on samples", "turns": turns, "accuracy": found}
+
+
+def compare(settings: Settings, data: Dataset) -> Iterator[Row]:
+    for seed in range(SEEDS[experiment.SIZE.value]):
+        samples = train(GANRun(settings, data, seed)).samples
+        assert samples
+        if seed == 0:
+            Path(experiment.OUT.value).mkdir(parents=True, exist_ok=True)
+            draw_samples(Path(experiment.OUT.value) / "synthetic_samples.png", samples)
+        synthetic = Dataset(samples, data.held_out, data.num_classes)
+        for model in ("mlp",) if experiment.is_smoke() else ("mlp", "norm_cnn"):
+            row, turns = {"split": "test", "model": model}, settings.discriminator_steps
+            found = accuracy(Run(Settings(model, "none", epochs=3), synthetic, seed))
+            yield row | {"trained": "on samples", "turns": turns, "accuracy": found}
+            direct = Settings(model, epsilon=GAN.epsilon, delta=GAN.delta, batch_size=512, epochs=10)
+            yield row | {"trained": "with DP-SGD", "turns": None, "accuracy": accuracy(Run(direct, data, seed))}
+
+
+def main() -> None:
+    data = load(experiment.DATA.value[-1])
+    tried = [] if experiment.is_smoke() else list(choose_turns(data))
+    turns = max(tried, key=lambda row: row["accuracy"])["turns"] if tried else 2
+    compared = compare(dataclasses.replace(GAN, discriminator_steps=turns), data)
+    rows = over_seeds([*tried, *compared], "split", "model", "trained", "turns")
+    experiment.write("synthetic", rows, panels="split", labels=["model", "trained", "turns"], bars="accuracy")
+
+
+if __name__ == "__main__":
+    experiment.start(main)

@@ -1,0 +1,51 @@
+"""What it costs to charge a search over learning rates to ε, on an MLP.
+
+python experiments/mechanisms/tuning.py --size=cpu --data=MNIST_FOLDER
+"""
+
+import dataclasses
+from collections.abc import Iterator
+
+from jaxdp.accounting.selection import DISTRIBUTIONS, RunCount
+from jaxdp.cli import experiment
+from jaxdp.data.dataset import Dataset
+from jaxdp.data.load import load
+from jaxdp.reports.experiment import Row, over_seeds
+from jaxdp.studies.tuning import Tuning
+from jaxdp.training.outcome import Outcome
+from jaxdp.training.run import Run
+from jaxdp.training.settings import Settings
+
+SEEDS = {"smoke": 1, "cpu": 5, "paper": 20}
+RATES = (1.0, 4.0, 16.0, 64.0)
+BASE = Settings("mlp", epsilon=3, delta=1e-5, epochs=5)
+
+
+def searches(data: Dataset, seed: int) -> Iterator[tuple[str, int, Outcome]]:
+    if not experiment.is_smoke():
+        yield "none: the default rate", 1, Run(BASE, data, seed).train()
+        tried = [Run(dataclasses.replace(BASE, learning_rate=rate), data, seed).train() for rate in RATES]
+        yield "every rate, not charged", len(tried), max(tried, key=lambda outcome: outcome.curve[-1].accuracy)
+    for law in DISTRIBUTIONS[: 1 if experiment.is_smoke() else None]:
+        runs = RunCount(1.1 if experiment.is_smoke() else 2 * len(RATES), law)
+        best = Tuning(BASE, {"learning_rate": RATES}, runs, data, seed).train()
+        yield f"{law}, charged", len(best.private["runs"]), best
+
+
+def run(data: Dataset) -> Iterator[Row]:
+    split = data.with_validation(len(data.train.labels) // 6)
+    tester = Run(BASE, data)
+    for seed in range(SEEDS[experiment.SIZE.value]):
+        for name, runs, best in searches(split, seed):
+            noise = best.guarantee and best.guarantee.noise_multiplier
+            row = {"epsilon": BASE.epsilon, "search": name, "noise_multiplier": noise, "runs": runs}
+            yield row | {"test_accuracy": 100 * tester.score(best.params)[0]}
+
+
+def main() -> None:
+    rows = over_seeds(run(load(experiment.DATA.value[-1])), "epsilon", "search", "noise_multiplier")
+    experiment.write("tuning", rows, panels="epsilon", labels=["search"], bars="test_accuracy")
+
+
+if __name__ == "__main__":
+    experiment.start(main)
