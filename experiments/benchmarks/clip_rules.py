@@ -6,7 +6,6 @@ python experiments/benchmarks/clip_rules.py --size=cpu
 from collections.abc import Iterator
 
 import contenders
-import numpy as np
 import timing
 import workloads
 
@@ -23,16 +22,7 @@ def run() -> Iterator[Row]:
         work = workloads.build(name, smoke)
         found = {rule: contenders.with_rule(work, rule) for rule in RULES[: 2 if smoke else None]}
         times = timing.measure(found, ROUNDS[experiment.SIZE.value], 0 if smoke else 0.2)
-        for rule, seconds in times.items():
-            ratio = float(np.median(seconds) / np.median(times["flat"]))
-            low, middle, high = 1e3 * np.quantile(seconds, [0.25, 0.5, 0.75])
-            yield {
-                "workload": name,
-                "rule": rule,
-                "median_ms": middle,
-                "quartiles_ms": [low, high],
-                "ratio_to_flat": ratio,
-            }
+        yield from ({"workload": name} | row for row in timing.against_first(times, "rule", "ratio_to_flat"))
 
 
 def main() -> None:

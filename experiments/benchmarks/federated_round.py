@@ -66,11 +66,7 @@ def race(job: str, runs: dict[str, Callable[[], Any]]) -> Iterator[Row]:
     contenders = {name: Contender(run, 0, None) for name, run in runs.items()}
     rounds, seconds_per_turn = (1, 0) if experiment.is_smoke() else (9, 0.5)
     times = timing.measure(contenders, rounds, seconds_per_turn, slow_seconds=10)
-    first = next(iter(times.values()))
-    for name, seconds in times.items():
-        low, middle, high = 1e3 * np.quantile(seconds, [0.25, 0.5, 0.75]) / ROUNDS_A_TURN
-        ratio = float(np.median(seconds) / np.median(first))
-        yield {"job": job, "contender": name, "median_ms": middle, "quartiles_ms": [low, high], "ratio": ratio}
+    yield from ({"job": job} | row for row in timing.against_first(times, "contender", "ratio", ROUNDS_A_TURN))
 
 
 def memory() -> Iterator[Row]:

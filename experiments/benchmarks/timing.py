@@ -1,6 +1,8 @@
 """Times contenders in turns, so that the machine's drift hits all alike."""
 
 import time
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from contenders import Contender
@@ -25,3 +27,11 @@ def measure(
                 times.append(time.perf_counter() - started)
             medians[name].append(float(np.median(times)))
     return {name: np.array(times) for name, times in medians.items()}
+
+
+def against_first(times: dict[str, np.ndarray], column: str, ratio: str, per: int = 1) -> Iterator[dict[str, Any]]:
+    """A row for each of `measure`'s contenders, in milliseconds for each of `per` steps."""
+    first = np.median(next(iter(times.values())))
+    for name, seconds in times.items():
+        low, middle, high = 1e3 * np.quantile(seconds, [0.25, 0.5, 0.75]) / per
+        yield {column: name, "median_ms": middle, "quartiles_ms": [low, high], ratio: float(np.median(seconds) / first)}

@@ -22,6 +22,7 @@ from jaxdp.data.dataset import Dataset, Split
 from jaxdp.models.pretrained.language_model import LanguageModel
 from jaxdp.reports.experiment import Row, over_seeds
 from jaxdp.studies.exposure import build_learner
+from jaxdp.studies.search import walk_to_least
 from jaxdp.training.learner import Learner
 from jaxdp.training.run import Run
 from jaxdp.training.settings import Settings
@@ -53,17 +54,18 @@ class Tried(NamedTuple):
 
 def tune(chosen: Settings, model: LanguageModel, train: Split, validation: Split) -> list[Tried]:
     """Walks along the rates until the best on the validation records lies between two worse ones."""
-    count, tried = len(train.labels), dict[int, Tried]()
-    waiting = [RATES.index(3e-3 if model.lora_rank or chosen.mechanism == "none" else 3e-4)]
-    while waiting:
-        settings = dataclasses.replace(chosen, learning_rate=RATES[waiting[0]]).resolve(count, True)
+    count, tried = len(train.labels), dict[float, Tried]()
+
+    def perplexity(rate: float) -> float:
+        settings = dataclasses.replace(chosen, learning_rate=rate).resolve(count, True)
         learner = build_learner(model, settings, train, count)
         params = learner.train(np.ones(count, bool), np.random.default_rng(99)).params
-        tried[waiting[0]] = Tried(leaks.perplexity(model, params, validation), settings, learner)
-        best = min(tried, key=lambda place: tried[place].perplexity)
-        beside = () if experiment.is_smoke() else (best + 1, best - 1)
-        waiting = [place for place in beside if 0 <= place < len(RATES) and place not in tried]
-    return [tried[place] for place in sorted(tried)]
+        tried[rate] = Tried(leaks.perplexity(model, params, validation), settings, learner)
+        return tried[rate].perplexity
+
+    start = 3e-3 if model.lora_rank or chosen.mechanism == "none" else 3e-4
+    walk_to_least(perplexity, (start,) if experiment.is_smoke() else RATES, start)
+    return [tried[rate] for rate in sorted(tried)]
 
 
 def contest(case: str, text: Corpus, model: LanguageModel, methods: list[Method], epochs: float) -> Iterator[Row]:

@@ -67,7 +67,9 @@ def run(model: LanguageModel, text: corpus.Corpus, done: Collection[str]) -> Ite
 
 
 def main() -> None:
-    text, saved = corpus.gsm8k(), Path(experiment.OUT.value, "language_pretrained.json")
+    # Each size has its own file, so that --resume cannot mix their rows.
+    name = "language_pretrained" + "_paper" * (experiment.SIZE.value == "paper")
+    text, saved = corpus.gsm8k(), Path(experiment.OUT.value, f"{name}.json")
     rows = json.loads(saved.read_bytes())["rows"] if RESUME.value and saved.exists() else []
     model = corpus.pretrain(text) if experiment.is_smoke() else jaxdp.load_language_model(MODEL.value)
     if others := {row["model"] for row in rows} - {model.name}:

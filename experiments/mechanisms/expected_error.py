@@ -24,7 +24,7 @@ def by_jax_privacy(settings: dict[str, Any], noise: float, steps: int, batch_siz
     from jax_privacy.experimental import accounting
     from jax_privacy.matrix_factorization import buffered_toeplitz, toeplitz
 
-    separation, event = EXAMPLES // batch_size, dp_accounting.DpEvent()
+    separation = EXAMPLES // batch_size
     with jax.enable_x64():
         if buffers := settings.get("buffers"):
             limits = {"max_participations": None, "min_buffers": buffers, "max_buffers": buffers}

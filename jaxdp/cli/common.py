@@ -139,7 +139,10 @@ def new_folder(values: flags.FlagValues) -> Path:
 def open_data(values: flags.FlagValues, text_model: str = "gpt") -> "Dataset":
     from jaxdp.data.load import load
     from jaxdp.models.catalog import tokenizer_for
+    from jaxdp.models.saved import check_other_data
 
+    if getattr(values, "features", None) and values.mechanism != "none":
+        check_other_data(values.features, values.data)
     vocabulary, users = functools.partial(tokenizer_for, values.model or text_model), getattr(values, "users", None)
     dataset = load(values.data, from_flags(TextFormat, values), vocabulary, users)
     dataset = dataset if values.validation_size is None else dataset.with_validation(values.validation_size)

@@ -31,16 +31,6 @@ class RunsBar(tqdm):
             self.update(left if share > left - 1e-9 else share)  # the shares' sum rounds to either side of the total
 
 
-class SearchBar(tqdm):
-    """Counts steps. A run's own ε and accuracy are not the search's to show."""
-
-    def __init__(self) -> None:
-        super().__init__(desc="Searching (how long it takes is not private)", unit="step", mininterval=_interval())
-
-    def show(self, _: "Progress") -> None:
-        self.update()
-
-
 class ProgressBar(tqdm):
     """Shows the steps done, a bound on the ε spent, and the latest accuracy."""
 

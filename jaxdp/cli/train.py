@@ -16,7 +16,7 @@ from jaxdp.cli.common import (
     note_held_out,
     open_data,
 )
-from jaxdp.cli.progress import ProgressBar, SearchBar
+from jaxdp.cli.progress import ProgressBar
 from jaxdp.errors import InputError
 from jaxdp.training.settings import Settings
 
@@ -74,8 +74,12 @@ def run(values: flags.FlagValues) -> None:
     else:
         training = make_run(settings, dataset, values.seed)
     with run_folder.claimed(folder):
-        with SearchBar() if grid else ProgressBar(training.steps, dataset.held_out_name) as bar:
-            outcome = training.train(bar.show)
+        if grid:
+            print("Searching. The number of runs is secret, so no progress is shown.", file=sys.stderr)
+            outcome = training.train()
+        else:
+            with ProgressBar(training.steps, dataset.held_out_name) as bar:
+                outcome = training.train(bar.show)
         result = run_folder.write(folder, values.data, dataset, outcome)
     if outcome.private["nonfinite_gradients"]:
         print(f"Some gradients were not finite and were dropped: see {folder / 'private'}.", file=sys.stderr)

@@ -84,11 +84,11 @@ def _make_message(loss: Loss, settings: Federation, noise: float, pace: Pace) ->
 def make_sum(loss: Loss, settings: Federation, noise: float, pace: Pace) -> Callable[..., Any]:
     """The sum of those messages. For FedSGD a client counts as one example, so its update is never formed."""
     max_norm, of_client = float(settings.max_norm or 0), mean_loss(loss)
-    message = _make_message(loss, settings, noise, pace)
+    message, messages = (make(loss, settings, noise, pace) for make in (_make_message, make_messages))
 
     def formed(params: Any, *clients: Any) -> Any:
         if pace != Pace.LOOPED:
-            return jax.tree.map(lambda leaf: leaf.sum(axis=0), jax.vmap(message, (None, 0, 0, 0))(params, *clients))
+            return jax.tree.map(lambda leaf: leaf.sum(axis=0), messages(params, *clients))
 
         def add(total: Any, client: Any) -> tuple[Any, None]:
             return optax.tree.add(total, message(params, *client)), None

@@ -42,7 +42,7 @@ def build(
 ) -> Model:
     """The named model, for examples of `shape`."""
     if name == "gan":
-        raise InputError("model=gan makes samples, and classifies nothing. Use it with `jaxdp train` alone.")
+        raise InputError("model=gan makes samples, and classifies nothing. Use it in train, or with canaries=gradient.")
     if name not in NAMES and not name.startswith("hf:"):
         raise InputError(f"model={name} is unknown. Use one of: {', '.join(NAMES)}, or hf:NAME.")
     is_large = name == "gpt" or name.startswith("hf:")

@@ -188,6 +188,7 @@ class Plan:
 
         `features` is an array with a row for each example, which depends on that example alone. The
         covariance is over the last axis. It spends the plan's `statistics_share`, so it works once.
+        A row of zeros is a blank.
         """
         if self._statistics_noise is None or self._whitened:
             raise InputError("This plan has no budget left for statistics. Give statistics_share=0.1, and whiten once.")

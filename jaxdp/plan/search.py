@@ -69,7 +69,7 @@ class Search:
             best,
             epsilon=self.epsilon,
             accountant="selection",
-            not_covered=public,
+            not_covered=(*public, "anyone who learns how long the search took"),
             holds_against="anyone who sees the best run's noisy updates, and no other run",
             search=(self.runs.distribution, self.runs.mean),
         )
@@ -96,7 +96,8 @@ def tune(
 
     The result has `.candidate`, `.score`, `.state` and `.guarantee`.
 
-    Guarantee: it holds if the other runs and their number stay secret, and no run learns from another.
+    Guarantee: it holds if the other runs stay secret, with their number and the time that they take,
+    and no run learns from another.
 
     Args:
         train: `train(plan, candidate)` gives a score, higher for better, and a state that holds the

@@ -58,6 +58,7 @@ def summarize(data: str, dataset: Dataset, outcome: Outcome) -> dict[str, Any]:
         "privacy": outcome.guarantee and dataclasses.asdict(outcome.guarantee),
         **({"claimed_epsilon": outcome.claim.epsilon, "why_no_privacy": WHY_NOT_PRIVATE} if outcome.claim else {}),
         **({"block_sizes": outcome.block_sizes} if outcome.block_sizes else {}),
+        **({"tune": outcome.grid} if outcome.grid else {}),
         "curve": [point._asdict() for point in outcome.curve],
         **describe(data, dataset, outcome.settings),
     }

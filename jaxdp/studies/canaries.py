@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxdp.data.dataset import Dataset, Split
 from jaxdp.models.model import Model
+from jaxdp.training.gan import GAN
 
 _BLANK = -1  # the label that costs nothing; gradient canary i has the label -2 - i
 
@@ -32,9 +33,29 @@ class WithCanaryWeights(Model):
         return self.inner.logits(params["model"], inputs, *frozen)
 
     def loss(self, params: Any, example: tuple[jax.Array, jax.Array], *frozen: Any) -> jax.Array:
-        index = _BLANK - 1 - example[1].ravel()[0]
-        pull = jnp.where(index >= 0, params["canaries"][jnp.maximum(index, 0)][0], 0)
-        return self.inner.loss(params["model"], example, *frozen) - self.strength * pull
+        return self.inner.loss(params["model"], example, *frozen) - self.strength * _pull(params, example[1])
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GANWithCanaryWeights(GAN):
+    """The same, for a discriminator."""
+
+    count: int
+    strength: float
+
+    def init(self, key: jax.Array, inputs: Any) -> Any:
+        params = super().init(key, inputs)
+        return params | {"discriminator": {"model": params["discriminator"], "canaries": jnp.zeros((self.count, 1))}}
+
+    def surprise(self, discriminator: Any, row: tuple[Split, jax.Array]) -> jax.Array:
+        (inputs, label), sign = row
+        own = super().surprise(discriminator["model"], (Split(inputs, label.clip(0)), sign))
+        return own * (label >= 0) - self.strength * _pull(discriminator, label)
+
+
+def _pull(params: Any, labels: Any) -> jax.Array:
+    index = _BLANK - 1 - labels.ravel()[0]
+    return jnp.where(index >= 0, params["canaries"][jnp.maximum(index, 0)][0], 0)
 
 
 def with_gradient_canaries(dataset: Dataset, included: np.ndarray) -> Dataset:

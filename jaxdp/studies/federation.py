@@ -74,6 +74,8 @@ class Study:
     ) -> None:
         if server.is_pretrained:
             raise InputError(f"model={server.model} is too large to simulate clients of. Use model=lstm or gpt.")
+        if server.model == "scatternet":
+            raise InputError("model=scatternet needs statistics of all the rows, which no client has. Use model=cnn.")
         if server.optimizer == "sgd" and server.learning_rate is None:
             raise InputError("optimizer=sgd has no default rate on a server. Give learning_rate=RATE.")
         rate = server.learning_rate or (_RATE if network is None else _descent_rate(federation, len(clients)))

@@ -19,6 +19,7 @@ from jaxdp.studies.audit_settings import OneRun
 from jaxdp.studies.exposure import FitOf
 from jaxdp.studies.verdict import Audited, Finding, Verdict
 from jaxdp.training.evaluation import rows_at_once
+from jaxdp.training.gan import GAN, GANRun
 from jaxdp.training.learner import measure
 from jaxdp.training.outcome import Outcome, Progress
 from jaxdp.training.run import Run
@@ -37,15 +38,21 @@ class _WatchedRun(Run):
         super().__init__(settings, dataset, seed)
 
     def wrapped(self, model: Model) -> Model:
-        strength = _STRENGTH * (self.settings.max_norm or 1)
-        return canaries.WithCanaryWeights(model.module, inner=model, count=self._count, strength=strength)
+        spare: dict[str, Any] = {"count": self._count, "strength": _STRENGTH * (self.settings.max_norm or 1)}
+        if isinstance(model, GAN):
+            return canaries.GANWithCanaryWeights(**vars(model), **spare)
+        return canaries.WithCanaryWeights(model.module, inner=model, **spare)
 
     def released(self, state: State) -> Any:
-        return super().released(state) | {"canaries": state[0]["canaries"]}
+        return super().released(state) | {"canaries": state[0].get("discriminator", state[0])["canaries"]}
 
     def optimizer(self) -> optax.GradientTransformation:
         parts = {"model": super().optimizer(), "canaries": optax.sgd(1.0)}
         return optax.partition(parts, {name: name for name in parts})
+
+
+class _WatchedGANRun(_WatchedRun, GANRun):
+    pass
 
 
 class RunAudit:
@@ -65,12 +72,13 @@ class RunAudit:
             data, self._inputs = canaries.with_input_canaries(dataset, self._included, random)
         size = len(data.train.labels)
         if settings.batch_size is None and audit.canaries == "gradient":
-            pieces = None if settings.is_pretrained else _ROWS_AT_ONCE
+            pieces = None if settings.is_pretrained or settings.model == "gan" else _ROWS_AT_ONCE
             settings = dataclasses.replace(
                 settings, batch_size=size, microbatch_size=settings.microbatch_size or pieces
             )
+        watched = _WatchedGANRun if settings.model == "gan" else _WatchedRun
         is_watched = audit.canaries == "gradient"
-        self.training = _WatchedRun(settings, data, seed, count) if is_watched else Run(settings, data, seed)
+        self.training = watched(settings, data, seed, count) if is_watched else Run(settings, data, seed)
         plan = self.training.plan
         is_even = not (settings.batch_schedule or settings.noise_decay)
         if audit.test == "fdp" and not (plan and is_even and (plan.sampling, plan.sampling_rate) == ("poisson", 1)):

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxdp.accounting.selection import RunCount
@@ -11,7 +11,7 @@ from jaxdp.data.dataset import Dataset
 from jaxdp.errors import InputError
 from jaxdp.plan.search import Search
 from jaxdp.training.gan import make_run
-from jaxdp.training.outcome import Outcome, Progress
+from jaxdp.training.outcome import Outcome
 from jaxdp.training.run import DivergedError
 from jaxdp.training.settings import Settings
 
@@ -33,7 +33,10 @@ class Tuning:
         if math.prod(map(len, grid.values())) > MOST_CANDIDATES:
             raise InputError(f"The search has too many combinations. Use at most {MOST_CANDIDATES}.")
         self._dataset, self._seed, self._target = dataset, seed, settings.epsilon or Settings.USUAL_EPSILON
-        self._choices = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
+        self._grid, self._choices = (
+            grid,
+            [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())],
+        )
         self._candidates = [
             dataclasses.replace(settings, **choice, epsilon=None, noise_multiplier=1.0) for choice in self._choices
         ]
@@ -41,13 +44,13 @@ class Tuning:
         plans = [make_run(candidate, dataset, seed).plan for candidate in self._candidates]
         self._search = Search([plan for plan in plans if plan], self._target, runs, seed)
 
-    def train(self, report: Callable[[Progress], None] = lambda _: None) -> Outcome:
+    def train(self) -> Outcome:
         extracted, tried = self._first.extracted, []
 
         def attempt(index: int, noise: float, seed: int | None) -> tuple[float, Outcome | None]:
             settings = dataclasses.replace(self._candidates[index], noise_multiplier=noise)
             try:
-                outcome = make_run(settings, self._dataset, seed, extracted=extracted).train(report)
+                outcome = make_run(settings, self._dataset, seed, extracted=extracted).train()
             except DivergedError:
                 outcome = None
             tried.append(self._choices[index] | {"validation_accuracy": outcome and outcome.curve[-1].accuracy})
@@ -63,5 +66,6 @@ class Tuning:
             # An early point was still picked by the whole search.
             curve=[point._replace(epsilon=guarantee.epsilon) for point in best.curve],
             guarantee=guarantee,
+            grid=self._grid,
             private=best.private | {"seed": self._seed, "runs": tried},
         )

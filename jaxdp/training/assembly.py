@@ -50,7 +50,9 @@ def extract(model: OnFeatures, dataset: Dataset) -> Dataset:
 
 def with_whitening(model: OnFeatures, features: Dataset, plan: Plan | None, seed: int | None) -> OnFeatures:
     """The statistics are noised and charged by the plan, if there is one."""
-    rows = features.train.inputs
+    rows, is_blank = features.train.inputs, features.train.labels < 0
+    if is_blank.any():  # as an audit's left-out canaries are
+        rows = np.where(is_blank, 0, rows.T).T
     if features.users is not None and plan:  # one random row speaks for each user
         order = host_generator(seed, Stream.USERS).permutation(len(rows))
         rows = rows[order[np.unique(features.users[order], return_index=True)[1]]]

@@ -63,6 +63,11 @@ class GANRun(Run):
 
     evaluations = 2  # each trains a classifier
 
+    def __init__(self, settings: Settings, dataset: Dataset, seed: int | None = None, **known: Any) -> None:
+        super().__init__(settings, dataset, seed, **known)
+        if (turns := self.settings.discriminator_steps or 0) > self.steps:
+            raise InputError(f"discriminator_steps={turns} is past the run's {self.steps} steps. Give more epochs.")
+
     def build(self) -> GAN:
         inputs, classes, prior = self.dataset.train.inputs, self.dataset.num_classes, self.settings.label_prior
         if self.dataset.is_text:
@@ -75,11 +80,11 @@ class GANRun(Run):
         return GAN(generator, discriminator=Discriminator(classes), prior=tuple((weights / weights.sum()).tolist()))
 
     def start(self) -> tuple[Step, State, Iterator[Iterable[Any]]]:
-        model: Any = self.model
+        model: Any = self.wrapped(self.model)
         count, turns = int(self.settings.fake_batch_size or 0), int(self.settings.discriminator_steps or 0)
         critic = optax.chain(self.plan.aggregate() if self.plan else mean_over_examples(), self.optimizer())
         # A generator that outlasts the discriminator's cooldown collapses onto its blind spots.
-        rate = rate_schedule(self.settings, _GENERATOR_RATE, max(1, self.steps // turns))
+        rate = rate_schedule(self.settings, _GENERATOR_RATE, self.steps // turns)
         forger = optax.chain(optax.adam(rate, b1=0.5), average_weights(_GENERATOR_DECAY))
         root = jax.random.wrap_key_data(stream_key(self.seed, Stream.FAKES), impl="threefry2x32")
 

@@ -1,6 +1,7 @@
 """What a training run reports, as it goes and at its end."""
 
 import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxdp.accounting.blogs import Claim
@@ -37,3 +38,4 @@ class Outcome:
     block_sizes: Any
     private: dict[str, Any]  # computed from the training data without noise
     samples: Split | None = None  # of a generator
+    grid: Mapping[str, Sequence[Any]] | None = None  # of the search that chose this run

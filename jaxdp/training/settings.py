@@ -125,6 +125,8 @@ class Settings:
         require_count(10, num_samples=given.get("num_samples", 10))
         if not set(self.augmentations) <= set(AUGMENTATIONS) or self.augment == "":
             raise InputError(f"augment={self.augment} is unknown. Use shift, flip, or shift,flip.")
+        if self.features == "":
+            raise InputError("features= names no folder. Give that of a run on public data, or drop it.")
         if "views" in given and not self.augment:
             raise InputError(f"views={self.views} would all be alike. Give augment=shift.")
         if "statistics_share" in given and not (self._usually_whitens if self.whiten is None else self.whiten):
@@ -138,8 +140,10 @@ class Settings:
                 raise InputError(
                     f"{name}={given[name]} is {'not' if self.model == 'gan' else 'only'} for model=gan. Drop it."
                 )
-        if self.model == "gan" and (self.shuffles or self.dtype != "float32"):
-            raise InputError("model=gan takes no shuffle and no other dtype. Use mechanism=dpsgd, in float32.")
+        if self.model == "gan" and (
+            self.shuffles or self.dtype != "float32" or "adaptive" in str(self.clip_rule).lower()
+        ):
+            raise InputError("model=gan takes no shuffle, adaptive norm or other dtype. Drop that flag.")
 
     @property
     def augmentations(self) -> list[str]:

@@ -47,6 +47,7 @@ def noisy_moments(features: Any, count: int, noise_multiplier: float, random: np
 
     Guarantee: for the public `count`, the two together are one Gaussian mechanism at `noise_multiplier`.
     A row adds a unit vector to one sum, and to the other a matrix whose trace of 1 bounds its norm.
+    A row of zeros is a blank, and adds nothing to either.
     """
 
     def released(total: np.ndarray, share: float) -> np.ndarray:
@@ -55,7 +56,9 @@ def noisy_moments(features: Any, count: int, noise_multiplier: float, random: np
     mean = released(np.sum([_unit(rows).sum(axis=0) for rows in _chunks(features)], axis=0), _MEAN_SHARE)
     total = np.zeros((mean.shape[-1],) * 2)
     for rows in _chunks(features):
-        vectors = _unit(_unit(rows) - mean).reshape(-1, len(total))
+        unit = _unit(rows)
+        is_real = unit.any(axis=tuple(range(1, unit.ndim)), keepdims=True)
+        vectors = _unit((unit - mean) * is_real).reshape(-1, len(total))
         total += vectors.T @ vectors
     covariance = released(total, 1 - _MEAN_SHARE)
     return Moments(mean, (covariance + covariance.T) / 2)

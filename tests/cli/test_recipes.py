@@ -25,6 +25,7 @@ def stripes():
     "flags",
     [
         "--model=scatternet",
+        "--model=scatternet --augment=shift --views=1",
         "--model=norm_cnn --augment=shift,flip --views=2 --ema_decay=0.5 --learning_rate=1",
         "--whiten --optimizer=corrected_adam --learning_rate=0.01 --mechanism=dpftrl --buffers=2",
     ],
@@ -35,8 +36,12 @@ def test_each_recipe_learns_and_charges_its_statistics(capsys, stripes, flags):
     assert bool(result["privacy"]["statistics_noise"]) == ("norm_cnn" not in flags)
 
 
+@pytest.mark.slow
 def test_a_head_on_frozen_features_leaves_them_as_they_were(capsys):
-    result_of(capsys, "train", "--model=mlp", "--mechanism=none", "--epochs=10", "--seed=0", "--out=public")
+    (x, y), (x_test, y_test) = load("digits").train, load("digits").held_out
+    np.savez("other.npz", x_train=x[::2], y_train=y[::2], x_test=x_test, y_test=y_test)
+    result_of(capsys, "train", "--data=other.npz", "--model=mlp", "--mechanism=none", "--seed=0", "--out=public")
+    assert "no ε would hold" in error_of(capsys, "train", "--features=public", "--data=./other.npz")
     result = result_of(capsys, "train", "--features=public", *QUICK, "--out=head")
     assert result["test_accuracy"] > 0.9
     assert "the data that the model was pretrained on" in result["privacy"]["not_covered"]
@@ -44,7 +49,7 @@ def test_a_head_on_frozen_features_leaves_them_as_they_were(capsys):
     np.testing.assert_array_equal(head["features/Dense_0/kernel"], public["Dense_0/kernel"])
     assert head["Dense_0/kernel"].shape == (128, 10)
 
-    assert "no layers that can be reused" in error_of(capsys, "train", "--features=head")
+    assert "no layers that can be reused" in error_of(capsys, "train", "--features=head", "--data=other.npz")
     shutil.copy("head/weights.safetensors", "public")
     assert "do not fit" in error_of(capsys, "train", "--features=public")
 
@@ -52,11 +57,13 @@ def test_a_head_on_frozen_features_leaves_them_as_they_were(capsys):
 @pytest.mark.slow
 def test_a_search_publishes_only_its_best_run(capsys):
     search = "--tune=learning_rate=0.001,8", "--mean_runs=6", "--validation_size=300", "--sampling=shuffle"
-    result = result_of(capsys, "train", *search, "--epsilon=8", "--epochs=3", "--seed=2", "--out=run")
+    assert main(["train", *search, "--epsilon=8", "--epochs=3", "--seed=2", "--out=run"]) == 0
+    assert "step" not in capsys.readouterr().err  # a count would give the number of runs away
+    result = json.loads(Path("run/result.json").read_text())
     runs = json.loads(Path("run/private/training.json").read_text())["runs"]
     assert result["validation_accuracy"] == max(run["validation_accuracy"] for run in runs)
     assert {run["learning_rate"] for run in runs} == {0.001, 8}
-    assert result["privacy"]["search"] == ["geometric", 6]
+    assert (result["tune"], result["privacy"]["search"]) == ({"learning_rate": [0.001, 8]}, ["geometric", 6])
     assert {point["epsilon"] for point in result["curve"]} == {result["privacy"]["epsilon"]}
     assert 7.9 < result["privacy"]["epsilon"] <= 8
 
@@ -74,8 +81,14 @@ def test_a_gans_samples_follow_the_prior_and_are_a_data_set(capsys, stripes):
 
 
 @pytest.mark.slow
-def test_the_recipes_survive_the_auditor(capsys):
-    flags = "--whiten --augment=shift --views=2 --ema_decay=0.5 --optimizer=corrected_adam --learning_rate=0.01"
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--whiten --augment=shift --views=2 --ema_decay=0.5 --optimizer=corrected_adam --learning_rate=0.01",
+        "--model=gan --discriminator_steps=1 --fake_batch_size=10 --num_samples=10",
+    ],
+)
+def test_the_recipes_survive_the_auditor(capsys, flags):
     audit = "--canaries=gradient", "--num_canaries=2000", "--epsilon=4", "--epochs=2", "--seed=0"
     assert 0.5 < result_of(capsys, "audit", *audit, *flags.split())["epsilon_lower_bound"] < 4
 
@@ -88,6 +101,9 @@ def test_the_recipes_survive_the_auditor(capsys):
         ("--statistics_share=0.2", "nothing to pay for"),
         ("--ema_decay=1", "ema_decay=1"),
         ("--features=nowhere", "not a whole run"),
+        ("--features=", "names no folder"),
+        ("--model=gan --noise_multiplier=1 --epochs=1 --discriminator_steps=50", "Give more epochs"),
+        ("--model=gan --clip_rule=adaptive", "adaptive norm"),
         ("--mechanism=none --optimizer=corrected_adam", "needs noise"),
         ("--tune=learning_rate=1,2", "choose by the test rows"),
         ("--tune=epsilon=1,2", "Use one of"),
@@ -101,3 +117,10 @@ def test_the_recipes_survive_the_auditor(capsys):
 )
 def test_settings_that_do_not_fit_are_refused(capsys, flags, message):
     assert message in error_of(capsys, "train", *flags.split())
+
+
+@pytest.mark.parametrize(
+    "arguments", ["federate --model=scatternet", "score --model=gan", "audit --canaries=input --model=gan"]
+)
+def test_other_commands_refuse_the_models_that_they_cannot_train(capsys, arguments):
+    assert arguments.split()[-1] in error_of(capsys, *arguments.split())

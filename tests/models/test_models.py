@@ -6,6 +6,7 @@ import pytest
 
 from jaxdp.errors import InputError
 from jaxdp.models import catalog
+from jaxdp.models.classifiers import WideResNet
 from jaxdp.models.gpt import GPT
 from jaxdp.models.pooling import max_pool
 from tests.brute_force import assert_close, flat
@@ -28,12 +29,19 @@ def test_the_cnns_have_the_published_sizes(name, shape, count):
     assert sum(leaf.size for leaf in jax.tree.leaves(params)) == count
 
 
-@pytest.mark.parametrize("name", catalog.NAMES)
+def test_standardised_weights_have_no_scale_or_offset():
+    model, images = catalog.Model(WideResNet(3, widths=(4,), blocks_per_stage=1)), normal(2, 4, 4, 2)
+    params, logits = random_params(model.init, images), jax.jit(model.logits)
+    moved = jax.tree.map(lambda leaf: 3 * leaf + 1 if leaf.ndim == 4 else leaf, params)
+    assert_close(logits(moved, images), logits(params, images))
+
+
+@pytest.mark.parametrize("name", [name for name in catalog.NAMES if name != "wide_resnet"])  # a larger resnet
 def test_an_examples_logits_do_not_depend_on_its_batch(name):
     is_text = name in ("gpt", *catalog.WORD_MODELS)
     inputs = tokens(5, 3, 6) if is_text else normal(3, 16, 16)
     model = catalog.build(name, inputs.shape[1:], 5, is_text)
-    params, logits = random_params(model.init, inputs), jax.jit(model.logits)
+    params, logits = random_params(model.init, inputs), jax.jit(lambda *given: model.logits(*given, *model.frozen))
     assert_close(logits(params, inputs)[1], logits(params, inputs[1]))
 
 

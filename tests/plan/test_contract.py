@@ -16,6 +16,7 @@ MECHANISMS = {
     "scheduled": {"noise_schedule": [1, 2], "norm_schedule": [1, 0.1]},
     "banded": {"bands": 2},
     "buffered, adaptive": {"buffers": 2, "sampling": "shuffle", "clipping": "adaptive"},
+    "with statistics": {"statistics_share": 0.1},
     "filtered": {"kind": jaxdp.AdaptivePlan},
 }
 PARAMS = {"a": np.zeros(2, np.float32), "b": np.zeros(2, np.float32)}
@@ -48,12 +49,12 @@ def test_pieces_change_nothing_and_one_example_moves_the_sum_by_one_norm(name):
         plan_of(name, key=1).guarantee(state)
 
 
-@pytest.mark.parametrize("name", [name for name in MECHANISMS if name not in ("flat", "filtered")])
+@pytest.mark.parametrize("name", [name for name in MECHANISMS if name != "flat"])
 def test_the_auditor_sees_the_example_and_no_more_than_is_stated(name):
     # The auditor's example is in every batch, so the accounting must allow for that.
     steps = 1 + (name != "banded")
     every = {"batch_size": 8, "steps": 2} if steps == 2 else {"sampling": "shuffle"}
-    plan = plan_of(name, noise_multiplier=3, **every)
+    plan = plan_of(name, **{"epsilon": 2} if name == "filtered" else {"noise_multiplier": 3}, **every)
     masked = optax.stateless(lambda rows, _: jaxdp.as_per_example(rows, np.ones(len(rows), bool)))
     claim = {"epsilon": plan.guarantee_after(steps).epsilon, "delta": plan.delta, "steps": steps}
     verdict = jaxdp.audit(optax.chain(masked, plan.aggregate()), params=PARAMS["a"], trials=20_000, seed=0, **claim)

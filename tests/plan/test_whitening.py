@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 import jaxdp
+from jaxdp import attacks
 from jaxdp.transforms.whitening import noisy_moments
 from tests.plan.runs import make_plan
 
@@ -20,15 +21,17 @@ class Recorded:
         return next(self.shifts, 0)
 
 
+@pytest.mark.parametrize("blanks", [0, 1])
 @pytest.mark.parametrize("shape", [(5,), (3, 2, 5)])
 @pytest.mark.parametrize("size", [1e-30, 1, 1e30, np.inf, np.nan])
-def test_a_row_moves_the_moments_by_no_more_than_the_noise_is_made_for(shape, size):
+def test_a_row_moves_the_moments_by_no_more_than_the_noise_is_made_for(shape, size, blanks):
     rows = RANDOM.normal(size=(9, *shape))
     rows[0] *= size
-    moved = (noisy_moments(rows, 1, 2, Recorded()).mean - noisy_moments(rows[1:], 1, 2, Recorded()).mean,)
+    others = np.concatenate([np.zeros((blanks, *shape)), rows[1:]])
+    moved = (noisy_moments(rows, 1, 2, Recorded()).mean - noisy_moments(others, 1, 2, Recorded()).mean,)
     # The covariance is drawn after the mean, so compare it at one released mean.
     noise = Recorded(*moved)
-    moved += (noisy_moments(rows, 1, 2, Recorded()).covariance - noisy_moments(rows[1:], 1, 2, noise).covariance,)
+    moved += (noisy_moments(rows, 1, 2, Recorded()).covariance - noisy_moments(others, 1, 2, noise).covariance,)
     mu = np.linalg.norm([np.linalg.norm(change) / scale for change, scale in zip(moved, noise.scales, strict=True)])
     assert mu <= 0.5 * (1 + 1e-9)
     assert mu == pytest.approx(0.5) or len(shape) > 1 or not np.isfinite(size)
@@ -41,6 +44,20 @@ def test_the_plan_adds_the_noise_that_it_charges(kind):
     assert np.std(100 * whitening.mean) == pytest.approx(stated / 0.2**0.5, rel=0.05)
     with pytest.raises(jaxdp.InputError, match="whiten once"):
         plan.whiten(np.zeros((100, 5)))
+
+
+def test_an_attack_on_the_statistics_finds_their_gaussian_curve():
+    rows = np.array([[1.0, 0], [0, 0]])
+
+    def scores(data):  # the likelihood ratio's, since the row's own direction is known
+        for _ in range(2000):
+            mean, covariance = noisy_moments(data, 1, 0.5, RANDOM)
+            way = (rows[0] - mean) / np.linalg.norm(rows[0] - mean)
+            yield 0.2 * mean[0] + 0.8 * way @ covariance @ way
+
+    inside, outside = (np.fromiter(scores(data), float) for data in (rows, 0 * rows))
+    assert (inside.mean() - outside.mean()) / outside.std() == pytest.approx(2, rel=0.07)
+    assert 2 < attacks.epsilon_lower_bound(inside, outside, delta=1e-5) < jaxdp.TradeOff.gaussian(2).epsilon(1e-5)
 
 
 def test_the_statistics_compose_as_dp_accounting_finds():
