@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.typing import ArrayLike
 
 import jaxdp
 from jaxdp import attacks
@@ -33,7 +34,7 @@ def log_ratio(seen: jax.Array, shift: jax.Array, variance: jax.Array) -> jax.Arr
     return jnp.logaddexp(jnp.log1p(-RATE), jnp.log(RATE) + shift * (seen - shift / 2) / variance)
 
 
-def trial(data: Any, noise: float, is_member: jax.Array, key: jax.Array) -> jax.Array:
+def trial(data: Any, noise: float, is_member: ArrayLike, key: jax.Array) -> jax.Array:
     """Each adversary's score for row 0, after one run at a clip norm of 1."""
     noise_key, key = jax.random.split(key)
     aggregate, kernel = jaxdp.dp_aggregate(1.0, noise, BATCH_SIZE, key=noise_key), jnp.zeros((data[0].shape[1], 10))
@@ -42,7 +43,7 @@ def trial(data: Any, noise: float, is_member: jax.Array, key: jax.Array) -> jax.
     def step(state: Any, key: jax.Array) -> tuple[Any, jax.Array]:
         kernel, opt_state = state
         batch_key, spare_key = jax.random.split(key)
-        drawn = jax.random.bernoulli(batch_key, RATE, (EXAMPLES,)) & (is_member | ~is_target)
+        drawn = jax.random.bernoulli(batch_key, RATE, (EXAMPLES,)) & (~is_target | is_member)
         mean, opt_state = aggregate.update(jaxdp.per_example_grad(loss)(kernel, data, mask=drawn), opt_state)
         # The best gradient to choose falls on a weight that no other example moves.
         spare = drawn[0] + noise * jax.random.normal(spare_key)

@@ -34,7 +34,7 @@ def _read(source: str) -> _Saved:
     except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
         raise InputError(f"features={source} is not a whole run ({error}). Name a folder that train wrote.") from error
     if version != 1:
-        raise InputError(f"features={source} has format version {version}, and this jaxdp reads 1. Upgrade it.")
+        raise InputError(f"features={source} has format version {version!r}, and this jaxdp reads 1. Upgrade it.")
     return saved
 
 

@@ -33,10 +33,8 @@ class Tuning:
         if math.prod(map(len, grid.values())) > MOST_CANDIDATES:
             raise InputError(f"The search has too many combinations. Use at most {MOST_CANDIDATES}.")
         self._dataset, self._seed, self._target = dataset, seed, settings.epsilon or Settings.USUAL_EPSILON
-        self._grid, self._choices = (
-            grid,
-            [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())],
-        )
+        self._grid = grid
+        self._choices = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
         self._candidates = [
             dataclasses.replace(settings, **choice, epsilon=None, noise_multiplier=1.0) for choice in self._choices
         ]

@@ -140,9 +140,8 @@ class Settings:
                 raise InputError(
                     f"{name}={given[name]} is {'not' if self.model == 'gan' else 'only'} for model=gan. Drop it."
                 )
-        if self.model == "gan" and (
-            self.shuffles or self.dtype != "float32" or "adaptive" in str(self.clip_rule).lower()
-        ):
+        adapts = "adaptive" in str(self.clip_rule).lower()  # the fakes would vote on the norm too
+        if self.model == "gan" and (self.shuffles or adapts or self.dtype != "float32"):
             raise InputError("model=gan takes no shuffle, adaptive norm or other dtype. Drop that flag.")
 
     @property

@@ -85,11 +85,11 @@ def test_a_gans_samples_follow_the_prior_and_are_a_data_set(capsys, stripes):
     "flags",
     [
         "--whiten --augment=shift --views=2 --ema_decay=0.5 --optimizer=corrected_adam --learning_rate=0.01",
-        "--model=gan --discriminator_steps=1 --fake_batch_size=10 --num_samples=10",
+        "--model=gan",
     ],
 )
 def test_the_recipes_survive_the_auditor(capsys, flags):
-    audit = "--canaries=gradient", "--num_canaries=2000", "--epsilon=4", "--epochs=2", "--seed=0"
+    audit = "--canaries=gradient", "--num_canaries=2000", "--epsilon=4", "--epochs=5", "--seed=0"
     assert 0.5 < result_of(capsys, "audit", *audit, *flags.split())["epsilon_lower_bound"] < 4
 
 
