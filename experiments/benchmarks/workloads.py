@@ -1,4 +1,4 @@
-"""The benchmark's four models, each with one loss that every JAX contender uses."""
+"""The benchmark's models, each with one loss that every JAX contender uses."""
 
 import dataclasses
 from typing import Any
@@ -11,8 +11,10 @@ import numpy as np
 from jaxdp.models.classifiers import CNN, MLP, DeepCNN
 from jaxdp.models.gpt import GPT
 from jaxdp.models.losses import cross_entropy
+from jaxdp.models.lstm import LSTM
 
 NAMES = ("mlp", "cnn", "deep_cnn", "gpt")
+SCANNED = ("scanned_gpt", "scanned_gpt_remat", "lstm")
 LEARNING_RATE = 0.01
 NOISE_MULTIPLIER = 1.0
 
@@ -36,13 +38,18 @@ class Workload:
         return cross_entropy(jnp.asarray(self.model.apply({"params": params}, inputs)), labels).mean()
 
 
-def build(name: str, smoke: bool = False) -> Workload:
+def build(name: str, smoke: bool = False, layers: int | None = None) -> Workload:
     """The named workload on random data; with `smoke`, a miniature of it."""
     random = np.random.default_rng(0)
     model: nn.Module
-    if name == "gpt":
-        model = GPT(64, 8, width=16, layers=1) if smoke else GPT(8192, 64, width=256, layers=4)
-        tokens = random.integers(model.vocabulary, size=(4 if smoke else 16, model.max_length + 1))
+    if name in ("gpt", *SCANNED):
+        vocabulary, length, width = (64, 8, 16) if smoke else (8192, 64, 256)
+        layers = layers or (1 if smoke else {"gpt": 4, "lstm": 2}.get(name, 12))
+        if name == "lstm":
+            model = LSTM(vocabulary, width, layers=layers)
+        else:
+            model = GPT(vocabulary, length, width, layers, scan=name in SCANNED, remat=name.endswith("remat"))
+        tokens = random.integers(vocabulary, size=(4 if smoke else 16, length + 1))
         batch = jnp.asarray(tokens[:, :-1]), jnp.asarray(tokens[:, 1:])
     else:
         model, size, shape = {

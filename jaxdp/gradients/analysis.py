@@ -28,6 +28,7 @@ class LeafAnalysis:
 @dataclasses.dataclass(frozen=True)
 class Analysis:
     program: Program
+    arguments: dict[Atom, Any]
     value: Any  # the atoms of the loss, or of (loss, aux)
     leaves: list[LeafAnalysis]
 
@@ -61,9 +62,9 @@ def analyze(loss: Loss, has_aux: bool, params: Any, example: Any, shared: Sequen
     with refusing_batch_statistics():
         trace = jax.make_jaxpr(jax.value_and_grad(loss_of_weights, has_aux=has_aux), return_shape=True)
         traced, shapes = trace(weights, example)
-    program = Program.flatten(traced, weights + jax.tree.leaves(example))
+    program = Program.flatten(traced)
     value, gradients = jax.tree.unflatten(jax.tree.structure(shapes), program.outputs)
-    walker = Walker(program, traced.jaxpr.invars[len(weights) :])
+    walker = Walker(program, program.inputs[len(weights) :])
     found: dict[int, Decomposition] = {}
     choices: dict[int, routes.Choice] = {}
     for index, gradient in enumerate(gradients):
@@ -72,4 +73,13 @@ def analyze(loss: Loss, has_aux: bool, params: Any, example: Any, shared: Sequen
         except NotFactoredError as obstacle:
             choices[index] = routes.dense(gradient.aval.size, str(obstacle))
     choices.update(zip(found, routes.choose(list(found.values())), strict=True))
-    return Analysis(program, value, [LeafAnalysis(g, found.get(i), choices[i]) for i, g in enumerate(gradients)])
+    kept = {index: parts for index, parts in found.items() if not _is_formed_in_loop(parts, choices[index])}
+    arguments = dict(zip(program.inputs, weights + jax.tree.leaves(example), strict=True))
+    analyses = [LeafAnalysis(gradient, kept.get(index), choices[index]) for index, gradient in enumerate(gradients)]
+    return Analysis(program, arguments, value, analyses)
+
+
+def _is_formed_in_loop(found: Decomposition, choice: routes.Choice) -> bool:
+    """The scan's own products form a layer at a time, and stack no factors. Its convolutions would be slow."""
+    convolves = any(product.kind == "convolution" for product in found.products)
+    return found.layers is not None and choice.route is routes.Route.FORMED and not convolves

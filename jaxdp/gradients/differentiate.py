@@ -1,5 +1,6 @@
 """`per_example_grad`: one forward and one backward pass, cut short at the weights' products."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,8 @@ from jax.typing import ArrayLike
 
 from jaxdp.gradients.analysis import Analysis, LeafAnalysis, Loss, analyze, trainable
 from jaxdp.gradients.factors import Offset, Term, merge_terms
-from jaxdp.gradients.leaves import DenseLeaf, FactoredLeaf, Leaf
+from jaxdp.gradients.layout import Layout
+from jaxdp.gradients.leaves import DenseLeaf, FactoredLeaf, Leaf, StackedLeaf
 from jaxdp.gradients.per_example import PerExampleGrads, assemble, count_rows
 from jaxdp.gradients.program import Atom
 from jaxdp.gradients.rounding import working_dtype
@@ -75,7 +77,7 @@ def per_example_grad(loss: Loss) -> Callable[..., PerExampleGrads]:
 def _run(analysis: Analysis) -> tuple[Any, Any, Any]:
     """One example's loss, its parts of each leaf's gradient, and the parts all examples share."""
     atoms, structure = jax.tree.flatten((analysis.value, [_wanted(leaf) for leaf in analysis.leaves]))
-    value, operands = jax.tree.unflatten(structure, analysis.program.evaluate(atoms))
+    value, operands = jax.tree.unflatten(structure, analysis.program.evaluate(atoms, analysis.arguments))
     parts, matrices = zip(*map(_read, analysis.leaves, operands), strict=True)
     return value, parts, matrices
 
@@ -104,7 +106,7 @@ def _read(leaf: LeafAnalysis, values: Any) -> tuple[Any, Any]:
         return value.astype(dtype) if jnp.issubdtype(value.dtype, jnp.floating) else value
 
     def scale(scalars: Scalars, numbers: list[ArrayLike]) -> jax.Array:
-        result = jnp.ones((), dtype)
+        result = jnp.ones(() if found.layers is None else found.layers, dtype)
         for (_, power), number in zip(scalars, numbers, strict=True):
             result *= widen(number).reshape(()) ** power
         return result
@@ -124,6 +126,15 @@ def _build_leaf(analysis: LeafAnalysis, parts: Any, matrices: Any) -> Leaf:
     if analysis.decomposition is None:
         return DenseLeaf.of(parts)
     (terms, scales), route = parts, analysis.choice.route
-    layout = analysis.decomposition.layout
-    leaf = FactoredLeaf(merge_terms(terms), tuple(map(Offset.of, matrices, scales)), layout, route is Route.CHUNKED)
+    layout, layers = analysis.decomposition.layout, analysis.decomposition.layers
+
+    def build(layout: Layout, terms: list[Term], scales: list[jax.Array], matrices: list[jax.Array]) -> FactoredLeaf:
+        return FactoredLeaf(merge_terms(terms), tuple(map(Offset.of, matrices, scales)), layout, route is Route.CHUNKED)
+
+    if layers is None:
+        leaf: Leaf = build(layout, terms, scales, matrices)
+    else:
+        one = layout.of_one_layer(layers)
+        matrices = [stack.reshape(layers, *one.shape) for stack in matrices]
+        leaf = StackedLeaf(jax.vmap(functools.partial(build, one), (1, 1, 0))(terms, scales, matrices), layout)
     return DenseLeaf.of(leaf.form(), layout) if route is Route.FORMED else leaf

@@ -5,6 +5,7 @@ Example b's gradient is leftᵀ · right. Throughout, axes are b (example), g (b
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -56,24 +57,31 @@ class Window:
     position_stride: tuple[int, ...]
     input_dilation: tuple[int, ...]
     padding: tuple[tuple[int, int], ...]
+    groups: int = 1
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Patches(Matrix):
-    """A convolution's input, standing for its patches. Rows are ordered (*kernel, channel)."""
+    """A convolution's input, standing for its patches. Each group is a block, with rows (*kernel, channel)."""
 
     values: jax.Array  # (b, image, *spatial, channel)
     window: Window = static()
 
     def explicit(self) -> jax.Array:
         patches = self._cut(self.values, first_spatial=2, channels=-1)
-        return patches.reshape(len(patches), 1, -1, patches.shape[-1])
+        size, groups = len(patches), self.window.groups
+        patches = patches.reshape(size, -1, math.prod(self.window.kernel), groups, self.values.shape[-1] // groups)
+        return jnp.moveaxis(patches, 3, 1).reshape(size, groups, patches.shape[1], -1)
 
     def form(self, right: jax.Array) -> jax.Array:
         # Channels first is the order that the product wants, so only the small input is transposed.
         patches = self._cut(jnp.moveaxis(self.values, -1, 1), first_spatial=3, channels=1)
-        return einsum("bmt,btn->bmn", patches.reshape(*patches.shape[:2], -1), right[:, 0])[:, None]
+        size, groups, positions, columns = right.shape
+        if groups == 1:
+            return einsum("bmt,btn->bmn", patches.reshape(size, -1, positions), right[:, 0])[:, None]
+        patches = patches.reshape(size, math.prod(self.window.kernel), groups, -1, positions)
+        return einsum("bkgct,bgtn->bgkcn", patches, right).reshape(size, groups, -1, columns)
 
     def _cut(self, inputs: jax.Array, first_spatial: int, channels: int) -> jax.Array:
         """Stacks shifted slices along the channels, one spatial axis at a time."""
@@ -96,15 +104,16 @@ class Patches(Matrix):
         channels_last = (rank + 1, 0, *spatial)
         kernel = lax.conv_general_dilated(
             self.values.reshape(-1, *self.values.shape[2:]),
-            right.reshape(-1, *window.positions, right.shape[-1]),
+            right.swapaxes(1, 2).reshape(-1, *window.positions, window.groups * right.shape[-1]),
             window.kernel_dilation,
             window.padding,
             window.input_dilation,
             window.position_stride,
             lax.ConvDimensionNumbers(channels_last, channels_last, (rank, rank + 1, *range(rank))),
+            batch_group_count=window.groups,
             precision=lax.Precision.HIGHEST,
         )
-        return kernel.reshape(1, -1, right.shape[-1])
+        return kernel.reshape(-1, window.groups, right.shape[-1]).swapaxes(0, 1)
 
 
 @jax.tree_util.register_dataclass

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxdp.gradients import routes
 from jaxdp.gradients.chunking import map_chunks, working_elements
 from jaxdp.gradients.factors import Left, Matrix, OneHot, Patches, Term, position_gram
-from jaxdp.gradients.leaves import DenseLeaf, FactoredLeaf, Leaf
+from jaxdp.gradients.leaves import DenseLeaf, FactoredLeaf, Leaf, StackedLeaf
 from jaxdp.gradients.norms import offset_products
 from jaxdp.gradients.rounding import einsum
 
@@ -19,8 +19,11 @@ def leaf_gram(leaf: Leaf) -> tuple[jax.Array, jax.Array | None]:
     """The inner products, and the examples' sum if it came all but free, from forming their gradients."""
     if isinstance(leaf, DenseLeaf):
         return leaf.scale[:, None] * _products(leaf.values) * leaf.scale[None, :], None
-    size = len(leaf.scales()[0])
+    size = (leaf.layers if isinstance(leaf, StackedLeaf) else leaf).scales()[0].shape[-1]
     total: jax.Array | None
+    if isinstance(leaf, StackedLeaf):
+        gram, total = jax.lax.scan(_add_layer, jnp.zeros((size, size), leaf.dtype), leaf.layers)
+        return gram, None if total is None else total.reshape(leaf.layout.shape)
     if leaf.terms and _forming_is_cheaper(leaf, size):
         gram, total = _gram_by_forming(leaf, size)
         total = sum((offset.scale.sum() * offset.matrices for offset in leaf.offsets), total)
@@ -35,6 +38,11 @@ def leaf_gram(leaf: Leaf) -> tuple[jax.Array, jax.Array | None]:
         for other in leaf.offsets:
             gram += jnp.outer(offset.scale, other.scale) * (offset.matrices * other.matrices).sum()
     return gram, total
+
+
+def _add_layer(gram: jax.Array, layer: FactoredLeaf) -> tuple[jax.Array, jax.Array | None]:
+    own, total = leaf_gram(layer)
+    return gram + own, total
 
 
 def _products(rows: jax.Array) -> jax.Array:

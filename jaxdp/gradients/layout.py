@@ -71,6 +71,10 @@ class Layout:
     def transposed(self) -> "Layout":
         return Layout(self.blocks, self.columns, self.rows)
 
+    def of_one_layer(self, layers: int) -> "Layout":
+        """Of the right shape. It places nothing in the parameter."""
+        return dataclasses.replace(self, blocks=Layout.flat(self.shape[0] // layers).columns)
+
     def to_parameter(self, matrices: jax.Array, shape: Sequence[int]) -> jax.Array:
         sizes, order = self._sizes_and_order()
         return matrices.reshape(sizes).transpose(order).reshape(shape)

@@ -107,10 +107,39 @@ class FactoredLeaf:
 
     def patch_elements(self) -> int:
         """The numbers that one example's convolution patches take once they are cut out."""
-        return sum(t.right.shape[2] * self.layout.shape[1] for t in self.terms if isinstance(t.left, Patches))
+        positions = sum(term.right.shape[2] for term in self.terms if isinstance(term.left, Patches))
+        return positions * math.prod(self.layout.shape[:2])
 
 
-Leaf: TypeAlias = DenseLeaf | FactoredLeaf
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class StackedLeaf:
+    """A scan's stack of weights. Every array has the layers before the examples, as the scan left them."""
+
+    layers: FactoredLeaf
+    layout: Layout = static()
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self.layers.dtype
+
+    def normalized(self, rows: jax.Array) -> "StackedLeaf":
+        return StackedLeaf(jax.vmap(lambda layer: layer.normalized(rows))(self.layers), self.layout)
+
+    def weighted(self, weights: jax.Array) -> "StackedLeaf":
+        return StackedLeaf(self.layers.weighted(weights[None]), self.layout)
+
+    def example(self, index: jax.Array) -> jax.Array:
+        return jax.vmap(lambda layer: layer.example(index))(self.layers).reshape(self.layout.shape)
+
+    def sum(self) -> jax.Array:
+        return jax.lax.map(FactoredLeaf.sum, self.layers).reshape(self.layout.shape)
+
+    def form(self) -> jax.Array:
+        return jax.lax.map(FactoredLeaf.form, self.layers).swapaxes(0, 1).reshape(-1, *self.layout.shape)
+
+
+Leaf: TypeAlias = DenseLeaf | FactoredLeaf | StackedLeaf
 
 
 def form_terms(terms: tuple[Term, ...]) -> jax.Array:

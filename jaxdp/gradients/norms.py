@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jaxdp.gradients import rounding
 from jaxdp.gradients.chunking import map_chunks
 from jaxdp.gradients.factors import Left, Matrix, Offset, OneHot, Patches, Term, position_gram
-from jaxdp.gradients.leaves import DenseLeaf, FactoredLeaf, Leaf, form_terms
+from jaxdp.gradients.leaves import DenseLeaf, FactoredLeaf, Leaf, StackedLeaf, form_terms
 
 # A matrix product's worst-case error grows with its length, so long ones are cut into pieces.
 _PIECE = 512
@@ -43,6 +43,10 @@ def leaf_norms(leaf: Leaf) -> Norms:
         value = jnp.sqrt(jnp.square(leaf.values).sum(axis=1)) * leaf.scale
         underflow = math.sqrt(2 * size * float(jnp.finfo(dtype).tiny)) * leaf.scale
         return Norms(value, value * (1 + rounding.reduction_error(size, dtype)) + underflow, underflow)
+    if isinstance(leaf, StackedLeaf):
+        layers = jax.lax.map(leaf_norms, leaf.layers)
+        value, bound, underflow = (rounding.lengths(part.T) for part in layers)
+        return Norms(value, bound * (1 + rounding.reduction_error(len(layers.value) + 2, leaf.dtype)), underflow)
     scales = leaf.scales()
     largest = functools.reduce(jnp.maximum, map(jnp.abs, scales))
     unit = rounding.power_of_two(largest)

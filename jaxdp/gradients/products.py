@@ -11,7 +11,7 @@ from jax import lax
 from jax.extend import core
 
 from jaxdp.gradients.factors import Left, Matrix, OneHot, Patches, Window
-from jaxdp.gradients.layout import Digits, Layout, join
+from jaxdp.gradients.layout import Digits, Layout, join, split
 from jaxdp.gradients.program import Atom
 
 
@@ -29,6 +29,7 @@ class Product:
     operands: tuple[Atom, ...]
     read: Callable[..., tuple[Left, jax.Array]]
     scalars: tuple[tuple[Atom, int], ...] = ()  # each multiplies the product, raised to ±1
+    layers: int | None = None  # of a scan's stack. They are the first blocks, and the first axis of what is read.
 
     def transposed(self) -> "Product":
         """The same matrix product, with its factors' roles exchanged."""
@@ -50,15 +51,15 @@ def _grouped(array: jax.Array, *groups: Sequence[int]) -> jax.Array:
     return array.transpose([axis for group in groups for axis in group]).reshape(sizes)
 
 
-def _other_axes(rank: int, *taken: Sequence[int]) -> list[int]:
+def other_axes(rank: int, *taken: Sequence[int]) -> list[int]:
     return [axis for axis in range(rank) if not any(axis in group for group in taken)]
 
 
 def matrix_product(equation: core.JaxprEqn, axes: list[Digits]) -> Product:
     (left_summed, right_summed), (left_blocks, right_blocks) = equation.params["dimension_numbers"]
     left, right = _avals(equation)
-    left_free = _other_axes(left.ndim, left_summed, left_blocks)
-    right_free = _other_axes(right.ndim, right_summed, right_blocks)
+    left_free = other_axes(left.ndim, left_summed, left_blocks)
+    right_free = other_axes(right.ndim, right_summed, right_blocks)
     rows_start, columns_start = len(left_blocks), len(left_blocks) + len(left_free)
 
     def read(left: jax.Array, right: jax.Array) -> tuple[Left, jax.Array]:
@@ -74,12 +75,15 @@ def matrix_product(equation: core.JaxprEqn, axes: list[Digits]) -> Product:
 
 def convolution(equation: core.JaxprEqn, axes: list[Digits]) -> Product:
     params = equation.params
-    if params["feature_group_count"] != 1 or params["batch_group_count"] != 1:
-        raise NotFactoredError("it comes from a grouped convolution")
+    if params["feature_group_count"] != 1:
+        raise NotFactoredError("it is the input of a grouped convolution")
     input_spec, cotangent_spec, kernel_spec = params["dimension_numbers"]
     if len(kernel_spec) == 2:
         raise NotFactoredError("it comes from a convolution with no spatial axis")
-    cotangent = _avals(equation)[1]
+    cotangent, groups = _avals(equation)[1], params["batch_group_count"]
+    outputs = split(axes[kernel_spec[1]], (groups, cotangent.shape[cotangent_spec[0]] // groups))
+    if outputs is None:
+        raise NotFactoredError("a reshape cuts across its groups")
     window = Window(
         kernel=tuple(math.prod(digit.size for digit in axes[axis]) for axis in kernel_spec[2:]),
         positions=tuple(cotangent.shape[axis] for axis in cotangent_spec[2:]),
@@ -87,13 +91,15 @@ def convolution(equation: core.JaxprEqn, axes: list[Digits]) -> Product:
         position_stride=tuple(params["rhs_dilation"]),
         input_dilation=tuple(params["lhs_dilation"]),
         padding=tuple((int(low), int(high)) for low, high in params["padding"]),
+        groups=groups,
     )
 
     def read(inputs: jax.Array, cotangents: jax.Array) -> tuple[Left, jax.Array]:
         patches = Patches(inputs.transpose(*input_spec[1:], input_spec[0]), window)
-        return patches, _grouped(cotangents, (), cotangent_spec[1:], cotangent_spec[:1])
+        rows = _grouped(cotangents, cotangent_spec[1:], cotangent_spec[:1])
+        return patches, rows.reshape(len(rows), groups, -1).swapaxes(0, 1)
 
-    layout = Layout((), join(axes[axis] for axis in (*kernel_spec[2:], kernel_spec[0])), axes[kernel_spec[1]])
+    layout = Layout(outputs[0], join(axes[axis] for axis in (*kernel_spec[2:], kernel_spec[0])), outputs[1])
     positions = cotangent.shape[cotangent_spec[1]] * math.prod(window.positions)
     return Product("convolution", layout, positions, tuple(equation.invars), read)
 
@@ -103,14 +109,14 @@ def scatter(equation: core.JaxprEqn, axes: list[Digits]) -> Product:
     numbers = equation.params["dimension_numbers"]
     table, _, updates = _avals(equation)
     indexed = numbers.scatter_dims_to_operand_dims
-    whole = _other_axes(table.ndim, indexed)
+    whole = other_axes(table.ndim, indexed)
     window_axes = dict(
-        zip(_other_axes(table.ndim, numbers.inserted_window_dims), numbers.update_window_dims, strict=False)
+        zip(other_axes(table.ndim, numbers.inserted_window_dims), numbers.update_window_dims, strict=False)
     )
     window = [updates.shape[window_axes[axis]] if axis in window_axes else 1 for axis in range(table.ndim)]
     if numbers.operand_batching_dims or window != [1 if a in indexed else n for a, n in enumerate(table.shape)]:
         raise NotFactoredError("it comes from a lookup of partial rows")
-    lookups = _other_axes(updates.ndim, numbers.update_window_dims)
+    lookups = other_axes(updates.ndim, numbers.update_window_dims)
     lengths = tuple(table.shape[axis] for axis in indexed)
 
     def read(indices: jax.Array, rows: jax.Array) -> tuple[Left, jax.Array]:
@@ -164,7 +170,7 @@ def _sliced_axis(table: Sequence[int], part: Sequence[int]) -> tuple[int, list[i
     cut = [axis for axis, length in enumerate(table) if part[axis] != length]
     if len(cut) != 1:
         raise NotFactoredError("it comes from a slice that is not of whole rows")
-    return cut[0], _other_axes(len(table), cut)
+    return cut[0], other_axes(len(table), cut)
 
 
 def _table_layout(axes: list[Digits], indexed: Sequence[int], whole: Sequence[int]) -> Layout:

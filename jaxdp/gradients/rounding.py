@@ -59,6 +59,10 @@ def normalize(values: jax.Array, rows: jax.Array) -> tuple[jax.Array, jax.Array]
 def hypot(parts: Sequence[jax.Array]) -> jax.Array:
     """The elementwise root of the sum of squares, with no overflow or underflow on the way."""
     dtype = working_dtype(*(part.dtype for part in parts))
-    stacked = jnp.stack([part.astype(dtype) for part in parts], axis=-1)
-    unit = power_of_two(stacked.max(axis=-1, keepdims=True))
-    return jnp.sqrt(jnp.square(stacked / unit).sum(axis=-1)) * unit[..., 0]
+    return lengths(jnp.stack([part.astype(dtype) for part in parts], axis=-1))
+
+
+def lengths(vectors: jax.Array) -> jax.Array:
+    """`hypot` along the last axis."""
+    unit = power_of_two(vectors.max(axis=-1, keepdims=True))
+    return jnp.sqrt(jnp.square(vectors / unit).sum(axis=-1)) * unit[..., 0]

@@ -77,7 +77,7 @@ def _options(leaf: Decomposition) -> tuple[Choice, Choice]:
     summing = explicit * size + _MEMORY_COST * stored
     kinds = collections.Counter([product.kind for product in leaf.products] + ["shared term"] * len(leaf.shared))
     uses = " + ".join(kind if count == 1 else f"{count} × {kind}" for kind, count in kinds.items()) or "unused"
-    uses = f"{uses}, T={positions}"
+    uses = f"{uses}, T={positions}" + f", in each of {leaf.layers} layers" * bool(leaf.layers)
     if pairing <= forming and kinds["convolution"] <= MOST_PAIRED_TERMS:
         factors = Choice(Route.FACTORED, pairing + summing, stored, f"{uses}: few positions for its size")
     else:

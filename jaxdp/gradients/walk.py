@@ -1,8 +1,10 @@
 """Walks back from a leaf's gradient, through linear steps, to the products that formed it."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
 import jax.numpy as jnp
@@ -10,7 +12,9 @@ import numpy as np
 from jax.extend import core
 
 from jaxdp.gradients import products
+from jaxdp.gradients.cuts import CUTS, moved_earlier
 from jaxdp.gradients.layout import Digits, Layout, join, split
+from jaxdp.gradients.loops import Loop
 from jaxdp.gradients.products import NotFactoredError, Product
 from jaxdp.gradients.program import Atom, Program
 
@@ -47,42 +51,68 @@ class Decomposition:
     products: tuple[Product, ...]
     shared: tuple[Share, ...]  # whose arrays are the same for every example
 
+    @property
+    def layers(self) -> int | None:
+        return self.products[0].layers if self.products else None
+
 
 class Walker:
     """Decomposes the gradients that `program` computes, given its per-example inputs."""
 
     def __init__(self, program: Program, example: list[core.Var]) -> None:
-        self._per_example = program.reached_from(example)
-        self._makers = {out: equation for equation in program.equations for out in equation.outvars}
+        self._program, self._per_example, self._seen = program, set(example), 0
+        self._makers: dict[core.Var, core.JaxprEqn] = {}
+        self._loops: dict[int, tuple[Loop, Walker]] = {}
+        self._catch_up()
 
     def decompose(self, gradient: Atom) -> Decomposition:
         """Raises NotFactoredError unless every share of `gradient` is recognised."""
         flat = Layout.flat(gradient.aval.size)
         if gradient.aval.size == 0:
             raise NotFactoredError("it is empty")
+        found, shared = self._gather(Share(gradient, flat.columns, ()))
+        if any(self._varies(share.atom) for share in shared):
+            raise NotFactoredError("it is part of the example itself")
+        # Only a matrix product can swap its factors, so any other kind sets the layout.
+        first = min(found, key=lambda product: product.kind == "matmul", default=None)
+        aligned = tuple(_align(product, first) for product in found) if first else ()
+        return Decomposition(first.layout if first else flat, aligned, tuple(shared))
+
+    def _gather(self, whole: Share) -> tuple[list[Product], list[Share]]:
+        """The products that add up to `whole`, and the rest: inputs, and arrays that no example changes."""
         found: list[Product] = []
-        shared: list[Share] = []
-        pending: list[Share | Product] = [Share(gradient, flat.columns, ())]
+        rest: list[Share] = []
+        pending: list[Share | Product] = [whole]
         while pending:
             share = pending.pop()
             if isinstance(share, Product):
                 found.append(share)
             elif self._is_zero(share.atom):
                 continue
-            elif isinstance(share.atom, core.Var) and share.atom in self._per_example:
+            elif self._varies(share.atom) and share.atom in self._makers:
                 pending.extend(self._step_back(*share))
             else:
-                shared.append(share)
-            if len(found) + len(shared) > _MOST_USES:
+                rest.append(share)
+            if len(found) + len(rest) > _MOST_USES:
                 raise NotFactoredError(f"it has more than {_MOST_USES} uses")
-        # Only a matrix product can swap its factors, so any other kind sets the layout.
-        layout = min(found, key=lambda product: product.kind == "matmul").layout if found else flat
-        return Decomposition(layout, tuple(_align(product, layout) for product in found), tuple(shared))
+        return found, rest
+
+    def _catch_up(self) -> None:
+        """Notes what each new equation makes, and whether the example reaches it."""
+        for equation in self._program.equations[self._seen :]:
+            self._makers |= dict.fromkeys(equation.outvars, equation)
+            hits = list(map(self._varies, equation.invars))
+            if equation.primitive.name == "optimization_barrier":
+                self._per_example.update(itertools.compress(equation.outvars, hits))
+            elif any(hits):
+                self._per_example.update(equation.outvars)
+        self._seen = len(self._program.equations)
+
+    def _varies(self, atom: Atom) -> bool:
+        return isinstance(atom, core.Var) and atom in self._per_example
 
     def _step_back(self, atom: Atom, digits: Digits, scalars: Scalars) -> Iterator[Product | Share]:
         """The parts that add up to a share, one equation earlier."""
-        if atom not in self._makers:
-            raise NotFactoredError("it is part of the example itself")
         equation = self._makers[atom]
         name, operands = equation.primitive.name, equation.invars
         if name in ("add_any", "add", "sub") and all(_shape(x) == _shape(atom) for x in operands):
@@ -97,12 +127,47 @@ class Walker:
         elif name == "transpose":
             moved = dict(zip(equation.params["permutation"], _axes(digits, atom), strict=True))
             yield Share(operands[0], join(moved[axis] for axis in range(len(moved))), scalars)
+        elif name == "optimization_barrier":
+            yield Share(operands[equation.outvars.index(atom)], digits, scalars)
+        elif name in CUTS:
+            yield Share(self._uncut(atom), digits, scalars)
+        elif name == "scan" and equation.params["length"]:
+            for part in self._through_loop(equation, atom, digits):
+                yield part._replace(scalars=scalars) if isinstance(part, Share) else replace(part, scalars=scalars)
         else:
             if name == "scatter-add":
                 yield Share(operands[0], digits, scalars)
             product = self._recognizer(equation)(equation, _axes(digits, atom))
             if product.positions:
-                yield dataclasses.replace(product, scalars=scalars)
+                yield replace(product, scalars=scalars)
+
+    def _uncut(self, atom: Atom) -> Atom:
+        """The same value, from an equation that is no slice or flip."""
+        equation = self._makers.get(atom) if isinstance(atom, core.Var) else None
+        if equation is None:
+            raise NotFactoredError("it is a slice or a flip of an input")
+        if equation.primitive.name not in CUTS:
+            return atom
+        maker = self._makers[self._uncut(equation.invars[0])]
+        (same,) = self._program.extend(moved_earlier(equation, atom, maker), maker.invars)
+        self._catch_up()
+        return same
+
+    def _through_loop(self, equation: core.JaxprEqn, atom: Atom, digits: Digits) -> list[Product | Share]:
+        if id(equation) not in self._loops:
+            opened = Loop(self._program, equation)
+            self._loops[id(equation)] = opened, Walker(opened.body, opened.body.inputs)
+        (loop, walker), index = self._loops[id(equation)], equation.outvars.index(atom)
+        if index >= loop.carries:
+            stack, *axes = _axes(digits, atom)
+            found, rest = walker._gather(Share(loop.body.outputs[index], join(axes), ()))
+            if not rest:
+                return [loop.stacked(product, stack) for product in found]
+        else:  # a shared weight's gradient is a running sum, which each step must pass on unchanged
+            found, rest = walker._gather(Share(loop.body.outputs[index], digits, ()))
+            if rest == [Share(loop.body.inputs[loop.first_carry + index], digits, ())]:
+                return [*map(loop.repeated, found), Share(equation.invars[loop.first_carry + index], digits, ())]
+        raise NotFactoredError("a step of a scan gives it more than products")
 
     def _recognizer(self, equation: core.JaxprEqn) -> products.Recognizer:
         name, operands = equation.primitive.name, equation.invars
@@ -168,9 +233,9 @@ def _axes(digits: Digits, atom: Atom) -> list[Digits]:
     return axes
 
 
-def _align(product: Product, layout: Layout) -> Product:
-    if product.layout == layout:
+def _align(product: Product, like: Product) -> Product:
+    if product.layers == like.layers and product.layout == like.layout:
         return product
-    if product.kind == "matmul" and product.layout.transposed() == layout:
+    if product.layers == like.layers and product.kind == "matmul" and product.layout.transposed() == like.layout:
         return product.transposed()
     raise NotFactoredError("its uses split it into rows and columns in different ways")

@@ -1,12 +1,13 @@
 """GPT-2's architecture, from our small model to the pretrained ones."""
 
+import functools
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jaxdp.models.layers import CausalAttention, Decoding, Linear, predict, widen
+from jaxdp.models.layers import CausalAttention, Decoding, Linear, predict, through_blocks, widen
 
 
 class Block(nn.Module):
@@ -41,6 +42,8 @@ class GPT(nn.Module):
     norm_epsilon: float = 1e-6
     tied: bool = True
     dtype: Any = None
+    scan: bool = False
+    remat: bool = False
 
     @nn.compact
     def __call__(self, tokens: jax.Array, decoding: Decoding | None = None) -> jax.Array:
@@ -50,9 +53,7 @@ class GPT(nn.Module):
         x, length = widen(embedding(tokens)), tokens.shape[-1]
         x += jnp.broadcast_to(widen(positions[:length] if decoding is None else positions[decoding.positions]), x.shape)
         x = x.reshape(-1, self.width)
-        for _ in range(self.layers):
-            x = Block(self.heads, self.inner_width or 4 * self.width, self.norm_epsilon, self.dtype)(
-                x, length, decoding
-            )
+        block = functools.partial(Block, self.heads, self.inner_width or 4 * self.width, self.norm_epsilon, self.dtype)
+        x = through_blocks(block, self.layers, self.scan, self.remat, x, length, decoding)
         head = embedding.embedding if self.tied else self.param("head", initializer, (self.vocabulary, self.width))
         return predict(nn.LayerNorm(self.norm_epsilon)(x), head, tokens, decoding, self.dtype)

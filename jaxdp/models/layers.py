@@ -1,5 +1,6 @@
 """What the language models share. Activations have a row per token, so that XLA transposes nothing."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 LORA = "lora"  # the variable collection of the adapters
+STACK = "Blocks"
 
 
 class Decoding(NamedTuple):
@@ -50,6 +52,23 @@ class CausalAttention(nn.Module):
         kept = self.variable("cache", name, jnp.zeros, (rows, heads, decoding.capacity, size), new.dtype)
         kept.value = kept.value.at[jnp.arange(rows)[:, None], :, decoding.positions].set(new.swapaxes(1, 2))
         return jnp.asarray(kept.value)
+
+
+def through_blocks(
+    make: Callable[..., nn.Module], layers: int, scan: bool, remat: bool, x: jax.Array, *shared: Any
+) -> jax.Array:
+    """With `scan`, the layers' weights are stacked under one name, and one layer is compiled for all."""
+
+    def run(block: nn.Module, x: jax.Array, _: None = None) -> tuple[jax.Array, None]:
+        return block(x, *shared), None
+
+    layer = nn.remat(run, prevent_cse=not scan) if remat else run
+    if scan:
+        axes: Any = dict.fromkeys(("params", LORA, "cache"), 0)
+        return nn.scan(layer, axes, split_rngs={"params": True}, length=layers)(make(name=STACK), x, None)[0]
+    for index in range(layers):
+        x = layer(make(name=f"Block_{index}"), x)[0]
+    return x
 
 
 def widen(values: jax.Array) -> jax.Array:

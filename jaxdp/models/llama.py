@@ -1,12 +1,13 @@
 """Llama's architecture: RMS norm, rotary positions, grouped queries and a gated MLP."""
 
+import functools
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jaxdp.models.layers import CausalAttention, Decoding, Linear, predict, widen
+from jaxdp.models.layers import CausalAttention, Decoding, Linear, predict, through_blocks, widen
 
 
 class Block(nn.Module):
@@ -55,6 +56,8 @@ class Llama(nn.Module):
     mlp_bias: bool = False
     tied: bool = True
     dtype: Any = None
+    scan: bool = False
+    remat: bool = False
 
     @nn.compact
     def __call__(self, tokens: jax.Array, decoding: Decoding | None = None) -> jax.Array:
@@ -65,7 +68,7 @@ class Llama(nn.Module):
         angles = positions[:, None, :, None].astype(x.dtype) * jnp.array(self.frequencies, x.dtype)[None, None, None]
         cos, sin = jnp.cos(angles), jnp.sin(angles)
         sizes = self.heads, self.key_heads, self.inner_width
-        for _ in range(self.layers):
-            x = Block(*sizes, self.norm_epsilon, self.attention_bias, self.mlp_bias, self.dtype)(x, cos, sin, decoding)
+        block = functools.partial(Block, *sizes, self.norm_epsilon, self.attention_bias, self.mlp_bias, self.dtype)
+        x = through_blocks(block, self.layers, self.scan, self.remat, x, cos, sin, decoding)
         head = embedding.embedding if self.tied else self.param("head", initializer, (self.vocabulary, self.width))
         return predict(nn.RMSNorm(self.norm_epsilon)(x), head, tokens, decoding, self.dtype)

@@ -6,14 +6,17 @@ import jax.numpy as jnp
 
 
 class LSTM(nn.Module):
-    """An input embedding, one LSTM layer, and an output embedding, which may be the same one."""
+    """An input embedding, LSTM layers, and an output embedding, which may be the same one."""
 
     vocabulary: int
     width: int = 64
     tied: bool = False
+    layers: int = 1
 
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
         embed = nn.Embed(self.vocabulary, self.width)
-        hidden = jnp.asarray(nn.RNN(nn.OptimizedLSTMCell(self.width))(embed(tokens)))
+        hidden = embed(tokens)
+        for _ in range(self.layers):
+            hidden = jnp.asarray(nn.RNN(nn.OptimizedLSTMCell(self.width))(hidden))
         return embed.attend(hidden) if self.tied else nn.Dense(self.vocabulary)(hidden)

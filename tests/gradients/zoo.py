@@ -115,7 +115,28 @@ def conv_transposed():
 
 @model
 def conv_grouped():
-    return layer(nn.Conv(4, (2, 2), feature_group_count=2), normal(B, 4, 4, 4), ("bias", "kernel"))
+    return layer(nn.Conv(4, (2, 2), feature_group_count=2), normal(B, 4, 4, 6))
+
+
+@model
+def conv_depthwise():
+    return layer(nn.Conv(3, (3, 2), strides=(2, 1), feature_group_count=3), normal(B, 2, 5, 4, 3))
+
+
+@model
+def conv_transposed_with_a_flipped_kernel():
+    def loss(w, x):
+        return score(lax.conv_transpose(x[None], w, (2, 3), "SAME", rhs_dilation=(2, 1), transpose_kernel=True))
+
+    return Case(loss, normal(3, 2, 4, 2), normal(B, 3, 4, 2))
+
+
+@model
+def concatenated_weights():
+    def loss(p, x):
+        return score(x @ jnp.concatenate([p["a"], p["b"][::-1]], 1)) + score(jnp.concatenate([p["a"].T, p["c"]]) @ x.T)
+
+    return Case(loss, {"a": normal(4, 2), "b": normal(4, 3), "c": normal(1, 4)}, normal(B, 3, 4))
 
 
 @model
@@ -247,7 +268,80 @@ def scanned_layers():
     def loss(p, x):
         return score(lax.scan(lambda h, w: (jnp.tanh(h @ w), None), x @ p["input"], p["stack"])[0])
 
-    return Case(loss, {"input": normal(3, 4), "stack": normal(2, 4, 4)}, normal(B, 3), ("stack",))
+    return Case(loss, {"input": normal(3, 4), "stack": normal(2, 4, 4)}, normal(B, 3))
+
+
+@model
+def scanned_with_remat_decay_and_two_passes():
+    @jax.checkpoint
+    def block(h, layer):
+        return jnp.tanh(h @ (layer["w"] / h.sum()) + layer["bias"]) @ layer["w"].T + layer["table"][jnp.arange(2)], None
+
+    def loss(p, x):
+        once = lax.scan(block, jnp.abs(x) + 1, p)[0]
+        return score(lax.scan(block, jnp.abs(once) + 1, p, reverse=True, unroll=2)[0]) + 0.1 * jnp.sum(p["w"] ** 2)
+
+    return Case(
+        loss, {"w": normal(3, 4, 5), "bias": normal(3, 5), "table": normal(3, 6, 4)}, normal(B, 2, 4), ("bias",)
+    )
+
+
+@model
+def scanned_convolutions_stacked_on_the_last_axis():
+    def block(h, w):
+        return jnp.tanh(lax.conv(h, w, (1,), "SAME")), None
+
+    return Case(
+        lambda w, x: score(lax.scan(block, x, jnp.moveaxis(w, -1, 0))[0]), normal(2, 2, 3, 4), normal(B, 1, 2, 5)
+    )
+
+
+@model
+def two_layer_lstm():
+    cells = nn.OptimizedLSTMCell(3), nn.GRUCell(2)
+    return layer(nn.Sequential([nn.RNN(cell) for cell in cells]), normal(B, 4, 2))
+
+
+@model
+def recurrence_with_lookups_and_a_convolution():
+    def loss(p, ids):
+        def step(h, token):
+            h = lax.conv(h[None], p["kernel"], (1,), "SAME")[0] + p["table"][token]
+            return jnp.tanh(h), h[0]
+
+        return score(lax.scan(step, p["start"], ids)[1] @ p["table"].T)
+
+    params = {"kernel": normal(2, 2, 3), "table": normal(5, 4), "start": normal(2, 4)}
+    return Case(loss, params, tokens(5, B, 3), ("start",))
+
+
+@model
+def scans_within_scans():
+    def layers(h, stack):
+        return lax.scan(lambda h, w: (jnp.tanh(h @ w), None), h, stack)[0], None
+
+    def steps(xs, w):
+        return lax.scan(lambda h, x: (jnp.tanh(h @ w + x),) * 2, xs[0], xs)[1], None
+
+    def loss(p, xs):
+        xs = lax.scan(steps, xs, p["recurrent"])[0]
+        h = lax.scan(lambda h, x: layers(h + x, p["shared"]), xs[0], xs)[0]
+        return score(lax.scan(layers, h, p["nested"])[0])
+
+    params = {"recurrent": normal(2, 3, 3), "shared": normal(3, 3, 3), "nested": normal(2, 3, 3, 3)}
+    return Case(loss, params, normal(B, 4, 3))
+
+
+@model
+def scans_that_do_more_than_add_products():
+    def loss(p, x):
+        def step(carry, w):
+            h, fading = carry
+            return (jnp.tanh(h @ fading + h @ w) + jnp.sum(w**2), 0.5 * fading), None
+
+        return score(lax.scan(step, (x, p["fading"]), p["decayed"])[0][0])
+
+    return Case(loss, {"fading": normal(3, 3), "decayed": normal(2, 3, 3)}, normal(B, 3), ("fading", "decayed"))
 
 
 @model

@@ -1,0 +1,111 @@
+"""Opens a `scan`, so that the factors in its body come out of it as more stacked outputs."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+
+from jaxdp.gradients.factors import Left, Matrix
+from jaxdp.gradients.layout import Digits, join
+from jaxdp.gradients.products import Product
+from jaxdp.gradients.program import Atom, Program, Stage
+
+
+class Loop:
+    """A scan of `program`. Its inputs are constants, carries and stacks, and its outputs carries and stacks."""
+
+    def __init__(self, program: Program, equation: core.JaxprEqn) -> None:
+        self.body, self._equation = Program.flatten(equation.params["jaxpr"]), equation
+        self._length, self._outputs = equation.params["length"], list(self.body.outputs)
+        # JAX's versions record these counts in different ways, but a stack always has one more axis.
+        self.carries = _count_unstacked(self._outputs, equation.outvars)
+        self._first_stack = _count_unstacked(self.body.inputs, equation.invars)
+        self.first_carry = self._first_stack - self.carries
+        pairs = [*zip(self._outputs, equation.outvars, strict=True)][self.carries :]
+        pairs += [*zip(self.body.inputs, equation.invars, strict=True)][self._first_stack :]
+        self._stacks = {id(inner): outer for inner, outer in pairs}
+        program.stand_ins[id(equation)] = self._narrowed
+
+    def stacked(self, product: Product, stack: Digits) -> Product:
+        """`product` for a weight that has a layer for each step. `stack` places the layers in it."""
+        each = self._at_each_step(product)
+
+        def read(*operands: jax.Array) -> tuple[Left, jax.Array]:
+            factors = each.read(*operands)
+            return factors if product.layers is None else jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), factors)
+
+        layout = dataclasses.replace(product.layout, blocks=join([stack, product.layout.blocks]))
+        return dataclasses.replace(each, layout=layout, layers=self._length * (product.layers or 1), read=read)
+
+    def repeated(self, product: Product) -> Product:
+        """`product` for a weight that all steps share: their positions are laid end to end."""
+        each, first = self._at_each_step(product), int(product.layers is not None)
+
+        def merge(array: jax.Array, axis: int) -> jax.Array:
+            return jax.lax.collapse(jnp.moveaxis(array, 0, axis), axis, axis + 2)
+
+        def read(*operands: jax.Array) -> tuple[Left, jax.Array]:
+            left, right = each.read(*operands)
+            axis = first + (type(left) is Matrix)  # the other kinds have no axis of blocks
+            return jax.tree.map(lambda array: merge(array, axis), left), merge(right, first + 1)
+
+        return dataclasses.replace(each, positions=self._length * product.positions, read=read)
+
+    def _at_each_step(self, product: Product) -> Product:
+        count = len(product.operands)
+
+        def read(*values: jax.Array) -> tuple[Left, jax.Array]:
+            left, right = product.read(*values[:count])
+            for (_, power), number in zip(product.scalars, values[count:], strict=True):
+                right *= number.reshape(()) ** power
+            return left, right
+
+        operands = tuple(map(self._stack_of, [*product.operands, *(atom for atom, _ in product.scalars)]))
+        return dataclasses.replace(product, operands=operands, scalars=(), read=jax.vmap(read))
+
+    def _stack_of(self, atom: Atom) -> Atom:
+        """What the forward pass has stacked already, such as a layer's input, is not stacked again."""
+        if id(atom) not in self._stacks:
+            self._stacks[id(atom)] = core.Var(jax.core.ShapedArray((self._length, *atom.aval.shape), atom.aval.dtype))
+            self._outputs.append(atom)
+            self._equation.outvars.append(self._stacks[id(atom)])
+        return self._stacks[id(atom)]
+
+    def _narrowed(self, live: set[core.Var]) -> Stage:
+        """The scan without the outputs, and so the products, that nothing reads."""
+        inputs, equation = self.body.inputs, self._equation
+        kept = {index for index, variable in enumerate(equation.outvars) if variable in live}
+        while True:
+            needed = self.body.needs([self._outputs[index] for index in kept])
+            carried = {index for index in range(self.carries) if inputs[self.first_carry + index] in needed}
+            if carried <= kept:
+                break
+            kept |= carried
+        wanted = [self._outputs[index] for index in sorted(kept)]
+        carries = [inputs[self.first_carry + index] for index in sorted(kept) if index < self.carries]
+        constants, stacks = (
+            [variable for variable in part if variable in needed]
+            for part in (inputs[: self.first_carry], inputs[self._first_stack :])
+        )
+        taken = constants + carries + stacks
+
+        def run(*values: Any) -> list[jax.Array]:
+            fixed, rest = values[: len(constants)], list(values[len(constants) :])
+
+            def step(carry: list[Any], rows: list[Any]) -> tuple[list[Any], list[Any]]:
+                results = self.body.evaluate(wanted, dict(zip(taken, (*fixed, *carry, *rows), strict=True)))
+                return results[: len(carries)], results[len(carries) :]
+
+            options = {name: equation.params[name] for name in ("length", "reverse", "unroll")}
+            last, stacked = jax.lax.scan(step, rest[: len(carries)], rest[len(carries) :], **options)
+            return last + stacked
+
+        outer = dict(zip(inputs, equation.invars, strict=True))
+        return Stage(run, [outer[variable] for variable in taken], [equation.outvars[index] for index in sorted(kept)])
+
+
+def _count_unstacked(inner: list[Atom], outer: list[Atom]) -> int:
+    ranks = ([getattr(atom.aval, "ndim", 0) for atom in atoms] for atoms in (inner, outer))
+    return sum(inside == outside for inside, outside in zip(*ranks, strict=True))
