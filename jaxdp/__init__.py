@@ -43,6 +43,7 @@ _EXPORTS = {
     "gnq": "disclosure.uniqueness",
     "gnq_details": "disclosure.uniqueness",
     "load_language_model": "models.pretrained.load",
+    "make_mesh": "devices.mesh",
     "make_step": "training.step",
     "mean_over_examples": "transforms.aggregate",
     "over_views": "training.views",
@@ -50,6 +51,7 @@ _EXPORTS = {
     "per_example_value_and_grad": "gradients.differentiate",
     "scatter": "models.scattering",
     "score_checkpoints": "studies.checkpoints",
+    "shard_parameters": "devices.mesh",
     "split_nnx": "gradients.adapters",
     "track_gnq": "disclosure.tracking",
     "tracked_gnq": "disclosure.tracking",
@@ -72,6 +74,8 @@ if TYPE_CHECKING:
     from jaxdp.accounting.rules import central_limit_mu as central_limit_mu
     from jaxdp.accounting.rules import closed_form_noise as closed_form_noise
     from jaxdp.accounting.trade_off import TradeOff as TradeOff
+    from jaxdp.devices.mesh import make_mesh as make_mesh
+    from jaxdp.devices.mesh import shard_parameters as shard_parameters
     from jaxdp.disclosure.bits import disclosed_bits as disclosed_bits
     from jaxdp.disclosure.tracking import track_gnq as track_gnq
     from jaxdp.disclosure.tracking import tracked_gnq as tracked_gnq

@@ -38,7 +38,8 @@ def choose(base: Settings, data: Dataset, features: Dataset | None) -> tuple[Set
     @functools.cache
     def error(settings: Settings) -> float:
         found = accuracy(settings, *split, seed=100)
-        seen.append(f"{settings.learning_rate:g}{', shifted' * bool(settings.augment)}: {found:.2f}")
+        changes = {"shifted": settings.augment, "2 views": settings.views == 2, "longer": settings.epochs != base.epochs}
+        seen.append(", ".join([f"{settings.learning_rate:g}", *filter(changes.get, changes)]) + f": {found:.2f}")
         print(f"ε = {settings.epsilon}, rate {seen[-1]}", flush=True)
         return -found
 
@@ -47,7 +48,11 @@ def choose(base: Settings, data: Dataset, features: Dataset | None) -> tuple[Set
 
     best = at(walk_to_least(lambda rate: error(at(rate)), RATES, base.learning_rate or 0)[0])
     shifted = [] if features else [dataclasses.replace(best, augment="shift", views=1)]
-    return min([best, *shifted], key=error), "; ".join(seen)
+    best = min([best, *shifted], key=error)
+    if best.augment and best.epsilon == 3:  # where shifts help, the headline budget also tries twice the work
+        longer = dataclasses.replace(best, epochs=2 * (best.epochs or 0), learning_rate=(best.learning_rate or 0) / 2)
+        best = min([best, longer, dataclasses.replace(best, views=2)], key=error)
+    return best, "; ".join(seen)
 
 
 def run(data: Dataset) -> Iterator[list[Row]]:

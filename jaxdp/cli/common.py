@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, TypeVar
 from absl import flags
 
 from jaxdp.accounting.guarantee import SAMPLINGS
+from jaxdp.cli.devices import define_device_flags
 from jaxdp.data.text_format import DEFAULT_LENGTH, RECORDS, TextFormat
 from jaxdp.training.settings import MECHANISMS
 
@@ -75,7 +76,11 @@ def define_training_flags(define: Definer, mechanism: str, other_default: str = 
     define.number("learning_rate", None, "The peak learning rate. Default: the model's.")
     define.choice("schedule", "cooldown", ["cooldown", "constant"], "cooldown takes the rate to 0 over the last fifth.")
     define.count("lora_rank", None, "Train only adapters of this rank on a pretrained model.")
-    define.choice("dtype", "float32", ["float32", "bfloat16"], "The type of a language model's matrix products.")
+    define.choice(
+        "dtype", "float32", ["float32", "bfloat16"], "The type that the model computes in. Weights stay float32."
+    )
+    define.switch("scan_layers", False, "For gpt and hf:NAME, stack the layers, so that one is compiled for all.")
+    define.switch("remat", False, "For gpt and hf:NAME, recompute each layer in the backward pass, to save memory.")
     define_data_flags(define)
 
 
@@ -101,7 +106,7 @@ def _define_recipe_flags(define: Definer) -> None:
 
 
 def define_data_flags(define: Definer) -> None:
-    define.text("data", "digits", "digits, tfds:NAME, an .npz, .txt or .jsonl file, or a folder of IDX files.")
+    define.text("data", "digits", "digits, tfds:NAME, an .npz, .txt or .jsonl file, or a folder of IDX or .npy files.")
     define.count("max_length", None, f"The tokens kept of each text record. Default: {DEFAULT_LENGTH}.")
     define.choice("records", None, list(RECORDS), "What one record, the unit of privacy, is in a .txt. Default: lines.")
     define.text("prompt_field", None, "With --response_field, the .jsonl field that is given and not learnt.")
@@ -110,6 +115,7 @@ def define_data_flags(define: Definer) -> None:
     define.count("validation_size", None, "Evaluate on this many held-out training rows or users, not the test split.")
     define.count("seed", None, "Makes the run repeatable, and voids the guarantee against whoever knows it.")
     define.text("out", None, "A new folder for the results. Default: one under runs/.")
+    define_device_flags(define)
     define_shared_flags(define)
 
 
@@ -120,6 +126,9 @@ def define_users(define: Definer, effect: str) -> None:
 
 def define_microbatches(define: Definer) -> None:
     define.count("microbatch_size", None, "Process each batch this many rows at a time, to save memory.")
+    define.number(
+        "max_memory", None, "The GiB of each device that microbatches must fit. Default: 80% of an accelerator."
+    )
 
 
 def from_flags(kind: type[Fields], values: flags.FlagValues) -> Fields:
@@ -136,7 +145,7 @@ def new_folder(values: flags.FlagValues) -> Path:
     return folder
 
 
-def open_data(values: flags.FlagValues, text_model: str = "gpt") -> "Dataset":
+def open_data(values: flags.FlagValues, text_model: str = "gpt", streams: bool = False) -> "Dataset":
     from jaxdp.data.load import load
     from jaxdp.models.catalog import tokenizer_for
     from jaxdp.models.saved import check_other_data
@@ -145,6 +154,7 @@ def open_data(values: flags.FlagValues, text_model: str = "gpt") -> "Dataset":
         check_other_data(values.features, values.data)
     vocabulary, users = functools.partial(tokenizer_for, values.model or text_model), getattr(values, "users", None)
     dataset = load(values.data, from_flags(TextFormat, values), vocabulary, users)
+    dataset = dataset.in_memory() if dataset.is_streamed and not streams else dataset
     dataset = dataset if values.validation_size is None else dataset.with_validation(values.validation_size)
     truncated, emptied = dataset.truncation().values() or (0, 0)
     if truncated:

@@ -1,6 +1,7 @@
 """Picks the command, parses its flags, and turns bad input into one line on standard error."""
 
 import difflib
+import os
 import re
 import sys
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ from types import ModuleType
 from absl import flags
 
 import jaxdp
-from jaxdp.cli import audit, defend, epsilon, federate, score, train
+from jaxdp.cli import audit, defend, devices, epsilon, federate, score, train
 from jaxdp.cli.common import Definer
 from jaxdp.errors import InputError
 
@@ -29,9 +30,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if _HELP.intersection(rest):
         print(_help(name, command, values))
         return 0
+    status = _run(name, command, values, rest)
+    if status and devices.is_joined():  # an orderly exit would wait for processes that are waiting for this one
+        sys.stderr.flush()
+        os._exit(status)
+    return status
+
+
+def _run(name: str, command: ModuleType, values: flags.FlagValues, arguments: list[str]) -> int:
     try:
-        _parse(name, values, rest)
-        return command.run(values) or 0
+        _parse(name, values, arguments)
+        with devices.placed(values):
+            return command.run(values) or 0
     except InputError as error:
         # The library names a setting as `batch_size=4096`; here it is a flag.
         return _fail(f"jaxdp {name}", re.sub(rf"(?<![\w/=-])({'|'.join(values)})=", r"--\1=", str(error)))

@@ -2,10 +2,12 @@
 
 import json
 import sys
+from pathlib import Path
 from typing import Any
 
 from absl import flags
 
+from jaxdp.cli import devices
 from jaxdp.cli.common import (
     Definer,
     define_microbatches,
@@ -29,6 +31,8 @@ _TUNABLE = (
 def define_flags(define: Definer) -> None:
     define_training_flags(define, "dpsgd")
     define_microbatches(define)
+    devices.define_host_flags(define)
+    define.switch("profile", False, "Trace five steps into private/profile, for Perfetto or XProf.")
     define_users(define, "ε is then for a whole user, and --batch_size and --epochs count users.")
     define.count("rows_per_user", None, "The most rows of a user in one step, drawn afresh each time. Default: 16.")
     define.texts("tune", None, "NAME=A,B,…: search these values of a flag, all within --epsilon. It may be repeated.")
@@ -58,10 +62,19 @@ def _grid(values: flags.FlagValues) -> dict[str, list[Any]]:
     return grid
 
 
+def _watched(training: Any, profile: Path | None) -> Any:
+    bar = ProgressBar(training.steps, training.dataset.held_out_name)
+    with bar, devices.profiling(profile, training.steps) as after:
+        return training.train(lambda progress: (bar.show(progress), after(progress.step)))
+
+
 def run(values: flags.FlagValues) -> None:
     grid = _grid(values)
     settings = from_flags(Settings, values)
-    folder, dataset = new_folder(values), open_data(values)
+    if grid and values.profile:
+        raise InputError("--profile traces one run, and a search has many. Drop one of --profile and --tune.")
+    folder, dataset = new_folder(values) if devices.is_writer() else None, open_data(values, streams=True)
+    devices.require_same_job(values, dataset)
 
     from jaxdp.accounting.selection import RunCount
     from jaxdp.reports import run_folder
@@ -73,13 +86,15 @@ def run(values: flags.FlagValues) -> None:
         training = Tuning(settings, grid, RunCount(values.mean_runs, values.distribution), dataset, values.seed)
     else:
         training = make_run(settings, dataset, values.seed)
+    if folder is None:
+        training.train()
+        return
     with run_folder.claimed(folder):
         if grid:
             print("Searching. The number of runs is secret, so no progress is shown.", file=sys.stderr)
             outcome = training.train()
         else:
-            with ProgressBar(training.steps, dataset.held_out_name) as bar:
-                outcome = training.train(bar.show)
+            outcome = _watched(training, folder / "private" / "profile" if values.profile else None)
         result = run_folder.write(folder, values.data, dataset, outcome)
     if outcome.private["nonfinite_gradients"]:
         print(f"Some gradients were not finite and were dropped: see {folder / 'private'}.", file=sys.stderr)

@@ -2,15 +2,17 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxdp.data.disk import DiskColumn, select
 from jaxdp.data.text_format import TextFormat
 from jaxdp.errors import InputError
 
-MOST_BYTES = 8 * 2**30
+ARRAY_NAMES = ("x_train", "y_train", "x_test", "y_test")
 MOST_CLASSES = 2**18
+_PROBED_ROWS, _VALUES_AT_ONCE = 16, 2**20
 
 
 class Split(NamedTuple):
@@ -56,6 +58,40 @@ class Dataset:
         indexed = [*train, *test] if train.labels.ndim == 2 else [train.labels, test.labels]
         return cls(train, test, max(2, 1 + max(int(array.max()) for array in indexed)))
 
+    @classmethod
+    def streamed(cls, source: str, train: Split, test: Split, num_classes: int | None = None) -> "Dataset":
+        """The training rows stay on disk, where `train` reads them. Without `num_classes`, all labels are read once."""
+        name = f"{source}: the training"
+        _check_lengths(name, train)
+        probe, count = cls.checked(source, Split(*(column[:_PROBED_ROWS] for column in train)), test), len(train.labels)
+        one_hot = train.labels.ndim == 2 and train.labels.shape[1] > 1 and not probe.is_text
+
+        def labels(rows: np.ndarray) -> np.ndarray:
+            found = train.labels[rows]
+            if one_hot and not _is_one_hot(found):
+                raise InputError(f"{name} labels are one-hot only in part. Give one class per row.")
+            return found.argmax(axis=1) if one_hot else _indices(f"{name} labels", found, -100 * probe.is_text, rows)
+
+        def inputs(rows: np.ndarray) -> np.ndarray:
+            return _indices(f"{name} tokens", train.inputs[rows], 0, rows) if probe.is_text else train.inputs[rows]
+
+        readers, step = (inputs, labels), max(1, _VALUES_AT_ONCE // train.labels[0].size)
+        if num_classes is None:
+            parts = (np.arange(start, min(start + step, count)) for start in range(0, count, step))
+            num_classes = 1 + max(int(read(rows).max()) for rows in parts for read in readers[not probe.is_text :])
+        columns: list[Any] = [
+            DiskColumn(read, (count, *like.shape[1:]), like.dtype)
+            for read, like in zip(readers, probe.train, strict=True)
+        ]
+        return cls(Split(*columns), probe.held_out, max(num_classes, probe.num_classes))
+
+    @property
+    def is_streamed(self) -> bool:
+        return isinstance(self.train.inputs, DiskColumn)
+
+    def in_memory(self) -> "Dataset":
+        return dataclasses.replace(self, train=_check("The training", Split(*map(np.asarray, self.train))))
+
     def row_numbers(self) -> np.ndarray:
         """Each training row's number in the user's data."""
         return np.arange(len(self.train.labels)) if self.source_rows is None else self.source_rows
@@ -72,7 +108,8 @@ class Dataset:
             unseen, kept = np.split(np.random.default_rng(0).permutation(count), [size])
         else:  # the first by name, so that one more user in the data is one more to train on
             unseen, kept = np.flatnonzero(units < size), np.flatnonzero(units >= size)
-        train, validation = (Split(*(array[rows] for array in self.train)) for rows in (kept, unseen))
+        train = Split(*(select(column, kept) for column in self.train))
+        validation = Split(*(np.asarray(select(column, unseen)) for column in self.train))
         text = self.text and self.text._replace(truncated=self.text.truncated[kept])
         users = None if self.users is None else self.users[kept]
         return Dataset(train, validation, self.num_classes, "validation", self.row_numbers()[kept], text, users, size)
@@ -85,26 +122,27 @@ class Dataset:
         return {"truncated_records": int(self.text.truncated.sum()), "records_cut_to_their_prompt": int(emptied.sum())}
 
 
-def check_size(source: str, num_bytes: int) -> None:
-    if num_bytes > MOST_BYTES:
-        raise InputError(
-            f"{source} holds {num_bytes / 2**30:,.1f} GiB, past the limit of {MOST_BYTES // 2**30} GiB. "
-            "Use a subset, or give Plan.batches a source that reads from disk."
-        )
-
-
-def _check(name: str, split: Split) -> Split:
+def _check_lengths(name: str, split: Split) -> None:
     inputs, labels = split
     for part, array in zip(("inputs", "labels"), split, strict=True):
         if array.dtype.kind not in "biuf":
             raise InputError(f"{name} {part} are of type {array.dtype}. Encode them as numbers.")
-        if array.ndim == 0 or array.size == 0:
+        if array.ndim == 0 or 0 in array.shape:
             raise InputError(f"{name} {part} have shape {array.shape}. Give at least one example, one per row.")
     if len(inputs) != len(labels):
         raise InputError(f"{name} split has {len(inputs):,} inputs and {len(labels):,} labels. Give one label each.")
+
+
+def _is_one_hot(labels: np.ndarray) -> bool:
+    return bool(np.isin(labels, (0, 1)).all() and (labels.sum(axis=1) == 1).all())
+
+
+def _check(name: str, split: Split) -> Split:
+    _check_lengths(name, split)
+    inputs, labels = split
     if labels.ndim == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]
-    elif labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(axis=1) == 1).all():
+    elif labels.ndim == 2 and _is_one_hot(labels):
         labels = labels.argmax(axis=1)
     if labels.ndim == 1:
         return Split(_features(f"{name} inputs", inputs), _indices(f"{name} labels", labels, 0))
@@ -125,10 +163,11 @@ def _features(name: str, inputs: np.ndarray) -> np.ndarray:
     return inputs
 
 
-def _indices(name: str, values: np.ndarray, least: int) -> np.ndarray:
+def _indices(name: str, values: np.ndarray, least: int, rows: np.ndarray | None = None) -> np.ndarray:
     wide = values.astype(np.float64)
     valid = (wide >= least) & (wide < MOST_CLASSES) & (np.floor(wide) == wide)
     if not valid.all():
         place = np.unravel_index(valid.argmin(), valid.shape)
-        raise InputError(f"{name} hold {values[place]} in row {place[0]}. Number them from 0, below {MOST_CLASSES:,}.")
+        row = place[0] if rows is None else rows[place[0]]
+        raise InputError(f"{name} hold {values[place]} in row {row}. Number them from 0, below {MOST_CLASSES:,}.")
     return values.astype(np.int32)

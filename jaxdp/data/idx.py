@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxdp.data.dataset import Dataset, Split, check_size
+from jaxdp.data.dataset import Dataset, Split
+from jaxdp.data.limits import check_size
 from jaxdp.errors import InputError
 
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}

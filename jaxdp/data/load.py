@@ -6,6 +6,7 @@ from pathlib import Path
 
 from jaxdp.data.dataset import Dataset, Split
 from jaxdp.data.idx import load_idx
+from jaxdp.data.npy import holds_npy, load_npy
 from jaxdp.data.npz import load_npz
 from jaxdp.data.records import SUFFIXES, Record
 from jaxdp.data.text import Vocabulary, find_text, load_text
@@ -13,7 +14,7 @@ from jaxdp.data.text_format import TextFormat
 from jaxdp.data.tfds import load_tfds
 from jaxdp.errors import InputError
 
-_FORMS = "Use digits, tfds:NAME, an .npz, .txt or .jsonl file, or a folder of IDX files."
+_FORMS = "Use digits, tfds:NAME, an .npz, .txt or .jsonl file, or a folder of IDX or .npy files."
 
 
 def load(
@@ -40,7 +41,7 @@ def load(
     if named:
         return _digits() if data == "digits" else load_tfds(data.removeprefix("tfds:"))
     if path.is_dir():
-        return load_idx(path)
+        return load_npy(path) if holds_npy(path) else load_idx(path)
     if path.suffix.lower() == ".npz":
         return load_npz(path, users)
     raise InputError(f"data={data} is not a kind of file that can be read. {_FORMS}")

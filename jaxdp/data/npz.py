@@ -6,15 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxdp.data.dataset import Dataset, Split, check_size
+from jaxdp.data.dataset import ARRAY_NAMES, Dataset, Split
+from jaxdp.data.limits import check_size
 from jaxdp.data.users import fold_user
 from jaxdp.errors import InputError
 
-_NAMES = ("x_train", "y_train", "x_test", "y_test")
-
 
 def load_npz(path: Path, users: str | None = None) -> Dataset:
-    names = _NAMES if users is None else (*_NAMES, users.lower())
+    names = ARRAY_NAMES if users is None else (*ARRAY_NAMES, users.lower())
     try:
         with zipfile.ZipFile(path) as archive:
             members = [_member(path, archive, name) for name in names]
@@ -52,6 +51,6 @@ def _member(path: Path, archive: zipfile.ZipFile, name: str) -> zipfile.ZipInfo:
     found = [member for member in archive.infolist() if member.filename.lower() == f"{name}.npy"]
     if len(found) != 1:
         held = ", ".join(filename.removesuffix(".npy") for filename in archive.namelist()[:8]) or "nothing"
-        wanted = ", ".join(dict.fromkeys((*_NAMES, name)))
+        wanted = ", ".join(dict.fromkeys((*ARRAY_NAMES, name)))
         raise InputError(f"{path} needs one {name}, but holds {held}. Save it with the names {wanted}.")
     return found[0]

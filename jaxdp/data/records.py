@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from jaxdp.data.dataset import check_size
+from jaxdp.data.limits import check_size
 from jaxdp.data.text_format import TextFormat
 from jaxdp.errors import InputError
 

@@ -10,7 +10,8 @@ from typing import Protocol
 
 import numpy as np
 
-from jaxdp.data.dataset import Dataset, Split, Text, check_size
+from jaxdp.data.dataset import Dataset, Split, Text
+from jaxdp.data.limits import check_size
 from jaxdp.data.records import SUFFIXES, Record, read_records
 from jaxdp.data.text_format import DEFAULT_LENGTH, TextFormat
 from jaxdp.data.users import read_owned_records

@@ -12,7 +12,7 @@ import numpy as np
 import optax
 from numpy.typing import ArrayLike
 
-from jaxdp.data.dataset import check_size
+from jaxdp.data.limits import check_size
 from jaxdp.errors import InputError, require_positive
 from jaxdp.federated.ledgers import Ledgers
 from jaxdp.federated.local import noisy_gradient

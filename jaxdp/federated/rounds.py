@@ -12,6 +12,7 @@ from jax.flatten_util import ravel_pytree
 from numpy.typing import ArrayLike
 
 from jaxdp.accounting.guarantee import Guarantee
+from jaxdp.devices.mesh import padded_rows, row_axes, shard_parameters, split_rows
 from jaxdp.federated import encoding, local, secure_sum
 from jaxdp.federated.settings import Federation
 from jaxdp.federated.terms import Terms
@@ -49,15 +50,20 @@ class Simulation:
         self._length = optax.tree.size(params)
         self.terms = Terms(settings, clients.sizes, self._length, sampling_key(key), key is not None)
         self._pace = local.choose_pace(loss, params, clients.example())
-        given = loss, settings, self.terms.noise_multiplier, self._pace
-        total, self._messages = local.make_sum(*given), jax.jit(local.make_messages(*given))
-        self._add = jax.jit(lambda sum_, *chunk: optax.tree.add(sum_, total(*chunk)), donate_argnums=0)
+        given = loss, settings, self.terms.noise_multiplier, local.Pace.VECTORISED if row_axes() else self._pace
+        total, messages = local.make_sum(*given), local.make_messages(*given)
+
+        def add(sum_: Any, params: Any, *chunk: Any) -> Any:
+            return shard_parameters(optax.tree.add(sum_, total(params, *split_rows(chunk))))
+
+        self._add = jax.jit(add, donate_argnums=0)
+        self._messages = jax.jit(lambda params, *chunk: messages(params, *split_rows(chunk)))
         self._zeros = jax.jit(local.zeros)
         self._rows = settings.width(int(clients.sizes.max()))
 
     def rounds(self, optimizer: optax.GradientTransformation, listener: Listener | None = None) -> Iterator[Round]:
         """`listener(client, message)` gets each message of the first round that the server can read."""
-        settings, params = self.settings, self._params
+        settings, params = self.settings, shard_parameters(self._params)
         noise = self.terms.noise_multiplier * float(settings.max_norm or 0)
         mean = optax.scale(1 / self.terms.divisor)
         if settings.protection == "central":
@@ -126,11 +132,13 @@ class Simulation:
         """A few clients at a time, in one shape, so that memory does not grow even with the cohort."""
         most, expected, clients = self._most_at_once(summed), int(self.settings.cohort_size or 0), list(drawn.values())
         size = min(self.settings.chunk_size or -(-expected // -(-expected // most)), len(self._clients))
+        size = max(size, padded_rows(1))  # a client for each device, at least
         for start in range(0, len(clients), size):
             part = clients[start : start + size]
-            shape = size, self.settings.local_steps, self._rows
+            shape = padded_rows(size), self.settings.local_steps, self._rows
             batches, masks = self._clients.read([rows for steps in part for rows in steps], shape)
-            yield len(part), (batches, masks, self._random.integers(2**32, size=(size, 2), dtype=np.uint32))
+            keys = self._random.integers(2**32, size=(size, 2), dtype=np.uint32)
+            yield len(part), (batches, masks, np.pad(keys, [(0, len(masks) - size), (0, 0)]))
 
     def _most_at_once(self, summed: bool) -> int:
         most = _ROWS_AT_ONCE // (self._rows * self.settings.local_steps)

@@ -1,9 +1,13 @@
 """Runs a batched function over a few examples at a time, to bound its working memory."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+
+from jaxdp.devices.mesh import count_devices
 
 # How many numbers one chunk may hold: a CPU wants its cache, an accelerator wide kernels.
 _CPU_ELEMENTS, _ACCELERATOR_ELEMENTS = 2**21, 2**26
@@ -14,17 +18,28 @@ def working_elements() -> int:
 
 
 def map_chunks(function: Callable[[Any], Any], batch: Any, elements_per_example: int) -> Any:
-    """`function(batch)`, for a function that treats each row of `batch` on its own."""
-    size = len(jax.tree.leaves(batch)[0])
-    limit = max(1, working_elements() // max(1, elements_per_example))
+    """`function(batch)`, for a function that treats each row of `batch` on its own.
+
+    A chunk takes as many rows from each device, so that no row has to move.
+    """
+    first = jax.tree.leaves(batch)[0]
+    devices = math.gcd(len(first), count_devices(first))
+    size, limit = len(first) // devices, max(1, working_elements() // max(1, elements_per_example))
     if 3 * limit >= 2 * size:  # too few chunks to repay the copies that a loop makes
         return function(batch)
     # A chunk that divides the batch saves compiling the function again for the remainder.
     chunk = next((c for c in range(limit, limit // 2, -1) if size % c == 0), limit)
+
+    def run(start: int, stop: int, rows: int) -> Any:
+        def cut(x: jax.Array) -> jax.Array:
+            chunks = x.reshape(devices, size, *x.shape[1:])[:, start:stop].reshape(devices, -1, rows, *x.shape[1:])
+            return jax.lax.collapse(chunks.swapaxes(0, 1), 1, 3)
+
+        def join(x: jax.Array) -> jax.Array:
+            return jax.lax.collapse(x.reshape(len(x), devices, rows, *x.shape[2:]).swapaxes(0, 1), 1, 3)
+
+        return jax.tree.map(join, jax.lax.map(function, jax.tree.map(cut, batch)))
+
     whole = size - size % chunk
-    chunks = jax.tree.map(lambda x: x[:whole].reshape(-1, chunk, *x.shape[1:]), batch)
-    result = jax.tree.map(lambda x: x.reshape(whole, *x.shape[2:]), jax.lax.map(function, chunks))
-    if whole == size:
-        return result
-    rest = function(jax.tree.map(lambda x: x[whole:], batch))
-    return jax.tree.map(lambda *parts: jax.numpy.concatenate(parts), result, rest)
+    parts = [run(0, whole, chunk)] + ([run(whole, size, size - whole)] if whole < size else [])
+    return jax.tree.map(lambda *own: jax.lax.collapse(jnp.concatenate(own, 1), 0, 2), *parts)

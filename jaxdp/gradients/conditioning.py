@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxdp.gradients import rounding
-from jaxdp.gradients.leaves import Leaf
+from jaxdp.gradients.leaves import Leaf, StackedLeaf
 from jaxdp.gradients.norms import Norms, leaf_norms
 
 # Underflow that reaches this comes from factors so large that the weighted sum would suffer too.
@@ -59,7 +59,11 @@ def measure(leaves: tuple[Leaf, ...], present: jax.Array) -> tuple[tuple[Leaf, .
 
 def _pack(leaves: Sequence[Leaf]) -> list[jax.Array]:
     """The arrays as the plain matrices that XLA already holds, which enter a loop without a copy."""
-    return [jax.lax.collapse(array, 0, -1) if array.ndim > 2 else array for array in jax.tree.leaves(leaves)]
+    return [
+        jax.lax.collapse(array, 0, -1) if array.ndim > 2 and not isinstance(leaf, StackedLeaf) else array
+        for leaf in leaves
+        for array in jax.tree.leaves(leaf)
+    ]
 
 
 def _is_extreme(norms: tuple[Norms, ...], present: jax.Array) -> jax.Array:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jaxdp.devices.mesh import refuse_explicit_axes, split_rows, splits_parameters
 from jaxdp.gradients.analysis import Analysis, LeafAnalysis, Loss, analyze, trainable
 from jaxdp.gradients.factors import Offset, Term, merge_terms
 from jaxdp.gradients.layout import Layout
@@ -29,6 +30,7 @@ def per_example_value_and_grad(loss: Loss, has_aux: bool = False) -> Callable[..
     def value_and_grad(
         params: Any, batch: Any, *shared: Any, mask: ArrayLike | None = None, ids: ArrayLike | None = None
     ) -> tuple[Any, PerExampleGrads]:
+        refuse_explicit_axes((params, batch))
         size, like = count_rows(batch, "the batch"), trainable(params)
         analyses: list[LeafAnalysis] = []
 
@@ -38,6 +40,8 @@ def per_example_value_and_grad(loss: Loss, has_aux: bool = False) -> Callable[..
             return _run(analysis)
 
         value, parts, matrices = jax.vmap(one_example, out_axes=(0, 0, None))(batch)
+        if splits_parameters():  # the compiler might otherwise move the activations to the weights
+            parts = split_rows(parts)
         grads = assemble(list(map(_build_leaf, analyses, parts, matrices)), like, size, mask, ids)
         losses = value[0] if has_aux else value
         if mask is not None:
@@ -136,5 +140,5 @@ def _build_leaf(analysis: LeafAnalysis, parts: Any, matrices: Any) -> Leaf:
     else:
         one = layout.of_one_layer(layers)
         matrices = [stack.reshape(layers, *one.shape) for stack in matrices]
-        leaf = StackedLeaf(jax.vmap(functools.partial(build, one), (1, 1, 0))(terms, scales, matrices), layout)
+        leaf = StackedLeaf.of(jax.vmap(functools.partial(build, one), (1, 1, 0))(terms, scales, matrices), layout)
     return DenseLeaf.of(leaf.form(), layout) if route is Route.FORMED else leaf

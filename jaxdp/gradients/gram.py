@@ -19,11 +19,10 @@ def leaf_gram(leaf: Leaf) -> tuple[jax.Array, jax.Array | None]:
     """The inner products, and the examples' sum if it came all but free, from forming their gradients."""
     if isinstance(leaf, DenseLeaf):
         return leaf.scale[:, None] * _products(leaf.values) * leaf.scale[None, :], None
-    size = (leaf.layers if isinstance(leaf, StackedLeaf) else leaf).scales()[0].shape[-1]
-    total: jax.Array | None
     if isinstance(leaf, StackedLeaf):
-        gram, total = jax.lax.scan(_add_layer, jnp.zeros((size, size), leaf.dtype), leaf.layers)
-        return gram, None if total is None else total.reshape(leaf.layout.shape)
+        return _stacked_gram(leaf)
+    size = len(leaf.scales()[0])
+    total: jax.Array | None
     if leaf.terms and _forming_is_cheaper(leaf, size):
         gram, total = _gram_by_forming(leaf, size)
         total = sum((offset.scale.sum() * offset.matrices for offset in leaf.offsets), total)
@@ -40,9 +39,13 @@ def leaf_gram(leaf: Leaf) -> tuple[jax.Array, jax.Array | None]:
     return gram, total
 
 
-def _add_layer(gram: jax.Array, layer: FactoredLeaf) -> tuple[jax.Array, jax.Array | None]:
-    own, total = leaf_gram(layer)
-    return gram + own, total
+def _stacked_gram(leaf: StackedLeaf) -> tuple[jax.Array, jax.Array | None]:
+    def add_layer(gram: jax.Array, arrays: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array | None]:
+        own, total = leaf_gram(leaf.layer(arrays))
+        return gram + own, total
+
+    gram, total = jax.lax.scan(add_layer, jnp.zeros((leaf.size, leaf.size), leaf.dtype), leaf.stacks)
+    return gram, None if total is None else total.reshape(leaf.layout.shape)
 
 
 def _products(rows: jax.Array) -> jax.Array:

@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from typing import TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -114,29 +115,56 @@ class FactoredLeaf:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class StackedLeaf:
-    """A scan's stack of weights. Every array has the layers before the examples, as the scan left them."""
+    """A scan's stack of weights: a `FactoredLeaf` for each layer.
 
-    layers: FactoredLeaf
+    Its arrays keep the shape that the scan gave them, (layer, b, ...) with no axis for a single
+    block, since XLA copies an array that is reshaped on its way from one loop to the next.
+    """
+
+    stacks: tuple[jax.Array, ...]
+    structure: Any = static()
+    shapes: tuple[tuple[int, ...], ...] = static()  # of one layer's arrays
     layout: Layout = static()
+
+    @classmethod
+    def of(cls, layers: FactoredLeaf, layout: Layout) -> "StackedLeaf":
+        arrays, structure = jax.tree.flatten(layers)
+        stacks = tuple(array[:, :, 0] if array.ndim == 5 and array.shape[2] == 1 else array for array in arrays)
+        return cls(stacks, structure, tuple(array.shape[1:] for array in arrays), layout)
 
     @property
     def dtype(self) -> jnp.dtype:
-        return self.layers.dtype
+        return self.stacks[-1].dtype
+
+    @property
+    def size(self) -> int:
+        return self.shapes[-1][0]  # a scale comes last
+
+    def layer(self, arrays: Sequence[jax.Array]) -> FactoredLeaf:
+        return self.structure.unflatten(map(jnp.reshape, arrays, self.shapes))
+
+    def map(self, function: Callable[[FactoredLeaf], Any]) -> Any:
+        """A layer at a time."""
+        return jax.lax.map(lambda arrays: function(self.layer(arrays)), self.stacks)
 
     def normalized(self, rows: jax.Array) -> "StackedLeaf":
-        return StackedLeaf(jax.vmap(lambda layer: layer.normalized(rows))(self.layers), self.layout)
+        def in_place(index: jax.Array, stacks: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+            arrays = jax.tree.leaves(self.layer([stack[index] for stack in stacks]).normalized(rows))
+            return tuple(x.at[index].set(new.reshape(x.shape[1:])) for x, new in zip(stacks, arrays, strict=True))
+
+        return dataclasses.replace(self, stacks=jax.lax.fori_loop(0, len(self.stacks[0]), in_place, self.stacks))
 
     def weighted(self, weights: jax.Array) -> "StackedLeaf":
-        return StackedLeaf(self.layers.weighted(weights[None]), self.layout)
+        return self.of(jax.vmap(lambda arrays: self.layer(arrays).weighted(weights))(self.stacks), self.layout)
 
     def example(self, index: jax.Array) -> jax.Array:
-        return jax.vmap(lambda layer: layer.example(index))(self.layers).reshape(self.layout.shape)
+        return jax.vmap(lambda arrays: self.layer(arrays).example(index))(self.stacks).reshape(self.layout.shape)
 
     def sum(self) -> jax.Array:
-        return jax.lax.map(FactoredLeaf.sum, self.layers).reshape(self.layout.shape)
+        return self.map(FactoredLeaf.sum).reshape(self.layout.shape)
 
     def form(self) -> jax.Array:
-        return jax.lax.map(FactoredLeaf.form, self.layers).swapaxes(0, 1).reshape(-1, *self.layout.shape)
+        return self.map(FactoredLeaf.form).swapaxes(0, 1).reshape(-1, *self.layout.shape)
 
 
 Leaf: TypeAlias = DenseLeaf | FactoredLeaf | StackedLeaf

@@ -44,7 +44,7 @@ def leaf_norms(leaf: Leaf) -> Norms:
         underflow = math.sqrt(2 * size * float(jnp.finfo(dtype).tiny)) * leaf.scale
         return Norms(value, value * (1 + rounding.reduction_error(size, dtype)) + underflow, underflow)
     if isinstance(leaf, StackedLeaf):
-        layers = jax.lax.map(leaf_norms, leaf.layers)
+        layers = leaf.map(leaf_norms)
         value, bound, underflow = (rounding.lengths(part.T) for part in layers)
         return Norms(value, bound * (1 + rounding.reduction_error(len(layers.value) + 2, leaf.dtype)), underflow)
     scales = leaf.scales()

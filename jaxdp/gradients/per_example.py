@@ -11,6 +11,7 @@ import jax.extend.random
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jaxdp.devices.mesh import refuse_explicit_axes
 from jaxdp.errors import InputError
 from jaxdp.gradients import rounding
 from jaxdp.gradients.conditioning import measure
@@ -235,6 +236,7 @@ def as_per_example(grads: Any, mask: ArrayLike | None = None, ids: ArrayLike | N
         return grads
     if any(isinstance(x, PerExampleGrads) for x in jax.tree.leaves(grads, lambda x: isinstance(x, PerExampleGrads))):
         raise InputError("PerExampleGrads sit inside another pytree. Differentiate all parameters in one call.")
+    refuse_explicit_axes(grads)
     grads = jax.tree.map(jnp.asarray, grads)
     size = count_rows(grads, "the per-example gradients")
     arrays = jax.tree.leaves(grads)

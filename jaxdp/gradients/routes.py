@@ -6,10 +6,13 @@ import enum
 import math
 from collections.abc import Sequence
 
+import jax
+
 from jaxdp.gradients.walk import Decomposition
 
-# Writing a number to memory and reading it back costs about as much as this many multiply-adds.
-_MEMORY_COST = 40
+# Writing a number to memory and reading it back costs about as much as this many multiply-adds. The
+# accelerators' are from data sheets (H100, TPU v4): the rate at the highest precision, over the bandwidth.
+_COSTS = {"cpu": 40, "gpu": 80, "tpu": 150}
 # Formed gradients may outgrow their factors by this many numbers an example, over the whole model,
 # or by this share of all the factors.
 _SPARE_ELEMENTS, _SPARE_SHARE = 2**13, 0.1
@@ -34,20 +37,24 @@ class Choice:
     reason: str
 
 
+def _memory_cost() -> int:
+    return _COSTS.get(jax.default_backend(), _COSTS["gpu"])
+
+
 def pairing_cost(shape: Sequence[int], positions: int, explicit_positions: int) -> int:
     """The cost of one inner product taken from factors. One-hot positions need no product."""
     blocks, rows, columns = shape
-    return blocks * (explicit_positions**2 * rows + positions**2 * (columns + _MEMORY_COST))
+    return blocks * (explicit_positions**2 * rows + positions**2 * (columns + _memory_cost()))
 
 
 def forming_cost(shape: Sequence[int], positions: int, explicit_positions: int) -> int:
     """The cost of multiplying out one example's factors."""
     blocks, rows, columns = shape
-    return blocks * columns * (explicit_positions * rows + positions + _MEMORY_COST * rows)
+    return blocks * columns * (explicit_positions * rows + positions + _memory_cost() * rows)
 
 
 def dense(size: int, obstacle: str) -> Choice:
-    return Choice(Route.DENSE, _MEMORY_COST * size, size, obstacle)
+    return Choice(Route.DENSE, _memory_cost() * size, size, obstacle)
 
 
 def choose(leaves: Sequence[Decomposition]) -> list[Choice]:
@@ -74,7 +81,7 @@ def _options(leaf: Decomposition) -> tuple[Choice, Choice]:
     stored = sum(atom.aval.size for product in leaf.products for atom in product.operands)
     pairing, forming = pairing_cost(shape, positions, explicit), forming_cost(shape, positions, explicit)
     # Kept factors are read again for the weighted sum; a formed gradient is all but summed.
-    summing = explicit * size + _MEMORY_COST * stored
+    summing = explicit * size + _memory_cost() * stored
     kinds = collections.Counter([product.kind for product in leaf.products] + ["shared term"] * len(leaf.shared))
     uses = " + ".join(kind if count == 1 else f"{count} × {kind}" for kind, count in kinds.items()) or "unused"
     uses = f"{uses}, T={positions}" + f", in each of {leaf.layers} layers" * bool(leaf.layers)

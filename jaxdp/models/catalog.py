@@ -1,5 +1,6 @@
 """The models that `--model` names, fitted to the shape of the data."""
 
+import functools
 from typing import Any
 
 from jaxdp.errors import InputError
@@ -39,6 +40,8 @@ def build(
     is_text: bool,
     lora_rank: int | None = None,
     dtype: str = "float32",
+    scan: bool = False,
+    remat: bool = False,
 ) -> Model:
     """The named model, for examples of `shape`."""
     if name == "gan":
@@ -48,18 +51,20 @@ def build(
     is_large = name == "gpt" or name.startswith("hf:")
     if (is_large or name in WORD_MODELS) and not is_text:
         raise InputError(f"model={name} needs text, or rows of tokens with the next as labels. Use model=mlp.")
+    if name == "gpt":
+        return Model(GPT(num_classes, shape[0], dtype=DTYPES[dtype], scan=scan, remat=remat))
     if is_large:
-        if name == "gpt":
-            return Model(GPT(num_classes, shape[0], dtype=DTYPES[dtype]))
-        return _fitting(load_language_model(name[3:], lora_rank=lora_rank, dtype=dtype), shape[0], num_classes)
+        model = load_language_model(name[3:], lora_rank=lora_rank, dtype=dtype, scan=scan, remat=remat)
+        return _fitting(model, shape[0], num_classes)
     if is_text and name not in WORD_MODELS:
         raise InputError(f"model={name} needs one label per row, and this data has one per token. Use model=gpt.")
-    if dtype != "float32":
-        raise InputError(f"dtype={dtype} is for GPT and Llama models, and model={name} is none. Drop the flag.")
+    if scan or remat:
+        raise InputError(f"model={name} has no stack of like layers to scan or recompute. Drop the flag.")
+    wrapped = functools.partial(Model, compute_dtype=DTYPES[dtype])
     if name in WORD_MODELS:
-        return Model(LSTM(num_classes, tied=name == "tied_lstm"))
+        return wrapped(LSTM(num_classes, tied=name == "tied_lstm"))
     if name in ("linear", "mlp"):
-        return Model((Linear if name == "linear" else MLP)(num_classes, len(shape)))
+        return wrapped((Linear if name == "linear" else MLP)(num_classes, len(shape)))
     module, side = IMAGE_MODELS.get(name, (Linear, LEAST_SIDE))
     if len(shape) not in (2, 3) or min(shape[:2]) < side:
         raise InputError(
@@ -67,8 +72,8 @@ def build(
             f"and these examples have shape {shape}. Use model=mlp."
         )
     if name == "scatternet":
-        return OnFeatures.of(Model(Linear(num_classes, 3)), Scattering(len(shape) == 2), scattered_shape(shape))
-    return Model(module(num_classes), adds_channel=len(shape) == 2)
+        return OnFeatures.of(wrapped(Linear(num_classes, 3)), Scattering(len(shape) == 2), scattered_shape(shape))
+    return wrapped(module(num_classes), adds_channel=len(shape) == 2)
 
 
 def _fitting(model: Model, length: int, vocabulary: int) -> Model:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 LORA = "lora"  # the variable collection of the adapters
 STACK = "Blocks"
@@ -69,6 +70,18 @@ def through_blocks(
     for index in range(layers):
         x = layer(make(name=f"Block_{index}"), x)[0]
     return x
+
+
+def stack_blocks(weights: dict[str, Any], layers: int) -> dict[str, Any]:
+    rest = {name: part for name, part in weights.items() if not name.startswith("Block_")}
+    return rest | {STACK: jax.tree.map(lambda *parts: np.stack(parts), *(weights[f"Block_{i}"] for i in range(layers)))}
+
+
+def unstack_blocks(weights: dict[str, Any]) -> dict[str, Any]:
+    stack = jax.tree.map(np.asarray, weights.get(STACK, {}))
+    layers = zip(*jax.tree.leaves(stack), strict=True)
+    blocks = {f"Block_{index}": jax.tree.structure(stack).unflatten(layer) for index, layer in enumerate(layers)}
+    return {name: part for name, part in weights.items() if name != STACK} | blocks
 
 
 def widen(values: jax.Array) -> jax.Array:

@@ -12,9 +12,9 @@ def init_adapters(key: jax.Array, weights: Any, rank: int) -> Any:
     kernels = {path[:-1]: leaf for path, leaf in traverse_util.flatten_dict(weights).items() if path[-1] == "kernel"}
     adapters = {}
     for (layer, kernel), layer_key in zip(sorted(kernels.items()), jax.random.split(key, len(kernels)), strict=True):
-        inputs, outputs = kernel.shape
-        adapters[*layer, "a"] = jax.random.normal(layer_key, (inputs, rank), jnp.float32) / inputs**0.5
-        adapters[*layer, "b"] = jnp.zeros((rank, outputs), jnp.float32)
+        *stack, inputs, outputs = kernel.shape
+        adapters[*layer, "a"] = jax.random.normal(layer_key, (*stack, inputs, rank), jnp.float32) / inputs**0.5
+        adapters[*layer, "b"] = jnp.zeros((*stack, rank, outputs), jnp.float32)
     return traverse_util.unflatten_dict(adapters)
 
 

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from jaxdp.devices.mesh import shard_parameters
+from jaxdp.models.layers import widen
 from jaxdp.models.losses import cross_entropy
 
 
@@ -17,6 +19,7 @@ class Model:
 
     module: nn.Module
     adds_channel: bool = False
+    compute_dtype: Any = None  # what the weights and inputs are cast to. Trained weights and logits stay float32.
 
     @property
     def frozen(self) -> tuple[Any, ...]:
@@ -27,7 +30,11 @@ class Model:
         return _init(self.module, key, self._prepare(jnp.asarray(inputs)))
 
     def logits(self, params: Any, inputs: jax.Array, *frozen: Any) -> jax.Array:
-        return jnp.asarray(self.module.apply(self.variables(params, *frozen), self._prepare(inputs)))
+        def cast(x: jax.Array) -> jax.Array:
+            return x.astype(self.compute_dtype) if self.compute_dtype and jnp.issubdtype(x.dtype, jnp.floating) else x
+
+        given = jax.tree.map(cast, (self.variables(params, *frozen), self._prepare(inputs)))
+        return widen(jnp.asarray(self.module.apply(*given)))
 
     def loss(self, params: Any, example: tuple[jax.Array, jax.Array], *frozen: Any) -> jax.Array:
         """One example's loss: for text, the mean over its own tokens."""
@@ -49,4 +56,4 @@ def as_floats(inputs: jax.Array) -> jax.Array:
 
 @jax.jit(static_argnums=0)
 def _init(module: nn.Module, key: jax.Array, inputs: jax.Array) -> Any:
-    return module.init(key, inputs)["params"]
+    return shard_parameters(module.init(key, inputs)["params"])

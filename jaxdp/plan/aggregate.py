@@ -31,10 +31,17 @@ class ClippedSum:
         return False  # asked by flax's TrainState, as of PerExampleGrads
 
 
+class Owner(NamedTuple):
+    """A plan's checksums. Only the first is compiled into a step, which can then be cached without a secret."""
+
+    settings: int
+    key: int
+
+
 class AggregateState(NamedTuple):
     release: ReleaseState  # secret
     merges: jax.Array  # summed over all updates, for the plan to compare with the pieces it made
-    owner: jax.Array  # a checksum of the plan that made this state
+    owner: jax.Array  # of the plan that made this state
 
 
 def states_in(tree: Any) -> list[AggregateState]:
@@ -66,22 +73,22 @@ def accumulate(
     return ClippedSum(seal(), part, total.merges + 1, jnp.maximum(total.max_norm, max_norm), owner)
 
 
-def aggregate(release: Release, owner: int, serials: Iterator[int]) -> optax.GradientTransformation:
+def aggregate(release: Release, owner: Owner, serials: Iterator[int]) -> optax.GradientTransformation:
     def init(params: optax.Params) -> AggregateState:
         state = release.init(params)
         # Two states of one seeded plan must not share their noise.
         noise = state.noise._replace(key=subkey(state.noise.key, next(serials), purpose=1))
-        return AggregateState(state._replace(noise=noise), jnp.int32(0), jnp.int32(owner))
+        return AggregateState(state._replace(noise=noise), jnp.int32(0), jnp.array(owner, jnp.int32))
 
     def update(grads: Any, state: AggregateState, params: optax.Params | None = None) -> tuple[Any, AggregateState]:
         total = grads
         if not isinstance(grads, ClippedSum):
-            total = accumulate(None, grads, release.levels(state.release).max_norm, release, owner)
-        _check_owner(total, owner)
+            total = accumulate(None, grads, release.levels(state.release).max_norm, release, owner.settings)
+        _check_owner(total, owner.settings)
         mean, released = release.finish(total.clipped, total.max_norm, state.release)
-        # A state that another plan's aggregate has touched belongs to neither.
+        # A state that an aggregate with other settings has touched belongs to neither plan.
         return mean, AggregateState(
-            released, state.merges + total.merges, jnp.where(state.owner == owner, state.owner, -1)
+            released, state.merges + total.merges, jnp.where(state.owner[0] == owner.settings, state.owner, -1)
         )
 
     return optax.GradientTransformation(init, update)

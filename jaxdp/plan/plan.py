@@ -13,12 +13,14 @@ import optax
 
 from jaxdp.accounting import budget
 from jaxdp.accounting.guarantee import SEEDED, Guarantee
+from jaxdp.devices.hosts import require_same
 from jaxdp.errors import InputError, require_count, require_positive
 from jaxdp.gradients.per_example import PerExampleGrads
 from jaxdp.plan import aggregate, comparison
-from jaxdp.plan.aggregate import ClippedSum
+from jaxdp.plan.aggregate import ClippedSum, Owner
 from jaxdp.plan.design import Design, make_design
 from jaxdp.sampling.batches import Batch, open_reader
+from jaxdp.sampling.prefetch import ReadAhead, Request
 from jaxdp.sampling.samplers import FixedSizeSampler
 from jaxdp.transforms.checks import check_settings
 from jaxdp.transforms.clipping import Clipping, as_clipping
@@ -144,25 +146,33 @@ class Plan:
             functools.partial(make_design, num_examples, batch_size, epochs, steps, delta), epsilon
         )
 
-    def batches(self, data: Any) -> Iterator[Batch]:
+    def batches(self, data: Any, *, prefetch: bool = False) -> Iterator[Batch]:
         """Yields `(batch, mask)` for each step that is left in the budget.
 
         `data` is a pytree of arrays with one row per example, or any source of single examples
         with `__len__` and `__getitem__`. Batches are padded with zeros to one of a few sizes.
         A second call goes on where the first stopped, and raises once the budget is spent.
-        """
-        read = open_reader(data, self.num_examples)
-        return itertools.starmap(read, self._draws())
 
-    def microbatches(self, data: Any, size: int) -> Iterator[Iterator[Batch]]:
+        Under `jax.set_mesh`, batches are split over the mesh, and each host reads only its own rows.
+        All hosts must have the same `data`, in the same order. With `prefetch`, a thread reads ahead.
+        """
+        read = self._open(data, prefetch)
+        return (read(draw, self._next_draw) for draw in self._draws())
+
+    def microbatches(self, data: Any, size: int, *, prefetch: bool = False) -> Iterator[Iterator[Batch]]:
         """Like `batches`, but yields each step as one or more `(batch, mask)` pieces of `size` rows."""
         require_count(1, microbatch_size=size)
-        read = open_reader(data, self.num_examples)
+        read = self._open(data, prefetch)
+
+        def next_piece(left: np.ndarray) -> Request | None:
+            draw = (left,) if len(left) else self._next_draw()
+            return draw and (draw[0][:size], size)
 
         def pieces(indices: np.ndarray) -> Iterator[Batch]:
             starts = range(0, max(len(indices), 1), size)
             self._merges += len(starts) - 1
-            return (read(indices[start : start + size], size) for start in starts)
+            for_each = ((indices[start : start + size], indices[start + size :]) for start in starts)
+            return (read((own, size), functools.partial(next_piece, left)) for own, left in for_each)
 
         return (pieces(indices) for indices, _ in self._draws())
 
@@ -177,7 +187,7 @@ class Plan:
             max_norm = self._release.levels(states[0].release).max_norm
         elif self._ADAPTS or self.clipping.quantile or len(self._design.norm_schedule) > 1:
             raise InputError("This plan's clip norm moves. Pass the optimizer's state, after the gradients.")
-        return aggregate.accumulate(total, grads, max_norm, self._release, self._checksum())
+        return aggregate.accumulate(total, grads, max_norm, self._release, self._checksum().settings)
 
     def aggregate(self) -> optax.GradientTransformation:
         """`dp_aggregate` with this plan's settings. It goes first in the chain."""
@@ -261,8 +271,9 @@ class Plan:
         settings = ", ".join(f"{name}={value!r}" for name, value in vars(self).items() if not name.startswith("_"))
         return f"Plan({settings})"
 
-    def _checksum(self) -> int:
-        return zlib.crc32(f"{self} {self._design} {self._sampling_key}".encode()) >> 1
+    def _checksum(self) -> Owner:
+        settings = f"{self} {self._design} {_name_of(self.clipping.groups)}"
+        return Owner(*(zlib.crc32(text.encode()) >> 1 for text in (settings, str(self._sampling_key))))
 
     def _named(self, found: Guarantee) -> Guarantee:
         public = (f"the number of training {self.unit}s", *found.not_covered[1:]) + (SEEDED,) * (self._key is not None)
@@ -277,19 +288,35 @@ class Plan:
     def _sampler(self) -> FixedSizeSampler:
         return self._design.sampler(self._drawn, self._sampling_key)
 
-    def _draws(self) -> Iterator[tuple[np.ndarray, int]]:
-        """Each step's examples, and the rows to pad them to."""
+    def _open(self, data: Any, prefetch: bool) -> ReadAhead:
+        require_same(
+            str(self._checksum()),
+            "The processes made different plans, which could draw an example twice. Give all one key and one design.",
+        )
+        return ReadAhead(open_reader(data, self.num_examples), prefetch)
+
+    def _next_draw(self) -> Request | None:
+        """The next step's examples, and the rows to pad them to. This charges nothing."""
+        if not self.steps_left():
+            return None
+        indices = self._sampler().indices(self._drawn)
+        return indices, self._sampler().padded_size(len(indices))
+
+    def _draws(self) -> Iterator[Request]:
         if not self.steps_left():
             raise InputError(f"The budget is spent: all {self._drawn:,} batches were drawn. Plan a longer run.")
 
-        def remaining() -> Iterator[tuple[np.ndarray, int]]:
-            while self.steps_left():
-                sampler = self._sampler()
+        def remaining() -> Iterator[Request]:
+            while draw := self._next_draw():
                 self._drawn += 1
-                indices = sampler.indices(self._drawn - 1)
-                yield indices, sampler.padded_size(len(indices))
+                yield draw
 
         return remaining()
+
+
+def _name_of(groups: Any) -> str:
+    """The same in every process, as a function's address is not."""
+    return str(groups) if groups is None or isinstance(groups, str) else getattr(groups, "__qualname__", "a function")
 
 
 def design_of(plan: Plan) -> Design:

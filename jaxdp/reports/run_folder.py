@@ -96,7 +96,8 @@ def describe(data: str, dataset: Dataset, settings: Settings) -> dict[str, Any]:
 
 def environment() -> dict[str, Any]:
     versions = {name: metadata.version(name) for name in ("jax", "flax", "optax", "dp-accounting")}
-    return {"versions": {"jaxdp": jaxdp.__version__} | versions, "device": jax.devices()[0].device_kind}
+    place = {"device": jax.devices()[0].device_kind, "mesh": dict(jax.sharding.get_abstract_mesh().shape) or None}
+    return {"versions": {"jaxdp": jaxdp.__version__} | versions} | place
 
 
 def write(folder: Path, data: str, dataset: Dataset, outcome: Outcome) -> dict[str, Any]:

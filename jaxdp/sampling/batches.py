@@ -8,10 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdp.data.disk import DiskColumn
 from jaxdp.errors import InputError
-from jaxdp.sampling.rows import gather
+from jaxdp.sampling.rows import gather, is_key
+from jaxdp.sampling.shares import over_mesh
 
-Batch: TypeAlias = tuple[Any, np.ndarray]  # the examples, and the mask of the real ones
+Batch: TypeAlias = tuple[Any, Any]  # the examples, and the mask of the real ones
 Reader: TypeAlias = Callable[[np.ndarray, int], Batch]  # from indices and a number of rows
 
 
@@ -32,7 +34,7 @@ def open_reader(data: Any, num_examples: int) -> Reader:
     if lengths != {num_examples}:
         found = " and ".join(f"{length:,}" for length in sorted(lengths))
         raise InputError(f"The data has {found} rows, not {num_examples:,}. Set num_examples to the data's length.")
-    return lambda indices, rows: (read(indices, rows), np.arange(rows) < len(indices))
+    return over_mesh(lambda indices, rows: (read(indices, rows), np.arange(rows) < len(indices)))
 
 
 def _as_columns(data: Any, num_examples: int) -> Any:
@@ -40,9 +42,11 @@ def _as_columns(data: Any, num_examples: int) -> Any:
     if isinstance(data, Iterator) or (isinstance(data, list) and len(data) == num_examples):
         return None
     leaves = jax.tree.leaves(data, is_leaf=_is_number_list)
-    if not leaves or not all(isinstance(x, np.ndarray | jax.Array | list) and np.ndim(x) > 0 for x in leaves):
+    if not leaves or not all(isinstance(x, np.ndarray | jax.Array | list | DiskColumn) and np.ndim(x) for x in leaves):
         return None
-    return jax.tree.map(lambda x: x if _is_key(x) else np.asarray(x), data, is_leaf=_is_number_list)
+    return jax.tree.map(
+        lambda x: x if is_key(x) or isinstance(x, DiskColumn) else np.asarray(x), data, is_leaf=_is_number_list
+    )
 
 
 def _is_number_list(node: Any) -> bool:
@@ -50,16 +54,14 @@ def _is_number_list(node: Any) -> bool:
     return isinstance(node, list) and bool(node) and (np.isscalar(node[0]) or _is_number_list(node[0]))
 
 
-def _is_key(array: Any) -> bool:
-    return isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
-
-
 def _read_columns(columns: Any, indices: np.ndarray, rows: int) -> Any:
     padded = np.zeros(rows, int)
     padded[: len(indices)] = indices
 
     def read(column: Any) -> Any:
-        if _is_key(column):
+        if isinstance(column, DiskColumn):
+            return np.pad(column[indices], [(0, rows - len(indices))] + [(0, 0)] * (column.ndim - 1))
+        if is_key(column):
             words = read(np.asarray(jax.random.key_data(column)))
             return jax.random.wrap_key_data(words, impl=jax.random.key_impl(column))
         batch = gather(column, padded)
@@ -71,10 +73,11 @@ def _read_columns(columns: Any, indices: np.ndarray, rows: int) -> Any:
 
 def _read_records(source: Any, indices: np.ndarray, rows: int) -> Any:
     # An empty batch still needs the shapes, so it reads one record and keeps none of it.
-    records = [source[index] for index in indices.tolist() or [0]]
+    wanted = indices.tolist() or [0]
+    records = source.__getitems__(wanted) if hasattr(source, "__getitems__") else [source[index] for index in wanted]
     try:
         columns = jax.tree.map(
-            lambda *xs: (jnp.stack if _is_key(xs[0]) else np.stack)(xs), *records, is_leaf=_is_number_list
+            lambda *xs: (jnp.stack if is_key(xs[0]) else np.stack)(xs), *records, is_leaf=_is_number_list
         )
     except ValueError as error:
         raise InputError(f"The examples differ in shape or structure ({error}). Pad them to one shape.") from error

@@ -1,8 +1,15 @@
 """Copies chosen rows out of a column."""
 
+from typing import Any
+
+import jax
 import numpy as np
 
 _ALIGNMENT = 64
+
+
+def is_key(array: Any) -> bool:
+    return isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
 def gather(column: np.ndarray, indices: np.ndarray) -> np.ndarray:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jaxdp.devices.mesh import split_rows
 from jaxdp.disclosure.tracking import TrackedGNQ, blank_scores, record
 from jaxdp.disclosure.uniqueness import gnq_details
 from jaxdp.errors import InputError, require_count
@@ -87,7 +88,7 @@ def _score(
     wanted: jax.Array,
     context: jax.Array | None,
 ) -> tuple[TrackedGNQ, jax.Array]:
-    grads = per_example_grad(loss)(params, jax.tree.map(lambda rows: rows[ids], pool), *shared)
+    grads = per_example_grad(loss)(params, split_rows(jax.tree.map(lambda rows: rows[ids], pool)), *shared)
     found, wanted = gnq_details(grads, ridge, form=form, context=context), wanted & counted_rows(grads)
     column = column.at[jnp.where(wanted, ids, len(column))].set(found.scores.astype(column.dtype), mode="drop")
     return record(scores, found, ids, wanted), column

@@ -10,7 +10,8 @@ import optax
 from jaxdp import attacks
 from jaxdp.accounting.budget import choose_delta
 from jaxdp.accounting.guarantee import round_down
-from jaxdp.data.dataset import Dataset, check_size
+from jaxdp.data.dataset import Dataset
+from jaxdp.data.limits import check_size
 from jaxdp.errors import InputError, require_count, require_share
 from jaxdp.models.model import Model
 from jaxdp.studies import canaries

@@ -10,6 +10,7 @@ import numpy as np
 import optax
 from numpy.typing import ArrayLike
 
+from jaxdp.devices.mesh import row_axes
 from jaxdp.errors import InputError, require_count
 from jaxdp.gradients.analysis import Loss
 from jaxdp.studies.arguments import on_device, row_flags, seeded
@@ -95,11 +96,12 @@ def run_shadows(
         return observe(members, random, report_or_stop)
 
     # The first model compiles. After that, a second thread fills the gaps between one model's small operations.
+    # On a mesh there is only one, since two programs' collectives could wait for each other.
     first, *others = random.spawn(len(chosen))
     statistics = [run(chosen[0], first)]
     with ThreadPoolExecutor(2) as threads:
         try:
-            statistics += threads.map(run, chosen[1:], others)
+            statistics += (map if row_axes() else threads.map)(run, chosen[1:], others)
         finally:
             stopped.set()
     return Shadows(np.array(statistics), chosen)

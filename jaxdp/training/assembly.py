@@ -8,7 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdp.data.dataset import Dataset, check_size
+from jaxdp.data.dataset import Dataset, Split
+from jaxdp.data.limits import check_size
 from jaxdp.errors import InputError
 from jaxdp.models import catalog
 from jaxdp.models.features import OnFeatures, unchanged, whitened, whitening_shape
@@ -29,12 +30,13 @@ def build_model(settings: Settings, dataset: Dataset) -> Model:
         raise InputError("Text takes no features, whitening or augmentation. Drop them, or give model=hf:NAME.")
     if settings.augment and len(shape) not in (2, 3):
         raise InputError(f"augment={settings.augment} needs images, and these have shape {shape}. Drop it.")
+    options: dict[str, Any] = {"dtype": settings.dtype, "scan": settings.scan_layers, "remat": settings.remat}
     if settings.features:
         backbone, weights, width = read_backbone(settings.features, shape)
-        head = catalog.build(name, (width,), dataset.num_classes, False, dtype=settings.dtype)
+        head = catalog.build(name, (width,), dataset.num_classes, False, **options)
         model: Model = OnFeatures.of(head, backbone, (width,), weights)
     else:
-        model = catalog.build(name, shape, dataset.num_classes, dataset.is_text, settings.lora_rank, settings.dtype)
+        model = catalog.build(name, shape, dataset.num_classes, dataset.is_text, settings.lora_rank, **options)
     if not settings.whiten:
         return model
     model = model if isinstance(model, OnFeatures) else OnFeatures.of(model, unchanged, shape)
@@ -72,9 +74,9 @@ def _mapped(function: Callable[[Any, jax.Array], jax.Array], weights: Any, datas
         shape = jax.eval_shape(compiled, weights, inputs[:1]).shape[1:]
         outputs = np.empty((len(inputs), *shape), np.float32)
         for start in range(0, len(inputs), _ROWS_AT_ONCE):
-            rows = inputs.take(np.arange(start, start + _ROWS_AT_ONCE), axis=0, mode="clip")
+            rows = inputs[np.arange(start, start + _ROWS_AT_ONCE).clip(max=len(inputs) - 1)]
             outputs[start : start + _ROWS_AT_ONCE] = np.asarray(compiled(weights, rows))[: len(inputs) - start]
         return outputs
 
-    train, held_out = (split._replace(inputs=apply(split.inputs)) for split in (dataset.train, dataset.held_out))
+    train, held_out = (Split(apply(inputs), np.asarray(labels)) for inputs, labels in (dataset.train, dataset.held_out))
     return dataclasses.replace(dataset, train=train, held_out=held_out)

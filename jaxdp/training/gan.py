@@ -11,7 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxdp.data.dataset import Dataset, Split, check_size
+from jaxdp.data.dataset import Dataset, Split
+from jaxdp.data.limits import check_size
+from jaxdp.devices.hosts import on_every_host
 from jaxdp.errors import InputError
 from jaxdp.models.gan import NOISE_SIZE, Discriminator, Generator
 from jaxdp.models.model import Model, as_floats
@@ -143,10 +145,11 @@ class GANRun(Run):
     def sample(self, params: Any, count: int) -> Split:
         """In the data's own type."""
         model: Any = self.model
+        generator = on_every_host(params["generator"])
         seeds = host_generator(self.seed, Stream.FAKES).integers(2**31, size=-(-count // _SAMPLES_AT_ONCE))
 
         def part(seed: int) -> Split:
-            inputs, labels = jax.device_get(model.generate(params["generator"], jax.random.key(seed), _SAMPLES_AT_ONCE))
+            inputs, labels = jax.device_get(model.generate(generator, jax.random.key(seed), _SAMPLES_AT_ONCE))
             return Split(np.rint(255 * inputs).astype(np.uint8) if model.module.makes_pixels else inputs, labels)
 
         return Split(*(np.concatenate(column)[:count] for column in zip(*map(part, seeds), strict=True)))

@@ -13,6 +13,7 @@ import numpy as np
 import optax
 
 from jaxdp.accounting.schedule import count_steps
+from jaxdp.devices.mesh import padded_rows, shard_parameters, split_rows
 from jaxdp.gradients.analysis import Loss
 from jaxdp.sampling.samplers import SAMPLERS
 from jaxdp.training.step import State, loops_slowly, make_step
@@ -71,11 +72,13 @@ class Learner:
         key = jax.random.wrap_key_data(jnp.asarray(_key_words(random)), impl="threefry2x32")
         model_key, augmentation_key = jax.random.split(key)
         params = self.init(model_key)
-        state, saved, done = (params, _with_fresh_noise(self.optimizer(steps).init(params), random)), [], 0
+        state = shard_parameters((params, _with_fresh_noise(self.optimizer(steps).init(params), random)))
+        saved, done = [], 0
         for stop in np.linspace(0, steps, max(checkpoints, 1) + 1)[1:].round().astype(int).tolist():
             while done < stop:
                 chosen = list(itertools.islice(batches, min(self._steps_per_call, stop - done)))
-                ids = np.full((self._steps_per_call, max(self.batch_size, *map(len, chosen))), -1, np.int32)
+                width = padded_rows(max(self.batch_size, *map(len, chosen)))
+                ids = np.full((self._steps_per_call, width), -1, np.int32)
                 for row, batch in zip(ids, chosen, strict=False):
                     row[: len(batch)] = batch
                 state = self._advance(state, self.pool, ids, done, len(chosen), steps, augmentation_key, *self.shared)
@@ -120,9 +123,9 @@ class Learner:
                 if self.augment:
                     keys = jax.random.split(jax.random.fold_in(key, done + index), ids.shape[1])
                     batch = jax.vmap(self.augment)(keys, batch)
-                return step(state, (batch, ids[index]), ids[index] >= 0, *shared)[0]
+                return step(state, *split_rows(((batch, ids[index]), ids[index] >= 0)), *shared)[0]
 
-            return take(0, state) if len(ids) == 1 else jax.lax.fori_loop(0, count, take, state)
+            return shard_parameters(take(0, state) if len(ids) == 1 else jax.lax.fori_loop(0, count, take, state))
 
         return jax.jit(advance)
 
@@ -138,7 +141,7 @@ def measure(statistic: Statistic, params: Any, data: Any, *shared: Any, rows: in
 @functools.partial(jax.jit, static_argnames=("statistic", "rows"))
 def _measure(statistic: Statistic, params: Any, data: Any, start: int, rows: int, *shared: Any) -> Any:
     batch = jax.tree.map(lambda column: column.at[start + jnp.arange(rows)].get(mode="clip"), data)
-    return jax.vmap(lambda example: statistic(params, example, *shared))(batch)
+    return jax.vmap(lambda example: statistic(params, example, *shared))(split_rows(batch))
 
 
 def _key_words(random: np.random.Generator) -> np.ndarray:

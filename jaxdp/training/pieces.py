@@ -1,21 +1,31 @@
 """How many examples the trainer differentiates at a time."""
 
+import functools
 import math
+from collections.abc import Callable
 
 import jax
 
+from jaxdp.devices.mesh import padded_rows
+from jaxdp.errors import InputError
 from jaxdp.models import catalog
 from jaxdp.training.settings import Settings
 
 _ROWS_AT_ONCE, _WIDE_ROWS_AT_ONCE, _VALUES_AT_ONCE = 256, 32, 2**21
 _TOKENS_AT_ONCE = 1024  # for a pretrained model, whose logits take the most memory
+_USABLE_SHARE = 0.8  # the rest is for the first weights, evaluation and fragmentation
 
 
 def rows_per_piece(settings: Settings, shape: tuple[int, ...]) -> int | None:
-    """For resolved settings and inputs of `shape`. None takes each batch whole."""
+    """For resolved settings and inputs of `shape`. None takes each batch whole.
+
+    Under a `memory_limit` it is only where `fitting_rows` starts.
+    """
     if settings.microbatch_size:
         return settings.microbatch_size
     batch_size, rows = int(settings.batch_size or 0), (settings.rows_per_user or 1) * (settings.views or 1)
+    if memory_limit(settings):
+        return with_room(batch_size) if settings.is_private else batch_size
     if settings.is_pretrained:
         return max(1, _TOKENS_AT_ONCE // (rows * shape[0]))
     if settings.model == "wide_resnet":  # whose kernels' gradients are dense
@@ -25,6 +35,32 @@ def rows_per_piece(settings: Settings, shape: tuple[int, ...]) -> int | None:
     # On a CPU, convolutions run a quarter faster in pieces of about 256 rows, and wide inputs if they fit the cache.
     convolves = settings.model in catalog.IMAGE_MODELS or (settings.model == "scatternet" and settings.augment)
     pieces = round(batch_size / _ROWS_AT_ONCE if convolves else batch_size * math.prod(shape) / _VALUES_AT_ONCE)
-    if pieces < 2 or jax.default_backend() != "cpu":
-        return None
-    return math.ceil((batch_size + 1.5 * math.sqrt(batch_size)) / pieces)  # room for most Poisson draws
+    return None if pieces < 2 or jax.default_backend() != "cpu" else math.ceil(with_room(batch_size) / pieces)
+
+
+def with_room(batch_size: int) -> int:
+    """For most Poisson draws."""
+    return math.ceil(batch_size + 1.5 * math.sqrt(batch_size))
+
+
+def memory_limit(settings: Settings) -> int | None:
+    """The bytes that a step may take on each device. A CPU reports none."""
+    if settings.microbatch_size or settings.max_memory:
+        return int(settings.max_memory * 2**30) if settings.max_memory else None
+    memory = jax.local_devices()[0].memory_stats() or {}
+    return int(_USABLE_SHARE * memory.get("bytes_limit", 0)) or None
+
+
+def fitting_rows(bytes_at: Callable[[int], int], rows: int, limit: int) -> int:
+    """The size of the fewest equal pieces of `rows` that each compile within `limit`."""
+    bytes_at, least, size = functools.cache(bytes_at), padded_rows(1), padded_rows(rows)
+    while (needed := bytes_at(size)) > limit:
+        if bytes_at(least) > limit:
+            raise InputError(
+                f"Even one example at a time, a step takes {bytes_at(least) / 2**30:.3g} GiB of {limit / 2**30:.3g}. "
+                "Raise max_memory=GIB, or use mesh=fsdp, --remat or a smaller model."
+            )
+        # Memory grows about in line with the rows.
+        most = least + (size - least) * (limit - bytes_at(least)) // (needed - bytes_at(least))
+        size = padded_rows(math.ceil(rows / math.ceil(rows / (most - most % least))))
+    return size

@@ -16,9 +16,12 @@ import optax
 from jaxdp.accounting.guarantee import Guarantee
 from jaxdp.accounting.schedule import count_steps
 from jaxdp.data.dataset import Dataset
+from jaxdp.devices.hosts import on_every_host
+from jaxdp.devices.mesh import shard_parameters
 from jaxdp.errors import InputError
 from jaxdp.models.features import OnFeatures
 from jaxdp.models.model import Model
+from jaxdp.models.pretrained.language_model import LanguageModel
 from jaxdp.plan.adaptive import AdaptivePlan
 from jaxdp.sampling.batches import Batch, open_reader
 from jaxdp.sampling.clients import Clients, UserSource
@@ -29,7 +32,7 @@ from jaxdp.training.loop import fit
 from jaxdp.training.mechanisms import make_plan, make_shuffling
 from jaxdp.training.optimizers import build_optimizer
 from jaxdp.training.outcome import Outcome, Point, Progress
-from jaxdp.training.pieces import rows_per_piece
+from jaxdp.training.pieces import fitting_rows, memory_limit, rows_per_piece
 from jaxdp.training.settings import Settings
 from jaxdp.training.step import State, Step, StepInfo, make_microbatch_step, make_ordinary_step, make_step, mean_loss
 from jaxdp.transforms.averaging import average_weights, averaged_weights
@@ -131,8 +134,10 @@ class Run:
         if stated := guarantee or claim:
             settings = dataclasses.replace(settings, delta=stated.delta)
         private |= self.dataset.truncation()
-        model = self.wrapped(self.model)
-        return Outcome(settings, model, self.released(state), curve, guarantee, claim, block_sizes, private)
+        model, params = self.wrapped(self.model), on_every_host(self.released(state))
+        if isinstance(model, LanguageModel) and model.lora_rank:  # the export merges them in
+            model = dataclasses.replace(model, weights=on_every_host(model.weights))
+        return Outcome(settings, model, params, curve, guarantee, claim, block_sizes, private)
 
     def start(self) -> tuple[Step, State, Iterator[Iterable[Any]]]:
         """The arguments of `fit`."""
@@ -150,17 +155,23 @@ class Run:
         optimizer = optax.chain(
             *[plan.aggregate()] if plan else [], self.shuffling.transform, self._optimizer, *averaging
         )
-        state, rows = (
-            (self.initial, optimizer.init(self.initial)),
-            rows_per_piece(chosen, dataset.train.inputs.shape[1:]),
-        )
-        if plan is None:
-            step = make_ordinary_step(loss, optimizer, model.frozen)
-            return step, state, map(prepare, self._shuffled_batches(data, rows))
-        if rows:
+        # A copy, since each step takes over its state's memory.
+        state = shard_parameters(jax.tree.map(jnp.copy, (self.initial, optimizer.init(self.initial))))
+        rows, prefetch = rows_per_piece(chosen, dataset.train.inputs.shape[1:]), dataset.is_streamed
+        if plan and not rows:
+            batches = ((*batch, *model.frozen) for batch in prepare(plan.batches(data, prefetch=prefetch)))
+            return make_step(loss, optimizer, donate=True), state, batches
+        if plan:
             step = make_microbatch_step(loss, optimizer, plan.accumulate, model.frozen)
-            return step, state, map(prepare, plan.microbatches(data, min(rows, self._size)))
-        return make_step(loss, optimizer), state, ((*batch, *model.frozen) for batch in prepare(plan.batches(data)))
+        else:
+            step = make_ordinary_step(loss, optimizer, model.frozen)
+        rows = min(rows or self._batch_size, self._size)
+        if limit := memory_limit(chosen):
+            read, nobody = open_reader(data, self._size), np.zeros(0, int)
+            rows = fitting_rows(lambda size: step.peak_bytes(state, *prepare([read(nobody, size)])), rows, limit)
+            self.settings = dataclasses.replace(chosen, microbatch_size=rows, max_memory=None)
+        pieces = plan.microbatches(data, rows, prefetch=prefetch) if plan else self._shuffled_batches(data, rows)
+        return step, state, map(prepare, pieces)
 
     def _prepare(self) -> tuple[Model, Dataset]:
         """The model and the rows that steps take: for frozen features, the head and the features."""

@@ -40,7 +40,7 @@ _NOT_PRIVATE = {"pretrained": Recipe(8, 2, "adam", 1e-4), "lora": Recipe(8, 2, "
 
 AUGMENTATIONS = ("shift", "flip")
 _GAN_ONLY = ("discriminator_steps", "fake_batch_size", "label_prior", "num_samples")
-_NOT_FOR_GAN = ("users", "augment", "features", "whiten", "ema_decay", "microbatch_size", "noise_decay")
+_NOT_FOR_GAN = ("users", "augment", "features", "whiten", "ema_decay", "microbatch_size", "max_memory", "noise_decay")
 
 _CLAIM, _BLOCKS = ("epsilon", "delta", "max_norm"), ("block_size", "padded_blocks")
 _NOISE = ("noise_multiplier", "sampling", "clip_rule", "clip_quantile", "statistics_share")
@@ -85,6 +85,9 @@ class Settings:
     schedule: str = "cooldown"
     lora_rank: int | None = None
     dtype: str = "float32"
+    scan_layers: bool = False
+    remat: bool = False
+    max_memory: float | None = None
     users: str | None = None
     rows_per_user: int | None = None
     features: str | None = None
@@ -109,6 +112,10 @@ class Settings:
             raise InputError(f"epsilon={self.epsilon} and {other}={given[other]} each fix the other. Give one.")
         if "lora_rank" in given and not self.is_pretrained:
             raise InputError(f"lora_rank={self.lora_rank} needs a pretrained model to adapt. Give model=hf:NAME.")
+        if "max_memory" in given and "microbatch_size" in given:
+            raise InputError(
+                f"max_memory={self.max_memory} would choose microbatch_size={self.microbatch_size}. Give one."
+            )
         if "rows_per_user" in given and "users" not in given:
             raise InputError(f"rows_per_user={self.rows_per_user} needs each row's user. Give users=NAME.")
         if "noise_decay" in given:
@@ -141,8 +148,10 @@ class Settings:
                     f"{name}={given[name]} is {'not' if self.model == 'gan' else 'only'} for model=gan. Drop it."
                 )
         adapts = "adaptive" in str(self.clip_rule).lower()  # the fakes would vote on the norm too
-        if self.model == "gan" and (self.shuffles or adapts or self.dtype != "float32"):
-            raise InputError("model=gan takes no shuffle, adaptive norm or other dtype. Drop that flag.")
+        if self.model == "gan" and (
+            self.shuffles or adapts or self.dtype != "float32" or self.scan_layers or self.remat
+        ):
+            raise InputError("model=gan takes no shuffle, adaptive norm, scan, remat or other dtype. Drop that flag.")
 
     @property
     def augmentations(self) -> list[str]:

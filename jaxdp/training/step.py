@@ -1,6 +1,7 @@
 """The training step."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -8,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxdp.devices.mesh import shard_parameters
 from jaxdp.gradients.analysis import Loss
 from jaxdp.gradients.differentiate import per_example_value_and_grad
 from jaxdp.gradients.per_example import PerExampleGrads
@@ -43,15 +45,20 @@ def loops_slowly(loss: Loss, *arguments: Any) -> bool:
 
 
 def make_step(
-    loss: Loss, optimizer: optax.GradientTransformation, *, ids_of: Callable[[Any], Any] | None = None
+    loss: Loss,
+    optimizer: optax.GradientTransformation,
+    *,
+    ids_of: Callable[[Any], Any] | None = None,
+    donate: bool = False,
 ) -> Step:
     """A pure, jitted `step((params, opt_state), batch, mask, *shared) -> (state, info)`.
 
     `loss` is as for `per_example_grad`. `optimizer` starts with an aggregate, which alone decides
-    whether the step is private. `ids_of(batch)` gives the rows' ids, for `track_gnq`.
+    whether the step is private. `ids_of(batch)` gives the rows' ids, for `track_gnq`. With
+    `donate`, the new state takes the old one's memory, so the old one can no longer be read.
     """
 
-    @jax.jit
+    @functools.partial(jax.jit, donate_argnums=(0,) * donate)
     def step(state: State, batch: Any, mask: jax.Array, *shared: Any) -> tuple[State, StepInfo]:
         grads, info = _differentiate(loss, state[0], batch, mask, shared, ids_of(batch) if ids_of else None)
         return _update(optimizer, state, grads), info
@@ -61,18 +68,20 @@ def make_step(
 
 def make_microbatch_step(
     loss: Loss, optimizer: optax.GradientTransformation, accumulate: Callable[..., Any], shared: Iterable[Any] = ()
-) -> Step:
-    """`step(state, *pieces)`, for `Plan.microbatches` and `Plan.accumulate`."""
+) -> "PiecewiseStep":
+    """For `Plan.microbatches` and `Plan.accumulate`."""
 
     def add(state: State, total: Any, batch: Any, mask: jax.Array, *shared: Any) -> tuple[Any, StepInfo]:
         grads, info = _differentiate(loss, state[0], batch, mask, shared)
         return accumulate(total, grads, state), info
 
-    return _in_pieces(add, lambda state, total, _: _update(optimizer, state, total), shared)
+    return PiecewiseStep(add, lambda state, total, _: _update(optimizer, state, total), shared)
 
 
-def make_ordinary_step(loss: Loss, optimizer: optax.GradientTransformation, shared: Iterable[Any] = ()) -> Step:
-    """`step(state, *pieces)`, for an optimizer that takes the mean gradient. No example is seen on its own."""
+def make_ordinary_step(
+    loss: Loss, optimizer: optax.GradientTransformation, shared: Iterable[Any] = ()
+) -> "PiecewiseStep":
+    """For an optimizer that takes the mean gradient. No example is seen on its own."""
 
     def add(state: State, total: Any, batch: Any, mask: jax.Array, *shared: Any) -> tuple[Any, StepInfo]:
         def summed(params: Any) -> jax.Array:
@@ -84,26 +93,43 @@ def make_ordinary_step(loss: Loss, optimizer: optax.GradientTransformation, shar
     def finish(state: State, total: Any, info: StepInfo) -> State:
         return _update(optimizer, state, jax.tree.map(lambda leaf: leaf / info.examples.astype(leaf.dtype), total))
 
-    return _in_pieces(add, finish, shared)
+    return PiecewiseStep(add, finish, shared)
 
 
-def _in_pieces(add: Callable[..., tuple[Any, StepInfo]], finish: Callable[..., State], shared: Iterable[Any]) -> Step:
-    """The loop over pieces runs on the host, since their number varies from step to step."""
+class PiecewiseStep:
+    """`step(state, *pieces)`, which uses up `state`. The loop runs on the host, since the number of pieces varies."""
 
-    @functools.partial(jax.jit, donate_argnums=1)
-    def add_piece(state: State, total: Any, seen: StepInfo | None, *piece: Any) -> tuple[Any, StepInfo]:
-        total, info = add(state, total, *piece)
-        return total, info if seen is None else jax.tree.map(jnp.add, seen, info)
+    def __init__(self, add: Callable[..., tuple[Any, StepInfo]], finish: Callable[..., State], shared: Iterable[Any]) -> None:
+        def add_piece(state: State, total: Any, seen: StepInfo | None, *piece: Any) -> tuple[Any, StepInfo]:
+            total, info = add(state, total, *piece)
+            return shard_parameters(total), info if seen is None else jax.tree.map(jnp.add, seen, info)
 
-    finish = jax.jit(finish)
+        self._add, self._shared = jax.jit(add_piece, donate_argnums=1), tuple(shared)
+        self._finish = jax.jit(lambda *given: shard_parameters(finish(*given)), donate_argnums=0)
 
-    def step(state: State, *pieces: tuple[Any, jax.Array]) -> tuple[State, StepInfo]:
-        total, info = add_piece(state, None, None, *pieces[0], *shared)
+    def __call__(self, state: State, *pieces: tuple[Any, jax.Array]) -> tuple[State, StepInfo]:
+        total, info = self._add(state, None, None, *pieces[0], *self._shared)
         for piece in pieces[1:]:
-            total, info = add_piece(state, total, info, *piece, *shared)
-        return finish(state, total, info), info
+            total, info = self._add(state, total, info, *piece, *self._shared)
+        return self._finish(state, total, info), info
 
-    return step
+    def peak_bytes(self, state: State, piece: tuple[Any, jax.Array]) -> int:
+        """On each device, as the compiler lays the step out. Nothing is run, and shapes will do."""
+        first = self._add.lower(state, None, None, *piece, *self._shared).compile()
+        shaped = functools.partial(jax.tree.map, lambda x, at: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=at))
+        sums = shaped(first.out_info, first.output_shardings)
+        # The optimizer's state waits through the pieces, though they do not read it.
+        waiting = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(state[1]))
+        later = self._add.lower(state, *sums, *piece, *self._shared).compile()
+        return max(
+            waiting + max(map(peak_bytes, (first, later))), peak_bytes(self._finish.lower(state, *sums).compile())
+        )
+
+
+def peak_bytes(compiled: jax.stages.Compiled) -> int:
+    memory: Any = compiled.memory_analysis()
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return int(held + memory.temp_size_in_bytes)
 
 
 def _differentiate(

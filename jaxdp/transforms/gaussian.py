@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxdp.devices.mesh import count_devices
 from jaxdp.errors import InputError
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
@@ -75,15 +76,20 @@ def standard_normals(
     XLA would make it first, and hold it through the whole backward pass.
     """
     sizes = [math.prod(shape) for shape in shapes]
-    if max(sizes, default=0) > 2**33:
-        raise InputError(f"A leaf of {max(sizes):,} elements would repeat its noise. Split it below 2**33.")
+    if max(sizes, default=0) >= 2**32:
+        raise InputError(f"A leaf of {max(sizes):,} elements would repeat its noise. Split it below 2**32.")
     # Each draw is a kernel to compile, so the small leaves share one.
     small = [size for size in sizes if size < _SMALL_LEAF]
     pooled = iter(jnp.split(_draw(key, 0, sum(small)), np.cumsum(small[:-1], dtype=int)))
     drawn = []
     for index, (size, shape) in enumerate(zip(sizes, shapes, strict=True)):
-        awaited = after[index].ravel()[0] > 0 if after and size >= _LARGE_LEAF else False
-        drawn.append((next(pooled) if size < _SMALL_LEAF else _draw(key, index + 1, size, awaited)).reshape(shape))
+        if size < _SMALL_LEAF:
+            drawn.append(next(pooled).reshape(shape))
+        elif count_devices(after[index] if after else key) > 1:
+            drawn.append(_draw_in_place(key, index + 1, shape))
+        else:
+            awaited = after[index].ravel()[0] > 0 if after and size >= _LARGE_LEAF else False
+            drawn.append(_draw(key, index + 1, size, awaited).reshape(shape))
     return drawn
 
 
@@ -100,8 +106,23 @@ def _draw(key: jax.Array, stream: int, size: int, awaited: jax.Array | bool = Fa
 
     drawn = lax.platform_dependent(cpu=unfused_pairs, default=pairs)
     # Laying the halves out in alternate rows reads each pair twice while it is still in the cache.
-    drawn = drawn.reshape(-1, 1, 1024) if size and size % 2048 == 0 else drawn[None, None]
+    drawn = drawn.reshape(-1, 1, _run_length(size)) if size else drawn[None, None]
     return jnp.where(np.array([[[True], [False]]]), drawn.real, drawn.imag).reshape(-1)[:size]
+
+
+@functools.partial(jax.jit, static_argnames="shape")
+def _draw_in_place(key: jax.Array, stream: int, shape: tuple[int, ...]) -> jax.Array:
+    """The values of `_draw`, each from its own index. However the leaf is split, a device draws its part alone."""
+    index, run = jnp.zeros(shape, jnp.uint32), np.uint32(_run_length(math.prod(shape)))
+    for axis, length in enumerate(shape):
+        index = index * np.uint32(length) + lax.broadcasted_iota(jnp.uint32, shape, axis)
+    pair = box_muller(*threefry(key, index // run // 2 * run + index % run, jnp.asarray(stream, jnp.uint32)))
+    return jnp.where(index // run % 2 == 0, *pair)
+
+
+def _run_length(size: int) -> int:
+    """How many pairs' first halves lie in a row, before their second halves."""
+    return 1024 if size % 2048 == 0 else (size + 1) // 2
 
 
 def _signed(words: jax.Array) -> jax.Array:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
+from jaxdp.devices.hosts import agreed
 from jaxdp.errors import InputError
 
 Key: TypeAlias = jax.Array | np.ndarray | int
@@ -32,14 +33,14 @@ class Stream(enum.IntEnum):
 
 
 def stream_key(key: Key | None, stream: Stream) -> jax.Array:
-    """The key of `stream`, derived from a JAX key or a seed, or else from the operating system."""
+    """The key of `stream`, derived from a JAX key or a seed, or else from the first process's operating system."""
     if key is None:
         if _is_tracing():
             raise InputError(
                 "A key drawn under jit, vmap or scan would be reused by every call. "
                 "Call init outside the transformation, or pass a fresh secret key= into it."
             )
-        return jnp.asarray(np.frombuffer(secrets.token_bytes(8), np.uint32))
+        return jnp.asarray(agreed(np.frombuffer(secrets.token_bytes(8), np.uint32)))
     if isinstance(key, numbers.Integral):
         if not 0 <= int(key) < 2**64:
             raise InputError(f"The seed {key} is out of range. Use a whole number from 0 to 2**64 - 1.")

@@ -4,7 +4,7 @@ import sys
 import numpy as np
 import pytest
 
-from jaxdp.data import dataset as limits
+from jaxdp.data import limits
 from jaxdp.data.load import load
 from jaxdp.errors import InputError
 from tests.data.files import ARRAYS, IDX_NAMES, IMAGES, LABELS, write_idx, write_npz
@@ -160,6 +160,11 @@ def test_tfds_loads_through_the_real_library(tmp_path, monkeypatch):
             return ((row, {"image": IMAGES[row], "label": int(LABELS[row])}) for row in rows)
 
     assert_is_the_sample(load("tfds:jaxdp_stripes"))
+    monkeypatch.setattr("jaxdp.data.tfds.MOST_HELD_BYTES", 1000)
+    streamed = load("tfds:jaxdp_stripes")
+    assert (streamed.is_streamed, streamed.num_classes) == (True, 3)
+    np.testing.assert_array_equal(streamed.train.inputs[[7, 2]], IMAGES[[7, 2]])
+    assert_is_the_sample(streamed.in_memory())
     with pytest.raises(InputError, match=r"tfds:no_such_set could not be loaded.*Check the name"):
         load("tfds:no_such_set")
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-import jax
+import numpy as np
 import tokenizers
-from safetensors import flax as safetensors
+from safetensors import numpy as safetensors
 
 from jaxdp.errors import InputError
 from jaxdp.models.tokenizer import Tokenizer
@@ -74,9 +74,9 @@ def read_tokenizer(folder: Path) -> Tokenizer:
     return Tokenizer(lambda text: found.encode(text, add_special_tokens=False).ids, found.decode, size, start, end)
 
 
-def read_tensors(folder: Path) -> dict[str, jax.Array]:
+def read_tensors(folder: Path) -> dict[str, np.ndarray]:
     names = {_WEIGHTS}
-    tensors: dict[str, jax.Array] = {}
+    tensors: dict[str, np.ndarray] = {}
     if (folder / _INDEX).exists():
         with _reading(folder / _INDEX) as path:
             names = set(json.loads(path.read_bytes())["weight_map"].values())

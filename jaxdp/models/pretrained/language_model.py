@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxdp.errors import InputError
 from jaxdp.models.generation import continue_tokens
-from jaxdp.models.layers import LORA
+from jaxdp.models.layers import LORA, unstack_blocks
 from jaxdp.models.lora import init_adapters, merge_adapters
 from jaxdp.models.model import Model
 from jaxdp.models.pretrained.export import write_adapter, write_model
@@ -77,8 +77,8 @@ class LanguageModel(Model):
         if whole.exists() or adapter.exists():
             raise InputError(f"{folder} already holds a model, which is never overwritten. Name another folder.")
         if self.lora_rank:
-            write_adapter(adapter, self.name, self.family, params, self.lora_rank)
-        write_model(whole, self.source, self.family, self.merged(params))
+            write_adapter(adapter, self.name, self.family, unstack_blocks(params), self.lora_rank)
+        write_model(whole, self.source, self.family, unstack_blocks(self.merged(params)))
 
     def __repr__(self) -> str:
         return f"LanguageModel({self.name!r}, lora_rank={self.lora_rank})"

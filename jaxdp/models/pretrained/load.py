@@ -9,7 +9,9 @@ import jax
 import jax.numpy as jnp
 from flax import traverse_util
 
+from jaxdp.devices.mesh import shard_parameters
 from jaxdp.errors import InputError, require_count
+from jaxdp.models.layers import stack_blocks
 from jaxdp.models.pretrained import files
 from jaxdp.models.pretrained.families import FAMILIES, Family
 from jaxdp.models.pretrained.language_model import LanguageModel
@@ -18,7 +20,12 @@ DTYPES = {"float32": None, "bfloat16": jnp.bfloat16}
 
 
 def load_language_model(
-    name: str | os.PathLike[str], *, lora_rank: int | None = None, dtype: str = "float32"
+    name: str | os.PathLike[str],
+    *,
+    lora_rank: int | None = None,
+    dtype: str = "float32",
+    scan: bool = False,
+    remat: bool = False,
 ) -> LanguageModel:
     """A pretrained model with its tokenizer. It has no dropout, and nothing in its files is executed.
 
@@ -26,6 +33,8 @@ def load_language_model(
         name: a model on the Hugging Face Hub, or a folder with config.json, tokenizer.json and safetensors.
         lora_rank: if given, only adapters of this rank are trained, one on each dense layer.
         dtype: "float32" or "bfloat16", for the matrix products. Trained weights stay float32.
+        scan: stack the layers' weights, and compile one layer for all. Exports are the same.
+        remat: recompute each layer in the backward pass, to save memory.
     """
     if dtype not in DTYPES:
         raise InputError(f"dtype={dtype} is unknown. Use one of: {', '.join(DTYPES)}.")
@@ -50,15 +59,20 @@ def load_language_model(
     tokenizer = files.read_tokenizer(source)
     if tokenizer.size > module.vocabulary:
         raise InputError(f"The tokenizer of {name} has more tokens than its model. Use the model's own tokenizer.json.")
+    weights = _read_weights(source, family, shapes)
     return LanguageModel(
-        module,
+        module.clone(scan=scan, remat=remat),
         tokenizer=tokenizer,
         lora_rank=lora_rank and int(lora_rank),
-        weights=_read_weights(source, family, shapes),
+        weights=jax.tree.map(_on_devices, stack_blocks(weights, module.layers) if scan else weights),
         family=family,
         source=source,
         name=str(source) if Path(name).expanduser().is_dir() else name,
     )
+
+
+def _on_devices(tensor: Any) -> jax.Array:
+    return shard_parameters(jnp.asarray(tensor))
 
 
 def _read_weights(source: Path, family: Family, shapes: Any) -> Any:

@@ -1,0 +1,13 @@
+"""How much data is held in memory."""
+
+from jaxdp.errors import InputError
+
+MOST_BYTES = 8 * 2**30
+
+
+def check_size(source: str, num_bytes: int) -> None:
+    if num_bytes > MOST_BYTES:
+        raise InputError(
+            f"{source} holds {num_bytes / 2**30:,.1f} GiB, past the limit of {MOST_BYTES // 2**30} GiB. "
+            "Use a subset; or to train from disk, save a folder of .npy files."
+        )

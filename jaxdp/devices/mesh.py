@@ -1,0 +1,80 @@
+"""The mesh that `jax.set_mesh` has set, if any: rows are split over it, and parameters over its `fsdp` axis."""
+
+import math
+from typing import Any
+
+import jax
+from jax.sharding import AxisType, Mesh, PartitionSpec, get_abstract_mesh
+
+from jaxdp.errors import InputError
+
+_AXES = ("data", "fsdp")
+
+
+def make_mesh(shape: str = "data") -> Mesh:
+    """A mesh for `jax.set_mesh`, such as "data=2,fsdp=4". An axis without a size takes the devices that are left.
+
+    Batches are split over both axes. Over `fsdp`, so are the parameters, their noise and the optimizer's state.
+    """
+    parts = [tuple(map(str.strip, part.partition("="))) for part in shape.lower().split(",")]
+    given = {name: size for name, _, size in parts}
+    sizes = {name: int(size) for name, size in given.items() if size.isdecimal() and int(size)}
+    open_ended = [name for name, sign, _ in parts if not sign]
+    if not set(given) <= set(_AXES) or not len(sizes) + len(open_ended[:1]) == len(given) == len(parts):
+        raise InputError(f"mesh={shape} is not a mesh. Use data, fsdp, or sizes such as data=2,fsdp=4.")
+    count, available = math.prod(sizes.values()), jax.device_count()
+    # With several hosts, a device that is left out could leave its host nothing to run.
+    if count > available or (available % count if open_ended else jax.process_count() > 1 and count < available):
+        raise InputError(f"mesh={shape} does not fit the {available} devices that JAX sees. Change its sizes.")
+    sizes |= dict.fromkeys(open_ended, available // count)
+    names = tuple(name for name in _AXES if name in sizes)
+    return jax.make_mesh(tuple(map(sizes.__getitem__, names)), names, (AxisType.Auto,) * len(names))
+
+
+def row_axes() -> tuple[str, ...]:
+    return tuple(str(name) for name in get_abstract_mesh().auto_axes if name != "model")
+
+
+def padded_rows(rows: int) -> int:
+    """The least number, from `rows` up, that the mesh splits evenly."""
+    return rows + -rows % math.prod(get_abstract_mesh().shape[name] for name in row_axes())
+
+
+def split_rows(tree: Any) -> Any:
+    return jax.lax.with_sharding_constraint(tree, PartitionSpec(row_axes())) if row_axes() else tree
+
+
+def splits_parameters() -> bool:
+    return "fsdp" in get_abstract_mesh().auto_axes
+
+
+def shard_parameters(tree: Any) -> Any:
+    """Splits each matrix of `tree` along its longest axis that the set mesh's `fsdp` axis divides.
+
+    Every other array is copied to all devices. It takes parameters or an optimizer's state, in or out of `jit`.
+    """
+    mesh = get_abstract_mesh()
+
+    def shard(leaf: Any) -> Any:
+        if not hasattr(leaf, "shape"):
+            return leaf
+        even = [(n, axis) for axis, n in enumerate(leaf.shape) if splits_parameters() and n % mesh.shape["fsdp"] == 0]
+        spec = [None] * max(even)[1] + ["fsdp"] if even and leaf.ndim > 1 else []
+        return jax.lax.with_sharding_constraint(leaf, PartitionSpec(*spec))
+
+    return jax.tree.map(shard, tree) if mesh.auto_axes else tree
+
+
+def count_devices(array: Any) -> int:
+    """How many devices the compiler may spread `array` over. Without a mesh, `jit`'s arguments may still do so."""
+    meshes = [mesh for mesh in (get_abstract_mesh(), jax.typeof(array).sharding.mesh) if not mesh.empty]
+    return math.prod(meshes[0].shape[name] for name in meshes[0].auto_axes) if meshes else jax.device_count()
+
+
+def refuse_explicit_axes(tree: Any = None) -> None:
+    arrays = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
+    if any(mesh.explicit_axes for mesh in (get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays))):
+        raise InputError(
+            "This mesh has explicit axes, and jaxdp leaves sharding to the compiler. Use jaxdp.make_mesh, "
+            "or give jax.make_mesh axis_types=(jax.sharding.AxisType.Auto, ...)."
+        )
