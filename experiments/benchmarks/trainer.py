@@ -37,7 +37,7 @@ def run(data: str, model: str, epochs: int) -> Row:
     if piece := rows_per_piece(training.settings, training.dataset.train.inputs.shape[1:]):
         pieces = round(size / piece)
         batch = [jax.tree.map(lambda rows: rows[: size // pieces], batch)] * pieces
-    jax.block_until_ready(step(state, *batch))
+    state, _ = jax.block_until_ready(step(state, *batch))
     stretch = max(1, training.steps // PAUSES)
     trainer_seconds, bare_seconds = [], []
     resumed = time.perf_counter()

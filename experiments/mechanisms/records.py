@@ -5,6 +5,7 @@ python experiments/mechanisms/records.py --size=cpu --recipe=scatternet --data=M
 
 import dataclasses
 import functools
+import json
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -22,6 +23,7 @@ SEEDS = {"smoke": 1, "cpu": 5, "paper": 20}
 RATES = tuple(2.0**power for power in range(-3, 8))
 FIRST_RATES = {3: 4.0, 1: 2.0, 8: 8.0}
 RECIPE = flags.DEFINE_enum("recipe", "scatternet", ["scatternet", "norm_cnn"], "The model.")
+EPSILONS = flags.DEFINE_multi_enum("epsilons", ["3", "1", "8"], ["3", "1", "8"], "The rows to run. Others are kept.")
 
 
 def accuracy(settings: Settings, data: Dataset, features: Dataset | None, seed: int) -> float:
@@ -38,7 +40,11 @@ def choose(base: Settings, data: Dataset, features: Dataset | None) -> tuple[Set
     @functools.cache
     def error(settings: Settings) -> float:
         found = accuracy(settings, *split, seed=100)
-        changes = {"shifted": settings.augment, "2 views": settings.views == 2, "longer": settings.epochs != base.epochs}
+        changes = {
+            "shifted": settings.augment,
+            "2 views": settings.views == 2,
+            "longer": settings.epochs != base.epochs,
+        }
         seen.append(", ".join([f"{settings.learning_rate:g}", *filter(changes.get, changes)]) + f": {found:.2f}")
         print(f"ε = {settings.epsilon}, rate {seen[-1]}", flush=True)
         return -found
@@ -58,9 +64,9 @@ def choose(base: Settings, data: Dataset, features: Dataset | None) -> tuple[Set
 def run(data: Dataset) -> Iterator[list[Row]]:
     model, mechanism = RECIPE.value, "dpftrl" if RECIPE.value == "norm_cnn" else "dpsgd"
     features = Run(Settings(model, noise_multiplier=1), data).extracted
-    for epsilon, rate in {8: 8.0}.items() if experiment.is_smoke() else FIRST_RATES.items():
+    for epsilon in [8] if experiment.is_smoke() else map(int, EPSILONS.value):
         epochs = 2 if experiment.is_smoke() else 10 if epsilon == 1 else 20
-        base = Settings(model, mechanism, epsilon, 1e-5, epochs=epochs, learning_rate=rate)
+        base = Settings(model, mechanism, epsilon, 1e-5, epochs=epochs, learning_rate=FIRST_RATES[epsilon])
         best, seen = (base, "") if experiment.is_smoke() else choose(base, data, features)
         names = [name for name in ("epochs", "learning_rate", "augment", "views") if vars(best)[name]]
         line = " ".join(f"--{name}={vars(best)[name]}" for name in ("model", "mechanism", *names))
@@ -71,11 +77,13 @@ def run(data: Dataset) -> Iterator[list[Row]]:
 
 def main() -> None:
     for source in experiment.DATA.value:
-        rows: list[Row] = []
+        name = f"records_{RECIPE.value}_{Path(source).stem}"
+        saved = Path(experiment.OUT.value) / f"{name}.json"
+        rows = {row["epsilon"]: row for row in json.loads(saved.read_bytes())["rows"]} if saved.exists() else {}
         for found in run(load(source)):  # saved as it goes, since it is long
-            rows = sorted(rows + found, key=lambda row: row["epsilon"])
-            name = f"records_{RECIPE.value}_{Path(source).stem}"
-            experiment.write(name, rows, panels="epsilon", labels=["flags"], bars="test_accuracy")
+            rows |= {row["epsilon"]: row for row in found}
+            ordered = [rows[epsilon] for epsilon in sorted(rows)]
+            experiment.write(name, ordered, panels="epsilon", labels=["flags"], bars="test_accuracy")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import sys
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
@@ -69,8 +69,8 @@ def placed(values: flags.FlagValues) -> Iterator[None]:
 def _join(values: flags.FlagValues) -> None:
     import jax
 
-    address, count, number = place = [values[name].value for name in _PLACE]
-    options = {}
+    address, count, number = place = [getattr(values, name) for name in _PLACE]
+    options: dict[str, Any] = {}
     if place != [None] * 3:
         if None in place:
             raise InputError("--coordinator, --num_processes and --process_id go together. Give all three.")

@@ -65,7 +65,12 @@ def _grid(values: flags.FlagValues) -> dict[str, list[Any]]:
 def _watched(training: Any, profile: Path | None) -> Any:
     bar = ProgressBar(training.steps, training.dataset.held_out_name)
     with bar, devices.profiling(profile, training.steps) as after:
-        return training.train(lambda progress: (bar.show(progress), after(progress.step)))
+
+        def report(progress: Any) -> None:
+            bar.show(progress)
+            after(progress.step)
+
+        return training.train(report)
 
 
 def run(values: flags.FlagValues) -> None:

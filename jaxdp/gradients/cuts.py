@@ -25,7 +25,8 @@ def moved_earlier(equation: core.JaxprEqn, output: Atom, maker: core.JaxprEqn) -
     cut, name, params = _cut_of(equation, output), maker.primitive.name, dict(maker.params)
     avals: list[Any] = [atom.aval for atom in maker.invars]
     cuts = [[_WHOLE] * aval.ndim for aval in avals]
-    if name in _ELEMENTWISE and all(aval.shape in ((), equation.invars[0].aval.shape) for aval in avals):
+    whole: Any = equation.invars[0].aval
+    if name in _ELEMENTWISE and all(aval.shape in ((), whole.shape) for aval in avals):
         cuts = [cut if aval.ndim else [] for aval in avals]
     elif name == "transpose":
         for axis, part in zip(params["permutation"], cut, strict=True):

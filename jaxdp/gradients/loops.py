@@ -23,7 +23,7 @@ class Loop:
         self.carries = _count_unstacked(self._outputs, equation.outvars)
         self._first_stack = _count_unstacked(self.body.inputs, equation.invars)
         self.first_carry = self._first_stack - self.carries
-        pairs = [*zip(self._outputs, equation.outvars, strict=True)][self.carries :]
+        pairs: list[Any] = [*zip(self._outputs, equation.outvars, strict=True)][self.carries :]
         pairs += [*zip(self.body.inputs, equation.invars, strict=True)][self._first_stack :]
         self._stacks = {id(inner): outer for inner, outer in pairs}
         program.stand_ins[id(equation)] = self._narrowed

@@ -63,7 +63,8 @@ class Program:
         return list(results)
 
     def _stages(self, wanted: Sequence[Atom]) -> list[Stage]:
-        stages, kept, outputs, live = [], [], list(wanted), variables(wanted)
+        kept: list[core.JaxprEqn] = []
+        stages, outputs, live = [], list(wanted), variables(wanted)
         for equation in reversed(self.equations):
             if not equation.effects and live.isdisjoint(equation.outvars):
                 continue

@@ -78,9 +78,9 @@ def stack_blocks(weights: dict[str, Any], layers: int) -> dict[str, Any]:
 
 
 def unstack_blocks(weights: dict[str, Any]) -> dict[str, Any]:
-    stack = jax.tree.map(np.asarray, weights.get(STACK, {}))
-    layers = zip(*jax.tree.leaves(stack), strict=True)
-    blocks = {f"Block_{index}": jax.tree.structure(stack).unflatten(layer) for index, layer in enumerate(layers)}
+    stacks, structure = jax.tree.flatten(weights.get(STACK, {}))
+    layers = zip(*map(np.asarray, stacks), strict=True)
+    blocks = {f"Block_{index}": jax.tree.unflatten(structure, layer) for index, layer in enumerate(layers)}
     return {name: part for name, part in weights.items() if name != STACK} | blocks
 
 

@@ -86,7 +86,7 @@ class Learner:
                 done += len(chosen)
                 report(len(chosen) / steps)
             saved.append(state[0])
-        return Trained(*state, saved[:checkpoints])
+        return Trained(state[0], state[1], saved[:checkpoints])
 
     def _batches(self, rows: np.ndarray, batch_size: int, random: np.random.Generator) -> Iterator[np.ndarray]:
         if self.sampling == "shuffle":

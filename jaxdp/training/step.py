@@ -99,7 +99,9 @@ def make_ordinary_step(
 class PiecewiseStep:
     """`step(state, *pieces)`, which uses up `state`. The loop runs on the host, since the number of pieces varies."""
 
-    def __init__(self, add: Callable[..., tuple[Any, StepInfo]], finish: Callable[..., State], shared: Iterable[Any]) -> None:
+    def __init__(
+        self, add: Callable[..., tuple[Any, StepInfo]], finish: Callable[..., State], shared: Iterable[Any]
+    ) -> None:
         def add_piece(state: State, total: Any, seen: StepInfo | None, *piece: Any) -> tuple[Any, StepInfo]:
             total, info = add(state, total, *piece)
             return shard_parameters(total), info if seen is None else jax.tree.map(jnp.add, seen, info)

@@ -85,7 +85,6 @@ def test_a_killed_process_ends_the_job_with_an_error(start, tmp_path, victim):
         assert seen
     processes[victim].kill()
     errors = processes[1 - victim].communicate(timeout=120)[1]
-    print(errors)
     assert processes[1 - victim].returncode != 0
     assert "Traceback" not in errors
     assert not (tmp_path / "run/result.json").exists()

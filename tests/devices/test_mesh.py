@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from safetensors.numpy import load_file
 
 import jaxdp
-from experiments.scale.traffic import exchanges
+from experiments.benchmarks.traffic import exchanges
 from jaxdp.cli.main import main
 from jaxdp.gradients import chunking
 from jaxdp.models.classifiers import MLP, DeepCNN
