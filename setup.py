@@ -4,6 +4,7 @@ from setuptools import find_packages, setup
 
 # tensorflow-datasets imports the last two without declaring them.
 TFDS = ["tensorflow-datasets>=4.9.9", "importlib_resources", "pillow"]
+LAUNCH = ["submitit>=1.5"]
 
 setup(
     name="jaxdp-privacy",
@@ -31,8 +32,9 @@ setup(
     ],
     extras_require={
         "tfds": TFDS,
-        "all": TFDS,
-        "test": [*TFDS, "equinox>=0.13", "playwright>=1.45", "pytest>=8", "pytest-xdist>=3.6"],
+        "launch": LAUNCH,
+        "all": [*TFDS, *LAUNCH],
+        "test": [*TFDS, *LAUNCH, "equinox>=0.13", "playwright>=1.45", "pytest>=8", "pytest-xdist>=3.6"],
         "lint": ["import-linter>=2.18", "mypy>=1.15", "ruff>=0.12"],
         "bench": ["jax-privacy>=2,<3", "opacus>=1.6,<2", "peft>=0.18", "transformers>=5"],
     },

@@ -13,7 +13,8 @@ from pathlib import Path
 import numpy as np
 from absl import app, flags
 
-from jaxdp.reports.experiment import Row, save
+from jaxdp.reports.experiment import save
+from jaxdp.reports.tables import Row
 
 SEEDS = {"smoke": 1, "cpu": 3, "paper": 5}
 

@@ -11,7 +11,8 @@ from absl import app, flags
 
 from jaxdp.data.dataset import Dataset, Split
 from jaxdp.data.load import load
-from jaxdp.reports.experiment import Row, save
+from jaxdp.reports.experiment import save
+from jaxdp.reports.tables import Row
 from jaxdp.training.run import Run
 from jaxdp.training.settings import Settings
 

@@ -17,7 +17,8 @@ import jaxdp
 from jaxdp import attacks
 from jaxdp.cli import experiment
 from jaxdp.data.load import load
-from jaxdp.reports.experiment import Row, over_seeds
+from jaxdp.reports.experiment import over_seeds
+from jaxdp.reports.tables import Row
 
 TRIALS_AND_SEEDS = {"smoke": (500, 1), "cpu": (10_000, 3), "paper": (1_000_000, 5)}
 EXAMPLES, BATCH_SIZE, STEPS, LEARNING_RATE, DELTA = 200, 50, 20, 4.0, 1e-5

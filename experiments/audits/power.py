@@ -13,7 +13,7 @@ import jaxdp
 from jaxdp import attacks
 from jaxdp.cli import experiment
 from jaxdp.data.load import load
-from jaxdp.reports.experiment import Row
+from jaxdp.reports.tables import Row
 from jaxdp.studies.audit_settings import OneRun, Trials
 from jaxdp.studies.mechanism_audit import audit_mechanism
 from jaxdp.studies.run_audit import RunAudit

@@ -10,7 +10,7 @@ import timing
 import workloads
 
 from jaxdp.cli import experiment
-from jaxdp.reports.experiment import Row
+from jaxdp.reports.tables import Row
 
 RULES = ("flat", "adaptive", "automatic", "per_layer")
 ROUNDS = {"smoke": 1, "cpu": 20, "paper": 60}

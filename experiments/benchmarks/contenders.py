@@ -13,6 +13,7 @@ from patch_gradients import with_patch_gradients
 from workloads import LEARNING_RATE, NOISE_MULTIPLIER, Workload
 
 import jaxdp
+from jaxdp.training.step import peak_bytes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,8 +46,7 @@ def _compile(work: Workload, gradient: Callable[..., Any], *transforms: optax.Gr
         state = jax.block_until_ready(compiled(state, work.batch, *work.shared))
 
     memory: Any = compiled.memory_analysis()
-    held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-    return Contender(run, seconds, memory.temp_size_in_bytes, peak_bytes=held + memory.temp_size_in_bytes)
+    return Contender(run, seconds, memory.temp_size_in_bytes, peak_bytes=peak_bytes(compiled))
 
 
 def _checked(contender: Contender, work: Workload, clipped_sum: Callable[..., Any]) -> Contender:
@@ -61,10 +61,20 @@ def plain(work: Workload) -> dict[str, Contender]:
     def vmapped(params: Any, batch: Any, *shared: Any) -> jax.Array:
         return jax.vmap(lambda example: work.loss(params, example, *shared))(batch).mean()
 
-    losses: dict[str, Callable[..., Any]] = {"batched": work.loss, "vmapped": vmapped}
+    losses: dict[str, Callable[..., Any]] = {"vmapped": vmapped}
     if "cnn" in work.name:
         losses["patch gradients"] = with_patch_gradients(work.loss)
-    return {f"plain, {name}": _compile(work, jax.grad(loss)) for name, loss in losses.items()}
+    others = {f"plain, {name}": _compile(work, jax.grad(loss)) for name, loss in losses.items()}
+    return {"plain, batched": batched(work)} | others
+
+
+def batched(work: Workload) -> Contender:
+    return _compile(work, jax.grad(work.loss))
+
+
+def noise_alone(work: Workload) -> Contender:
+    """Not private: the part of the cost that no way of clipping can save."""
+    return _compile(work, jax.grad(work.loss), jaxdp.add_gaussian_noise(NOISE_MULTIPLIER))
 
 
 def ours(work: Workload) -> Contender:

@@ -23,7 +23,7 @@ from jaxdp.federated.rounds import Simulation
 from jaxdp.federated.settings import MOST_ROUNDS, Federation
 from jaxdp.models.classifiers import MLP
 from jaxdp.models.model import Model
-from jaxdp.reports.experiment import Row
+from jaxdp.reports.tables import Row
 from jaxdp.sampling.clients import Clients
 
 WIDTHS, COHORT, BATCH_SIZE, LOCAL_STEPS, RATE = [784, 128, 10], 100, 32, 5, 0.1

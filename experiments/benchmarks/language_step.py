@@ -22,7 +22,7 @@ from jaxdp.cli import experiment
 from jaxdp.models.gpt import GPT
 from jaxdp.models.losses import cross_entropy
 from jaxdp.models.model import Model
-from jaxdp.reports.experiment import Row
+from jaxdp.reports.tables import Row
 
 PRETRAINED, BATCH_SIZE, LENGTH = "distilbert/distilgpt2", 8, 128
 SHAPES = {"smoke": [(256, 1)], "cpu": [(256, 2), (512, 4)], "paper": [(768, 12), (1600, 48)]}  # width and layers

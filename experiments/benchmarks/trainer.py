@@ -11,7 +11,8 @@ import numpy as np
 from absl import app, flags
 
 from jaxdp.data.load import load
-from jaxdp.reports.experiment import Row, save
+from jaxdp.reports.experiment import save
+from jaxdp.reports.tables import Row
 from jaxdp.training.outcome import Progress
 from jaxdp.training.pieces import rows_per_piece
 from jaxdp.training.run import Run

@@ -20,7 +20,8 @@ from jaxdp.data.load import load
 from jaxdp.federated.asynchronous import AsynchronousSimulation
 from jaxdp.federated.settings import Federation, Network
 from jaxdp.models import catalog
-from jaxdp.reports.experiment import Row, over_seeds
+from jaxdp.reports.experiment import over_seeds
+from jaxdp.reports.tables import Row
 from jaxdp.sampling.clients import Clients
 from jaxdp.studies.search import walk_to_least
 from jaxdp.training.evaluation import evaluate

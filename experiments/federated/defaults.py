@@ -12,7 +12,8 @@ from jaxdp.cli import experiment
 from jaxdp.data.dataset import Dataset
 from jaxdp.data.load import load
 from jaxdp.federated.settings import Federation
-from jaxdp.reports.experiment import Row, over_seeds
+from jaxdp.reports.experiment import over_seeds
+from jaxdp.reports.tables import Row
 from jaxdp.studies.federation import Study, make_clients
 from jaxdp.training.settings import Settings
 

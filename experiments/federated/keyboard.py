@@ -21,7 +21,8 @@ from jaxdp.federated.rounds import Simulation
 from jaxdp.federated.settings import PROTECTIONS, Federation
 from jaxdp.models.lstm import LSTM
 from jaxdp.models.model import Model
-from jaxdp.reports.experiment import Row, over_seeds
+from jaxdp.reports.experiment import over_seeds
+from jaxdp.reports.tables import Row
 from jaxdp.sampling.clients import Clients
 from jaxdp.studies.federation import Study, embedding, make_clients
 from jaxdp.training.settings import Settings

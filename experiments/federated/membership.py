@@ -22,7 +22,7 @@ import jaxdp
 from jaxdp.cli import experiment
 from jaxdp.federated.rounds import Simulation
 from jaxdp.federated.settings import Federation
-from jaxdp.reports.experiment import Row
+from jaxdp.reports.tables import Row
 from jaxdp.sampling.clients import Clients
 
 CANARIES = {"smoke": 200, "cpu": 3000, "paper": 10_000}

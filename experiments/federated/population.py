@@ -17,7 +17,8 @@ from jaxdp.cli import experiment
 from jaxdp.data.dataset import Dataset, Split
 from jaxdp.data.load import load
 from jaxdp.models import catalog
-from jaxdp.reports.experiment import Row, over_seeds
+from jaxdp.reports.experiment import over_seeds
+from jaxdp.reports.tables import Row
 from jaxdp.studies.exposure import FitOf, build_learner
 from jaxdp.training.learner import measure
 from jaxdp.training.settings import Settings

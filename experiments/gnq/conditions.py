@@ -15,7 +15,8 @@ from trials import Trial, spearman
 import jaxdp
 from jaxdp import attacks
 from jaxdp.cli import experiment
-from jaxdp.reports.experiment import Row, over_seeds
+from jaxdp.reports.experiment import over_seeds
+from jaxdp.reports.tables import Row
 from jaxdp.training.optimizers import cooldown
 from jaxdp.training.views import image_augmentation
 

@@ -16,7 +16,8 @@ from trials import Size, Trial
 
 import jaxdp
 from jaxdp.cli import experiment
-from jaxdp.reports.experiment import Row, over_seeds
+from jaxdp.reports.experiment import over_seeds
+from jaxdp.reports.tables import Row
 from jaxdp.studies.settings import Defence
 from jaxdp.training.learner import Learner
 

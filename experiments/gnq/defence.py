@@ -13,7 +13,8 @@ from trials import Trial, attack_columns
 
 from jaxdp import attacks
 from jaxdp.cli import experiment
-from jaxdp.reports.experiment import Row, over_seeds
+from jaxdp.reports.experiment import over_seeds
+from jaxdp.reports.tables import Row
 from jaxdp.studies.settings import Defence
 from jaxdp.studies.shadows import Shadows
 from jaxdp.training.learner import Trained

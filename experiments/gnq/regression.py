@@ -14,7 +14,8 @@ import trials
 
 import jaxdp
 from jaxdp.cli import experiment
-from jaxdp.reports.experiment import Row, over_seeds
+from jaxdp.reports.experiment import over_seeds
+from jaxdp.reports.tables import Row
 
 RIDGE, STEPS = 1e-2, 20
 SHAPES = {"smoke": [(30, 3)], "cpu": [(200, 2), (200, 50), (100, 100), (50, 200)], "paper": [(2000, 20), (500, 2000)]}

@@ -17,7 +17,8 @@ from trials import Trial, spearman
 import jaxdp
 from jaxdp import attacks
 from jaxdp.cli import experiment
-from jaxdp.reports.experiment import Row, over_seeds
+from jaxdp.reports.experiment import over_seeds
+from jaxdp.reports.tables import Row
 
 # At the last, GNQ is the squared gradient norm in all but scale.
 RIDGES = (1e-2, 1e-4, 1.0, 1e6)

@@ -20,7 +20,8 @@ from jaxdp.models import catalog
 from jaxdp.models.gpt import GPT
 from jaxdp.models.lstm import LSTM
 from jaxdp.models.model import Model
-from jaxdp.reports.experiment import Row, over_seeds
+from jaxdp.reports.experiment import over_seeds
+from jaxdp.reports.tables import Row
 from jaxdp.training.evaluation import evaluate
 
 MAX_NORM, RATE, BATCH_SIZE = 0.05, 3e-3, 16

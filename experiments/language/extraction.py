@@ -16,7 +16,8 @@ from jaxdp import attacks
 from jaxdp.cli import experiment
 from jaxdp.data.dataset import Split
 from jaxdp.models.pretrained.language_model import LanguageModel
-from jaxdp.reports.experiment import Row, over_seeds
+from jaxdp.reports.experiment import over_seeds
+from jaxdp.reports.tables import Row
 from jaxdp.studies.exposure import build_learner
 from jaxdp.training.settings import Settings
 

@@ -17,7 +17,7 @@ import jaxdp
 from jaxdp import attacks
 from jaxdp.cli import experiment
 from jaxdp.models.pretrained.language_model import LanguageModel
-from jaxdp.reports.experiment import Row
+from jaxdp.reports.tables import Row
 from jaxdp.studies.exposure import build_learner
 from jaxdp.training.settings import Settings
 

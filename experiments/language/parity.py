@@ -19,7 +19,7 @@ import transformers
 import jaxdp
 from jaxdp.cli import experiment
 from jaxdp.data.dataset import Dataset, Split
-from jaxdp.reports.experiment import Row
+from jaxdp.reports.tables import Row
 from jaxdp.training.run import Run
 from jaxdp.training.settings import Settings
 

@@ -18,7 +18,7 @@ from jaxdp.cli import experiment
 from jaxdp.data.dataset import Dataset
 from jaxdp.errors import InputError
 from jaxdp.models.pretrained.language_model import LanguageModel
-from jaxdp.reports.experiment import Row
+from jaxdp.reports.tables import Row
 from jaxdp.training.run import Run
 from jaxdp.training.settings import Settings
 

@@ -16,7 +16,8 @@ import optax
 
 import jaxdp
 from jaxdp.cli import experiment
-from jaxdp.reports.experiment import Row, over_seeds
+from jaxdp.reports.experiment import over_seeds
+from jaxdp.reports.tables import Row
 
 MAX_NORM, BATCH_SIZE, TARGET, DELTA = 0.02, 16, 1.0, 1e-5
 CANDIDATES = {"smoke": 4, "cpu": 50, "paper": 500}

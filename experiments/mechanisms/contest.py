@@ -13,7 +13,8 @@ from absl import flags
 from jaxdp.cli import experiment
 from jaxdp.data.dataset import Dataset
 from jaxdp.data.load import load
-from jaxdp.reports.experiment import Row, over_seeds
+from jaxdp.reports.experiment import over_seeds
+from jaxdp.reports.tables import Row
 from jaxdp.studies.search import walk_to_least
 from jaxdp.training.run import Run
 from jaxdp.training.settings import USUAL_NORM, Settings

@@ -13,7 +13,7 @@ import jax
 
 import jaxdp
 from jaxdp.cli import experiment
-from jaxdp.reports.experiment import Row
+from jaxdp.reports.tables import Row
 
 EXAMPLES, DELTA = 60_000, 1e-5
 RUNS = ((8, 1, 250), (1, 1, 250), (8, 20, 2000), (3, 20, 2000), (0.5, 20, 2000), (0.5, 20, 250))  # ε, epochs, batch

@@ -10,8 +10,9 @@ from pathlib import Path
 from jaxdp.cli import experiment
 from jaxdp.data.dataset import Dataset
 from jaxdp.data.load import load
-from jaxdp.reports.experiment import Row, over_seeds
+from jaxdp.reports.experiment import over_seeds
 from jaxdp.reports.samples import draw_samples
+from jaxdp.reports.tables import Row
 from jaxdp.training.gan import GANRun
 from jaxdp.training.outcome import Outcome
 from jaxdp.training.run import Run

@@ -10,7 +10,8 @@ from jaxdp.accounting.selection import DISTRIBUTIONS, RunCount
 from jaxdp.cli import experiment
 from jaxdp.data.dataset import Dataset
 from jaxdp.data.load import load
-from jaxdp.reports.experiment import Row, over_seeds
+from jaxdp.reports.experiment import over_seeds
+from jaxdp.reports.tables import Row
 from jaxdp.studies.tuning import Tuning
 from jaxdp.training.outcome import Outcome
 from jaxdp.training.run import Run

@@ -53,7 +53,8 @@ def define_shared_flags(define: Definer) -> None:
 
 def define_training_flags(define: Definer, mechanism: str, other_default: str = "", planned: bool = True) -> None:
     """A command that is not `planned` trains many models without a ledger, so each step must be like the last."""
-    models = "linear, mlp, cnn, norm_cnn, deep_cnn, resnet, wide_resnet, scatternet, lstm, tied_lstm, gpt, or hf:NAME"
+    images = "cnn, norm_cnn, deep_cnn, resnet, resnet18, wide_resnet, wide_resnet40, scatternet"
+    models = f"linear, mlp, {images}, lstm, tied_lstm, gpt, or hf:NAME"
     define.text("model", None, f"{models} for a pretrained one; in train, also gan. Default: linear, or gpt for text.")
     mechanisms = [name for name in MECHANISMS if planned or name != "dpftrl"]
     define.choice("mechanism", mechanism, mechanisms, "How training is protected. blogs guarantees nothing.")

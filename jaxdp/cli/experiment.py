@@ -8,7 +8,8 @@ from typing import Any
 from absl import app, flags
 
 from jaxdp.errors import InputError
-from jaxdp.reports.experiment import Row, save
+from jaxdp.reports.experiment import save
+from jaxdp.reports.tables import Row
 
 _SIZES = "smoke: seconds, in part; cpu: two cores; paper: an accelerator."
 SIZE = flags.DEFINE_enum("size", "smoke", ["smoke", "cpu", "paper"], _SIZES)

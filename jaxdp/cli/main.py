@@ -24,9 +24,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(jaxdp.__version__ if name == "--version" else _overview())
         return 0
     if name not in COMMANDS:
-        return _fail("jaxdp", f"'{name}' is not a command. Use one of: {', '.join(COMMANDS)}.")
-    command, values = COMMANDS[name], flags.FlagValues()
-    command.define_flags(Definer(values))
+        return _fail("jaxdp", _unknown(name))
+    command, values = COMMANDS[name], _flags_of(name)
     if _HELP.intersection(rest):
         print(_help(name, command, values))
         return 0
@@ -35,6 +34,24 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stderr.flush()
         os._exit(status)
     return status
+
+
+def parse(arguments: Sequence[str]) -> flags.FlagValues:
+    """A command line's flags, without running it."""
+    name, *rest = arguments
+    if name not in COMMANDS:
+        raise InputError(_unknown(name))
+    _parse(name, values := _flags_of(name), rest)
+    return values
+
+
+def _unknown(name: str) -> str:
+    return f"'{name}' is not a command. Use one of: {', '.join(COMMANDS)}."
+
+
+def _flags_of(name: str) -> flags.FlagValues:
+    COMMANDS[name].define_flags(Definer(values := flags.FlagValues()))
+    return values
 
 
 def _run(name: str, command: ModuleType, values: flags.FlagValues, arguments: list[str]) -> int:

@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from jaxdp.errors import InputError
-from jaxdp.models.classifiers import CNN, MLP, DeepCNN, Linear, NormCNN, ResNet, WideResNet
+from jaxdp.models.classifiers import CNN, MLP, DeepCNN, Linear, NormCNN, ResNet, ResNet18, WideResNet, WideResNet40
 from jaxdp.models.features import OnFeatures, Scattering
 from jaxdp.models.gpt import GPT
 from jaxdp.models.lstm import LSTM
@@ -20,7 +20,9 @@ IMAGE_MODELS = {
     "norm_cnn": (NormCNN, 16),
     "deep_cnn": (DeepCNN, 8),
     "resnet": (ResNet, 2),
+    "resnet18": (ResNet18, 8),
     "wide_resnet": (WideResNet, 4),
+    "wide_resnet40": (WideResNet40, 4),
 }
 WORD_MODELS = ("lstm", "tied_lstm")
 NAMES = ("linear", "mlp", *IMAGE_MODELS, "scatternet", *WORD_MODELS, "gpt")

@@ -92,13 +92,14 @@ class ResNet(nn.Module):
     blocks_per_stage: int = 1
     groups: int = 8
     standardized: bool = False
+    stem: int = 16
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         batch_shape = x.shape[:-3]
         convolve = _convolve_standardized if self.standardized else None
         conv = functools.partial(nn.Conv, use_bias=False, conv_general_dilated=convolve)
-        x = conv(min(self.widths[0], 16), (3, 3))(x.reshape(-1, *x.shape[-3:]))
+        x = conv(min(self.widths[0], self.stem), (3, 3))(x.reshape(-1, *x.shape[-3:]))
         for stage, width in enumerate(self.widths):
             for block in range(self.blocks_per_stage):
                 stride = 2 if stage > 0 and block == 0 else 1
@@ -112,6 +113,12 @@ class ResNet(nn.Module):
         return nn.relu(nn.GroupNorm(math.gcd(x.shape[-1], self.groups))(x))
 
 
+class ResNet18(ResNet):
+    widths: Sequence[int] = (64, 128, 256, 512)
+    blocks_per_stage: int = 2
+    stem: int = 64
+
+
 class WideResNet(ResNet):
     """WRN-16-4 as De et al. (2022) train it privately: with 16 groups, and standardised weights."""
 
@@ -119,6 +126,10 @@ class WideResNet(ResNet):
     blocks_per_stage: int = 2
     groups: int = 16
     standardized: bool = True
+
+
+class WideResNet40(WideResNet):
+    blocks_per_stage: int = 6
 
 
 def _convolve_standardized(x: jax.Array, kernel: jax.Array, *arguments: Any, **options: Any) -> jax.Array:

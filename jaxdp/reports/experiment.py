@@ -1,21 +1,16 @@
-"""An experiment's rows, saved as JSON, a Markdown table and a chart."""
+"""An experiment's rows, merged over seeds, and saved with a chart."""
 
 import itertools
-import json
-import os
-import platform
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
-import jax
+import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 from scipy import stats
 
-Row: TypeAlias = Mapping[str, Any]
-
-FORMAT_VERSION = 1
+from jaxdp.reports.tables import Row, cell_text, save_table
 
 
 def over_seeds(rows: Iterable[Row], *keys: str) -> list[Row]:
@@ -34,6 +29,7 @@ def over_seeds(rows: Iterable[Row], *keys: str) -> list[Row]:
     ]
 
 
+@matplotlib.rc_context({"text.parse_math": False})
 def save(
     stem: Path, rows: Sequence[Row], *, panels: str, labels: Sequence[str], bars: str, against: str | None = None
 ) -> str:
@@ -42,37 +38,10 @@ def save(
     The chart has a panel for each value of the column `panels`, and in it a bar for each row, as
     long as its `bars` and named by its `labels`. With `against`, each row is a point instead.
     """
-    stem.parent.mkdir(parents=True, exist_ok=True)
-    machine = {
-        "device": jax.devices()[0].device_kind,
-        "cpu_cores": os.cpu_count(),
-        "python": platform.python_version(),
-        "jax": jax.__version__,
-    }
-    content = {"format_version": FORMAT_VERSION, "machine": machine, "rows": rows}
-    stem.with_suffix(".json").write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
-    table = _table(rows)
-    stem.with_suffix(".md").write_text(table, encoding="utf-8")
-    drawn = [row for row in rows if row.get(bars) is not None]
-    figure = _points(drawn, labels, against, bars) if against else _chart(drawn, panels, labels, bars)
+    table, drawn = save_table(stem, rows), [row for row in rows if row.get(bars) is not None]
+    figure = _points(drawn, labels, against, bars) if against else _bars(drawn, panels, labels, bars)
     figure.savefig(stem.with_suffix(".png"))
     return table
-
-
-def _cell(value: Any) -> str:
-    if isinstance(value, Mapping):
-        digits = 3 if abs(value["mean"]) < 10 else 1
-        style = ".1e" if 0 < abs(value["mean"]) < 1e-3 else f".{digits}f"
-        return " ± ".join(format(number, style) for number in (value["mean"], value["radius"]) if number is not None)
-    if isinstance(value, list | tuple):
-        return ", ".join(map(_cell, value))
-    return "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value).replace("|", "\\|")
-
-
-def _table(rows: Sequence[Row]) -> str:
-    columns = list(dict.fromkeys(column for row in rows for column in row))
-    lines = [columns, ["---"] * len(columns), *([_cell(row.get(column)) for column in columns] for row in rows)]
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
 def _mean_and_radius(cell: Any) -> tuple[float, float]:
@@ -84,24 +53,24 @@ def _points(rows: Sequence[Row], labels: Sequence[str], across: str, up: str) ->
     axes = figure.subplots()
     for row, marker in zip(rows, itertools.cycle("osD^vP"), strict=False):
         (x, x_radius), (y, y_radius) = _mean_and_radius(row[across]), _mean_and_radius(row[up])
-        axes.errorbar(x, y, y_radius, x_radius, marker, label=", ".join(_cell(row[label]) for label in labels))
+        axes.errorbar(x, y, y_radius, x_radius, marker, label=", ".join(cell_text(row[label]) for label in labels))
     axes.set(xlabel=across.replace("_", " "), ylabel=up.replace("_", " "))
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside right center", frameon=False)
     return figure
 
 
-def _chart(rows: Sequence[Row], panels: str, labels: Sequence[str], bars: str) -> Figure:
+def _bars(rows: Sequence[Row], panels: str, labels: Sequence[str], bars: str) -> Figure:
     groups = {name: [row for row in rows if row[panels] == name] for name in (row[panels] for row in rows)}
     heights = [0.25 * len(group) + 0.6 for group in groups.values()]
     figure = Figure(figsize=(7, sum(heights) + 0.4), layout="constrained")
     grid = figure.subplots(len(groups), squeeze=False, height_ratios=heights)[:, 0]
     for axes, (name, group) in zip(grid, groups.items(), strict=True):
-        names = [", ".join(_cell(row.get(label)) for label in labels).strip(", ") for row in group]
+        names = [", ".join(cell_text(row.get(label)) for label in labels).strip(", ") for row in group]
         means, radii = zip(*(_mean_and_radius(row[bars]) for row in group), strict=True)
         drawn = axes.barh(range(len(group)), means, xerr=radii if any(radii) else None, tick_label=names)
-        axes.bar_label(drawn, [_cell(row[bars]) for row in group], padding=3)
-        axes.set_title(str(name), loc="left", parse_math=False)
+        axes.bar_label(drawn, [cell_text(row[bars]) for row in group], padding=3)
+        axes.set_title(str(name), loc="left")
         axes.invert_yaxis()
         axes.margins(x=0.25)
         axes.spines[["top", "right"]].set_visible(False)

@@ -28,7 +28,7 @@ def rows_per_piece(settings: Settings, shape: tuple[int, ...]) -> int | None:
         return with_room(batch_size) if settings.is_private else batch_size
     if settings.is_pretrained:
         return max(1, _TOKENS_AT_ONCE // (rows * shape[0]))
-    if settings.model == "wide_resnet":  # whose kernels' gradients are dense
+    if settings.model in ("resnet18", "wide_resnet", "wide_resnet40"):
         return min(max(1, _WIDE_ROWS_AT_ONCE // rows), batch_size)
     if rows > 1 or settings.users:
         return min(max(1, _ROWS_AT_ONCE // rows), batch_size)

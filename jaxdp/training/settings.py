@@ -25,7 +25,7 @@ _PRIVATE = {
     "norm_cnn": Recipe(1024, 20, "sgd", 4.0),
     "deep_cnn": Recipe(1024, 20, "adam", 1e-2),
     "resnet": Recipe(1024, 20, "adam", 3e-2),
-    "wide_resnet": Recipe(1024, 20, "sgd", 4.0),
+    **dict.fromkeys(("resnet18", "wide_resnet", "wide_resnet40"), Recipe(1024, 20, "sgd", 4.0)),
     "scatternet": Recipe(4096, 20, "sgd", 4.0),
     "gan": Recipe(512, 60, "adam", 3e-3),
     "lstm": Recipe(256, 10, "adam", 1e-2),

@@ -1,0 +1,26 @@
+"""The sizes of published language models, for working from their shapes alone."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxdp.models.model import Model
+from jaxdp.models.pretrained.families import FAMILIES
+from jaxdp.models.pretrained.load import DTYPES
+
+LLAMA_1B = "TinyLlama/TinyLlama-1.1B-Chat-v1.0"
+_GPT2 = {"model_type": "gpt2", "vocab_size": 50257, "n_positions": 1024}
+CONFIGS: dict[str, dict[str, Any]] = {
+    "openai-community/gpt2": _GPT2 | {"n_embd": 768, "n_layer": 12, "n_head": 12},
+    "openai-community/gpt2-medium": _GPT2 | {"n_embd": 1024, "n_layer": 24, "n_head": 16},
+    "openai-community/gpt2-large": _GPT2 | {"n_embd": 1280, "n_layer": 36, "n_head": 20},
+    LLAMA_1B: {"model_type": "llama", "vocab_size": 32000, "max_position_embeddings": 2048, "hidden_size": 2048}
+    | {"intermediate_size": 5632, "num_hidden_layers": 22, "num_attention_heads": 32, "num_key_value_heads": 4},
+}
+
+
+def without_weights(config: dict[str, Any], dtype: str, scan: bool, remat: bool) -> tuple[Model, Any]:
+    """The model, and its parameters' shapes."""
+    model = Model(FAMILIES[config["model_type"]].build(config, DTYPES[dtype]).clone(scan=scan, remat=remat))
+    return model, jax.eval_shape(model.init, jax.random.key(0), jnp.zeros((1, 2), jnp.int32))

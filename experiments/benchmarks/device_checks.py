@@ -1,0 +1,108 @@
+"""What the guarantee and the scores assume of a back end, each against float64 on the host.
+
+All run at the back end's own default precision. Each gives the measured value and the most that it may be.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from race import flatten
+from scipy import stats
+
+import jaxdp
+from jaxdp.gradients import rounding
+
+Check = Callable[[], tuple[float, float]]
+
+
+def _bilinear(w: jax.Array, example: Any) -> jax.Array:
+    """Its gradient is exactly leftᵀ · right."""
+    return jnp.sum(example[0] @ w * example[1])
+
+
+def _factors(*shape: int) -> np.ndarray:
+    return np.random.default_rng(0).normal(size=(2, *shape)).astype(np.float32)
+
+
+def _largest_contribution(left: np.ndarray, right: np.ndarray) -> float:
+    """Of one example to a sum that is clipped at 1."""
+    clip, w = jaxdp.clip_and_sum(1.0), jnp.zeros((left.shape[-1], right.shape[-1]))
+
+    @jax.jit
+    def alone(batch: Any, mask: jax.Array) -> jax.Array:
+        return clip.update(jaxdp.per_example_grad(_bilinear)(w, batch, mask=mask), clip.init(w))[0]
+
+    return float(np.max([np.linalg.norm(flatten(alone((left, right), row))) for row in np.eye(len(left), dtype=bool)]))
+
+
+def clipped_examples_stay_under_the_norm() -> tuple[float, float]:
+    return max(_largest_contribution(*_factors(8, positions, 256)) for positions in (1, 16, 512)), 1
+
+
+def cancelling_factors_stay_under_the_norm() -> tuple[float, float]:
+    """Constant vectors make a product's roundings lean one way."""
+    sizes = np.random.default_rng(0).uniform(1, 2, (16, 1, 1))
+    left = 1e3 * sizes * np.ones((1, 2, 2000))
+    right = np.stack([np.ones(16), -1 + np.geomspace(1e-7, 1e-2, 16)], axis=1)[..., None] * np.ones(64)
+    return _largest_contribution(left.astype(np.float32), right.astype(np.float32)), 1
+
+
+def extreme_and_nonfinite_examples_stay_under_the_norm() -> tuple[float, float]:
+    scales = np.float32([[1e-19, 1e30, 1e15, np.nan, np.inf, 1], [1e19, 1e-30, 1e15, 1, 1, 1]])
+    return _largest_contribution(*_factors(6, 3, 32) * scales[..., None, None]), 1
+
+
+def sums_reduce_as_a_tree() -> tuple[float, float]:
+    values = np.random.default_rng(0).uniform(1, 2, (16, 1)).astype(np.float32) * np.ones(2**18, np.float32)
+    errors = np.asarray(jnp.asarray(values).sum(axis=1), np.float64) / values.sum(axis=1, dtype=np.float64) - 1
+    return float(np.abs(errors).max()), rounding.reduction_error(2**18, jnp.float32)
+
+
+def _noise(steps: int) -> np.ndarray:
+    """A row for each of two leaves in each step."""
+    noise, drawn = jaxdp.add_gaussian_noise(1.0, key=0), []
+    state, update = noise.init(()), jax.jit(noise.update)
+    for _ in range(steps):
+        leaves, state = update([jnp.zeros((512, 1024))] * 2, state)
+        drawn += map(flatten, leaves)
+    return np.array(drawn)
+
+
+def noise_is_standard_normal() -> tuple[float, float]:
+    """Kolmogorov and Smirnov's statistic, and its 99.9% point."""
+    drawn = _noise(1).ravel()
+    return float(stats.kstest(drawn, "norm").statistic), float(stats.kstwobign.isf(1e-3) / np.sqrt(drawn.size))
+
+
+def noise_is_uncorrelated_over_leaves_and_steps() -> tuple[float, float]:
+    drawn = _noise(2)
+    return float(np.abs(np.corrcoef(drawn) - np.eye(len(drawn))).max()), 4 / np.sqrt(drawn.shape[1])
+
+
+def gnq_matches_its_definition() -> tuple[float, float]:
+    left, right = _factors(16, 3, 32)
+    rows = np.einsum("btm,btn->bmn", left, right, dtype=np.float64).reshape(16, -1)
+    expected = 1 / np.diag(np.linalg.inv(rows @ rows.T + np.eye(16))) - 1
+    found = jax.jit(lambda batch: jaxdp.gnq(jaxdp.per_example_grad(_bilinear)(jnp.zeros((32, 32)), batch), 1.0))
+    return float(np.abs(np.asarray(found((left, right))) / expected - 1).max()), 1e-3
+
+
+def a_shuffle_loses_no_value() -> tuple[float, float]:
+    shuffle, values = jaxdp.block_shuffle(7, key=0), jnp.arange(10_000.0)
+    shuffled = jax.jit(shuffle.update)(values, shuffle.init(values))[0]
+    return int(np.sum(np.sort(np.asarray(shuffled)) != np.asarray(values))), 0
+
+
+CHECKS: list[Check] = [
+    clipped_examples_stay_under_the_norm,
+    cancelling_factors_stay_under_the_norm,
+    extreme_and_nonfinite_examples_stay_under_the_norm,
+    sums_reduce_as_a_tree,
+    noise_is_standard_normal,
+    noise_is_uncorrelated_over_leaves_and_steps,
+    gnq_matches_its_definition,
+    a_shuffle_loses_no_value,
+]

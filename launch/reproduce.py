@@ -1,0 +1,89 @@
+"""Runs every experiment at one size, and at the paper size the presets too. Finished ones are not run again.
+
+python launch/reproduce.py --size=cpu --mnist=FOLDER --fashion_mnist=FOLDER --gsm8k=FOLDER --shakespeare=FILE
+"""
+
+import dataclasses
+import fnmatch
+import os
+import re
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+import jobs
+from absl import flags
+from jobs import Job
+from presets import PRESETS
+from scripts import SCRIPTS
+
+from jaxdp.errors import InputError
+
+EXPERIMENTS = Path(__file__).resolve().parent.parent / "experiments"
+SIZE = flags.DEFINE_enum("size", "smoke", ["smoke", "cpu", "paper"], "smoke: needs no data; paper: accelerators.")
+ONLY = flags.DEFINE_list("only", "*", "Names of results or presets, which may hold a *. --dry_run lists them.")
+OUT = flags.DEFINE_string("out", None, "The folder for the results. Default: runs/SIZE.")
+PATHS = {
+    "mnist": flags.DEFINE_string("mnist", None, "The folder of MNIST's IDX files."),
+    "fashion_mnist": flags.DEFINE_string("fashion_mnist", None, "The folder of Fashion-MNIST's IDX files."),
+    "gsm8k": flags.DEFINE_string("gsm8k", None, "The folder of GSM8K's train.jsonl and test.jsonl."),
+    "shakespeare": flags.DEFINE_string("shakespeare", None, "Tiny Shakespeare's input.txt."),
+}
+_THEN_MARK = '"$@" && touch "$0"'  # a script saves as it goes, so its results do not show that it finished
+
+
+def with_paths(arguments: Iterable[str]) -> list[str]:
+    def path(match: re.Match[str]) -> str:
+        given = os.path.expanduser(PATHS[match[1]].value or "")
+        if not (jobs.DRY_RUN.value or os.path.exists(given)):
+            raise InputError(
+                f"--{match[1]} is missing, or does not exist. Give it, or leave out its users with --only."
+            )
+        return given or match[1].upper()
+
+    return [re.sub(r"\{(\w+)\}", path, argument) for argument in arguments]
+
+
+def is_chosen(names: Iterable[str]) -> bool:
+    return any(fnmatch.fnmatch(name, pattern.lower()) for name in names for pattern in ONLY.value)
+
+
+def script_jobs(out: Path) -> list[Job]:
+    found, smoke = {}, SIZE.value == "smoke"
+    for script, arguments, results in SCRIPTS:
+        # The smoke size takes no data, which makes one script's runs alike.
+        if is_chosen(results.split()) and not (smoke and script in found):
+            marker = out / "logs" / f"{results.split()[0].rstrip('_*')}.{SIZE.value}.finished"
+            command = [sys.executable, os.path.relpath(EXPERIMENTS / f"{script}.py"), f"--size={SIZE.value}"]
+            command += [*with_paths([] if smoke else arguments.split()), f"--out={out}"]
+            found[script if smoke else results] = Job(results, ["sh", "-c", _THEN_MARK, str(marker), *command], marker)
+    return list(found.values())
+
+
+def main(arguments: list[str]) -> list[Job]:
+    if arguments:
+        raise InputError(f"'{arguments[0]}' is not a flag. Choose experiments with --only.")
+    out, names = Path(OUT.value or f"runs/{SIZE.value}").expanduser(), [*PRESETS] * (SIZE.value == "paper")
+    known = [*names, *(name for script in SCRIPTS for name in script.results.split())]
+    if unknown := [pattern for pattern in ONLY.value if not fnmatch.filter(known, pattern.lower())]:
+        raise InputError(f"--only={unknown[0]} matches nothing at this size. --dry_run without it lists the names.")
+    grids = {
+        name: dataclasses.replace(PRESETS[name], arguments=with_paths(PRESETS[name].arguments))
+        for name in names
+        if is_chosen([name])
+    }
+    chosen = script_jobs(out)
+    if chosen and jobs.spans_processes():
+        raise InputError(
+            "Only presets can span processes. Name some with --only, or drop --nodes and --tasks_per_node."
+        )
+    for name, grid in grids.items():
+        chosen += [job._replace(name=f"{name} {job.name}") for job in grid.jobs(out / name, jobs.spans_processes())]
+    failed = jobs.run(chosen, out / "logs")
+    for name, grid in () if jobs.DRY_RUN.value else grids.items():
+        print(f"{name}\n\n{grid.gather(out / name)}")
+    return failed
+
+
+if __name__ == "__main__":
+    jobs.start(main)

@@ -1,0 +1,72 @@
+"""Every experiment script, with the arguments and the results of its committed run. {NAME} is a flag's path."""
+
+from typing import NamedTuple
+
+
+class Script(NamedTuple):
+    path: str
+    arguments: str
+    results: str  # their names in experiments/results, where * is the back end and jax's version
+
+
+_MNIST, _FASHION, _BOTH = "--data={mnist}", "--data={fashion_mnist}", "--data={mnist},{fashion_mnist}"
+_GSM8K = "--gsm8k={gsm8k}"
+
+SCRIPTS = [
+    Script("accuracy", "", "accuracy_digits"),
+    Script("accuracy", f"--model=cnn {_MNIST}", "accuracy_mnist"),
+    Script("accuracy", f"--model=cnn {_FASHION}", "accuracy_fashion-mnist"),
+    Script("tune_defaults", "--study=dense", "tune_dense_digits"),
+    Script("tune_defaults", "--study=deep", "tune_deep_digits"),
+    Script("tune_defaults", f"--study=cnn {_MNIST}", "tune_cnn_mnist"),
+    Script("tune_defaults", f"--study=cnn {_FASHION}", "tune_cnn_fashion-mnist"),
+    Script("tune_defaults", "--study=gpt --data={shakespeare}", "tune_gpt_input"),
+    Script("audits/adversaries", "", "audit_adversaries"),
+    Script("audits/power", "", "audit_power"),
+    Script("benchmarks/accelerator", "", "accelerator_checks_* accelerator_step_*"),
+    Script("benchmarks/clip_rules", "", "clip_rules"),
+    Script("benchmarks/exchange", "", "exchange"),
+    Script("benchmarks/federated_round", "", "federated_round"),
+    Script("benchmarks/language_step", "", "language_step"),
+    Script("benchmarks/llama_memory", "", "llama_memory"),
+    Script("benchmarks/scanned", "", "scanned_step scanned_compile"),
+    Script("benchmarks/step", "", "step_cpu_*"),
+    Script("benchmarks/step", "--nopeers", "step_no_peers_*"),
+    Script("benchmarks/streaming", "", "streaming"),
+    Script("benchmarks/trainer", _MNIST, "trainer"),
+    Script("federated/convex", _MNIST, "federated_convex"),
+    Script("federated/defaults", "--data=digits,{mnist} --plays={shakespeare}", "federated_defaults"),
+    Script("federated/keyboard", "--plays={shakespeare}", "federated_keyboard federated_planted"),
+    Script("federated/membership", "", "federated_membership"),
+    Script("federated/population", _MNIST, "federated_property federated_overfitting"),
+    Script("federated/utility", _MNIST, "federated_utility"),
+    Script("gnq/conditions", _FASHION, "gnq_conditions"),
+    Script("gnq/correlation", _BOTH, "gnq_correlation gnq_targets"),
+    Script("gnq/cost", _FASHION, "gnq_cost"),
+    Script("gnq/defence", _FASHION, "gnq_defence gnq_classes"),
+    Script("gnq/regression", "", "gnq_regression"),
+    Script("gnq/resolution", _FASHION, "gnq_resolution"),
+    Script("gnq/variants", _BOTH, "gnq_variants"),
+    Script("language/blocks", f"{_GSM8K} {_MNIST}", "language_blocks"),
+    Script("language/compare", _GSM8K, "language_range language_range_paired"),
+    Script(
+        "language/compare",
+        f"--study=beyond {_GSM8K} --shakespeare={{shakespeare}}",
+        "language_beyond language_beyond_paired",
+    ),
+    Script("language/extraction", _GSM8K, "language_extraction"),
+    Script("language/knowledge", "", "language_knowledge"),
+    Script("language/parity", _GSM8K, "language_parity"),
+    Script("language/pretrained", _GSM8K, "language_pretrained"),
+    Script("language/sorting", _GSM8K, "language_sorting"),
+    Script("mechanisms/contest", f"--contest=clipping {_MNIST}", "mechanisms_clipping"),
+    Script("mechanisms/contest", f"--contest=correlated {_MNIST}", "mechanisms_correlated"),
+    Script("mechanisms/contest", f"--contest=schedules {_MNIST}", "mechanisms_schedules"),
+    Script("mechanisms/expected_error", "", "mechanisms_error"),
+    Script("mechanisms/records", f"--recipe=scatternet {_MNIST}", "records_scatternet_mnist"),
+    Script("mechanisms/records", f"--recipe=scatternet {_FASHION}", "records_scatternet_fashion-mnist"),
+    Script("mechanisms/records", f"--recipe=norm_cnn {_MNIST}", "records_norm_cnn_mnist"),
+    Script("mechanisms/records", f"--recipe=norm_cnn {_FASHION}", "records_norm_cnn_fashion-mnist"),
+    Script("mechanisms/synthetic", _MNIST, "synthetic"),
+    Script("mechanisms/tuning", _MNIST, "tuning"),
+]
