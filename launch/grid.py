@@ -28,7 +28,10 @@ _CAVEAT = "Each ε is one seeded run's. None covers the choice among runs, or ho
 
 @dataclasses.dataclass(frozen=True)
 class Grid:
-    """`metrics` are fields of result.json, with dots between levels. By default they are its top-level figures."""
+    """`metrics` are fields of result.json, with dots between levels. By default they are its top-level figures.
+
+    A list's entry is named by its place, or by some of its values with + between them.
+    """
 
     arguments: Sequence[str]
     varied: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)

@@ -42,10 +42,8 @@ def run(jobs: Sequence[Job], logs: Path) -> list[Job]:
         raise InputError("--nodes, --tasks_per_node and --sbatch are for Slurm. Give --cluster=slurm.")
     waiting = [job for job in jobs if not job.marker.exists()]
     if DRY_RUN.value:
-        print(
-            *(f"# {job.name}{'' if job in waiting else ': finished'}\n{shlex.join(job.command)}" for job in jobs),
-            sep="\n",
-        )
+        for job in jobs:
+            print(f"# {' '.join(job.name.split())}{': finished' * job.marker.exists()}\n{shlex.join(job.command)}")
         return []
     print(f"Running {len(waiting)} of {len(jobs)} jobs. Their logs are in {logs}.", file=sys.stderr)
     if waiting:

@@ -6,7 +6,7 @@ _IMAGES = "--delta=1e-5 --max_norm=0.1 --optimizer=sgd --mesh=data"
 _AUGMENTED = "--augment=shift,flip --ema_decay=0.999 --schedule=constant --learning_rate=4"
 _DEFENCE = "defend --model=resnet18 --epochs=60 --fraction=0.1 --num_shadows=16 --mesh=data"
 _TEXT = "train --data={gsm8k} --max_length=512 --epsilon=8 --dtype=bfloat16 --scan_layers --mesh=fsdp"
-_ATTACKS = ("attacks.before.lira.all.auc.value", "attacks.after.lira.kept.auc.value")
+_ATTACKS = ("attacks.LiRA+before+all.auc.value", "attacks.LiRA+after+kept.auc.value")
 
 
 def _images(arguments: str) -> Grid:

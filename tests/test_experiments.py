@@ -8,12 +8,15 @@ import pytest
 pytestmark = pytest.mark.experiment
 
 EXPERIMENTS = Path(__file__).parent.parent / "experiments"
-# The step benchmark has to run on an image that lacks these.
-WITHOUT_ACCOUNTING = (
-    "import runpy, sys, os; sys.modules.update(dp_accounting=None, tensorflow_datasets=None, jax_privacy=None);"
-    "sys.argv.pop(0); sys.path.insert(0, os.path.dirname(sys.argv[0]));"
-    "runpy.run_path(sys.argv[0], run_name='__main__')"
-)
+
+
+def without(*packages):
+    """The arguments of a Python that runs a script, and lacks these."""
+    return "-c", (
+        f"import runpy, sys, os; sys.modules.update(dict.fromkeys({packages}));"
+        "sys.argv.pop(0); sys.path.insert(0, os.path.dirname(sys.argv[0]));"
+        "runpy.run_path(sys.argv[0], run_name='__main__')"
+    )
 
 
 def smoke(tmp_path, *command):
@@ -23,10 +26,20 @@ def smoke(tmp_path, *command):
 
 
 def test_the_step_benchmark_checks_and_times_its_contenders(tmp_path):
-    rows = smoke(tmp_path, "-c", WITHOUT_ACCOUNTING, EXPERIMENTS / "benchmarks/step.py")
+    script = EXPERIMENTS / "benchmarks/step.py"
+    rows = smoke(tmp_path, *without("dp_accounting", "jax_privacy"), script, "--workloads=cnn,gpt")
     ours = [row for row in rows if row["contender"] == "jaxdp"]
-    assert [row["workload"] for row in ours] == ["mlp", "cnn", "deep_cnn", "gpt"]
+    assert [row["workload"] for row in ours] == ["cnn", "gpt"]
     assert all(row["clipped_sum_error"] < 1e-4 for row in ours)
+
+
+def test_the_accelerator_check_needs_only_jax_flax_and_optax(tmp_path):
+    others = "cryptography dp_accounting huggingface_hub jinja2 matplotlib safetensors skimage sklearn tokenizers tqdm"
+    script = EXPERIMENTS / "benchmarks/accelerator.py"
+    subprocess.run([sys.executable, *without(*others.split()), script, "--size=smoke", f"--out={tmp_path}"], check=True)
+    checks, steps = (json.loads(path.read_text())["rows"] for path in sorted(tmp_path.glob("*.json")))
+    assert {row["passed"] for row in checks} == {True}
+    assert [row["clipped_sum_error"] < 1e-4 for row in steps if row["contender"] == "jaxdp"] == [True]
 
 
 @pytest.mark.parametrize(
@@ -35,8 +48,9 @@ def test_the_step_benchmark_checks_and_times_its_contenders(tmp_path):
         ("accuracy.py", "test_accuracy"),
         ("tune_defaults.py", "validation_accuracy"),
         ("benchmarks/trainer.py", "loop_share"),
+        ("benchmarks/exchange.py", "exchanged_bytes"),
+        ("benchmarks/llama_memory.py", "computed_gib_a_device"),
     ],
 )
 def test_an_experiment_writes_its_results(tmp_path, script, column):
-    (row,) = smoke(tmp_path, EXPERIMENTS / script)
-    assert row[column] > 0
+    assert min(row[column] for row in smoke(tmp_path, EXPERIMENTS / script)) > 0

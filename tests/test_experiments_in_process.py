@@ -23,6 +23,8 @@ from absl import flags
         ("benchmarks/language_step", "language_step", "peak_mib", 1, np.inf),
         ("benchmarks/federated_round", "federated_round", "ratio", 0, np.inf),
         ("benchmarks/clip_rules", "clip_rules", "ratio_to_flat", 0, np.inf),
+        ("benchmarks/scanned", "scanned_compile", "seconds", 0, np.inf),
+        ("benchmarks/streaming", "streaming", "most_host_mib", 1, np.inf),
         ("mechanisms/contest", "mechanisms_clipping", "test_accuracy", 50, 100),
         ("mechanisms/expected_error", "mechanisms_error", "ratio_to_dpsgd", 0.3, 3),
         ("mechanisms/records", "records_scatternet_digits", "test_accuracy", 50, 100),

@@ -56,9 +56,9 @@ def extreme_and_nonfinite_examples_stay_under_the_norm() -> tuple[float, float]:
 
 
 def sums_reduce_as_a_tree() -> tuple[float, float]:
-    values = np.random.default_rng(0).uniform(1, 2, (16, 1)).astype(np.float32) * np.ones(2**18, np.float32)
+    values = np.random.default_rng(0).uniform(1, 2, (16, 1)).astype(np.float32) * np.ones(250_001, np.float32)
     errors = np.asarray(jnp.asarray(values).sum(axis=1), np.float64) / values.sum(axis=1, dtype=np.float64) - 1
-    return float(np.abs(errors).max()), rounding.reduction_error(2**18, jnp.float32)
+    return float(np.abs(errors).max()), rounding.reduction_error(values.shape[1], jnp.float32)
 
 
 def _noise(steps: int) -> np.ndarray:

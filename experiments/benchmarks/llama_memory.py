@@ -48,7 +48,7 @@ def run(shape: str, rows: int, remat: bool) -> Iterator[Row]:
             state = laid_out(lambda params, init=optimizer.init: (params, init(params)), params)
             needed = step.peak_bytes(state, piece)
         yield {
-            "parameters": optax.tree.size(params),
+            "parameters": sum(leaf.size for leaf in jax.tree.leaves(params)),
             "mesh": f"{shape}={mesh.size}",
             "rows_a_device": rows,
             "remat": remat,

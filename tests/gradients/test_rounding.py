@@ -1,5 +1,7 @@
 """The clipping bound in floating point, measured on the output in float64."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -73,6 +75,32 @@ def test_cancelling_factors_never_pass_the_bound(forced_route, dtype, width):
         assert np.all(bounds >= true_norms(*batch))
 
 
+def wild_values(random, *shape):
+    """A magnitude for each example, and a spread within it that is sometimes enormous."""
+    centre = random.uniform(-130, 130, (shape[0],) + (1,) * (len(shape) - 1))
+    exponents = centre + random.choice([0, 3, 80], centre.shape) * random.normal(size=shape)
+    with np.errstate(over="ignore"):
+        return (random.normal(size=shape) * 2.0**exponents).astype(np.float32)
+
+
+def test_any_bit_pattern_keeps_the_bound_through_a_scan(forced_route):
+    def loss(params, example):
+        def layer(total, given):
+            stacked, factors = given
+            return total + bilinear(stacked, factors) + bilinear(params["shared"], factors), None
+
+        return jax.lax.scan(layer, 0.0, (params["stack"], example))[0]
+
+    params, random = {"stack": jnp.ones((3, 4, 3)), "shared": jnp.ones((4, 3))}, np.random.default_rng(0)
+    run = contributions(loss, params)
+    for max_norm in [1e-12, 1.0, 1e20] * 10:
+        batch = wild_values(random, 64, 3, 2, 4), wild_values(random, 64, 3, 2, 3)
+        sizes, _, _ = run(batch, max_norm)
+        assert np.all(sizes <= max_norm)
+        assert sizes.max() > 0.99 * max_norm
+    assert "dense" not in {row.route for row in jaxdp.explain(loss, params, batch).rows}
+
+
 @pytest.mark.parametrize("clipping", ["flat", "automatic,per_layer"])
 def test_any_bit_pattern_keeps_the_bound(forced_route, clipping):
     def loss(params, example):
@@ -83,14 +111,7 @@ def test_any_bit_pattern_keeps_the_bound(forced_route, clipping):
         return tied + bilinear(params["v"], (left, right)) + jnp.sum(params["b"] * right[0])
 
     random = np.random.default_rng(0)
-
-    def wild(*shape):
-        # A magnitude for each example, and a spread within it that is sometimes enormous.
-        centre = random.uniform(-130, 130, (shape[0],) + (1,) * (len(shape) - 1))
-        exponents = centre + random.choice([0, 3, 80], centre.shape) * random.normal(size=shape)
-        with np.errstate(over="ignore"):
-            return (random.normal(size=shape) * 2.0**exponents).astype(np.float32)
-
+    wild = functools.partial(wild_values, random)
     run = contributions(loss, {"w": jnp.ones((4, 3)), "v": jnp.ones((4, 3)), "b": jnp.ones(3)}, clipping)
     for max_norm in [1e-12, 1.0, 1e20] * 10:
         sizes, _, _ = run((wild(64, 2, 4), wild(64, 2, 3), random.integers(4, size=(64, 2)), wild(64)), max_norm)

@@ -64,6 +64,21 @@ def test_every_matrix_has_factors_and_exact_norms(folder, rank, dtype):
         assert found[2] == 0
 
 
+@pytest.mark.parametrize("rank", [None, 2])
+def test_scanned_layers_predict_generate_and_export_as_the_definition_does(folder, rank, tmp_path):
+    model = jaxdp.load_language_model(folder, lora_rank=rank, scan=True, remat=True)
+    params, prompt = tuned(model), TOKENS[0, :4].tolist()
+    model.export(tmp_path, params)
+    found = model.complete(params, [prompt], 3)[0].tolist()
+    expected = reference_logits(tmp_path / "model", prompt + found)
+    np.testing.assert_allclose(
+        jax.jit(model.logits)(params, np.array(prompt + found), *model.frozen), expected, atol=1e-4
+    )
+    assert found == expected[3:-1].argmax(axis=-1).tolist()
+    rows = jaxdp.explain(model.loss, params, (TOKENS, TOKENS), *model.frozen).rows
+    assert all(row.route != "dense" for row, leaf in zip(rows, jax.tree.leaves(params), strict=True) if leaf.ndim == 3)
+
+
 def test_the_cache_gives_what_recomputing_gives(folder):
     model, prompts = jaxdp.load_language_model(folder), [TOKENS[0, :3].tolist(), TOKENS[1].tolist(), [5]]
     for prompt, found in zip(prompts, model.complete(model.init(KEY), prompts, 9), strict=True):

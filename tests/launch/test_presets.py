@@ -1,0 +1,93 @@
+"""Each paper preset's first step is traced, from its flags and the shapes of its data and weights."""
+
+import dataclasses
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+import jaxdp
+from jaxdp.cli.common import from_flags
+from jaxdp.cli.main import parse
+from jaxdp.data.dataset import Dataset, Split
+from jaxdp.models.model import Model
+from jaxdp.studies.exposure import Study, build_learner
+from jaxdp.studies.scorer import Scorer
+from jaxdp.studies.settings import Defence, Scoring
+from jaxdp.training import assembly
+from jaxdp.training.run import Run
+from jaxdp.training.settings import Settings
+from jaxdp.transforms import keys
+
+# Millions of parameters, as published. For ScatterNet, 243 × 8 × 8 features for each of ten classes.
+SIZES = {
+    "cifar10_cnn": 0.55,
+    "cifar10_scatternet": 0.1555,
+    "cifar10_wide_resnet": 8.9,
+    "cifar100_wide_resnet": 2.77,
+    "cifar10_defence": 11.2,
+    "cifar100_defence": 11.2,
+    "gpt2": 124,
+    "gpt2_medium": 355,
+    "gpt2_large": 774,
+    "llama_1b": 1100,
+}
+
+
+def blank(values, rows=None):
+    if values.data.startswith("tfds:"):
+        shapes, dtype, classes = ((32, 32, 3), ()), np.uint8, int(values.data.removeprefix("tfds:cifar"))
+    else:
+        shapes, dtype, classes = ((values.max_length,),) * 2, np.int32, 32_000
+    rows = rows or (50_000 if dtype == np.uint8 else 7473)
+    split = Split(np.broadcast_to(dtype(0), (rows, *shapes[0])), np.broadcast_to(np.int32(0), (rows, *shapes[1])))
+    return Dataset(split, split, classes)
+
+
+def first_step(step, state, batches):
+    batch = next(batches)
+    return step(state, *batch) if isinstance(batch, tuple) else step(state, next(iter(batch)))
+
+
+def trace_training(values, monkeypatch):
+    from architectures import CONFIGS, without_weights
+
+    settings, model, init = from_flags(Settings, values), None, Model.init
+    if settings.model == "scatternet":  # its features are computed before the first step, so there are few
+        run = Run(dataclasses.replace(settings, batch_size=2, epochs=1), blank(values, rows=4), seed=0)
+        return jax.eval_shape(functools.partial(first_step, *run.start()))
+    if settings.is_pretrained:
+        model, _ = without_weights(CONFIGS[settings.model[3:]], settings.dtype, settings.scan_layers, settings.remat)
+    monkeypatch.setattr(keys, "stream_key", jax.ensure_compile_time_eval()(keys.stream_key))
+    with monkeypatch.context() as patch:
+        patch.setattr(Model, "init", lambda model, *given: jax.eval_shape(functools.partial(init, model), *given))
+        run = Run(settings, blank(values), seed=0, model=model)
+
+    def from_weights(weights):
+        run.initial = weights
+        return first_step(*run.start())
+
+    return jax.eval_shape(from_weights, run.initial)
+
+
+def trace_defence(values, _):
+    settings, data = from_flags(Settings, values).resolve(50_000, False), blank(values, rows=1000)
+    Study(settings, data, Scoring(), from_flags(Defence, values))
+    model, ids = assembly.build_model(settings, data), np.arange(settings.batch_size)
+    learner = Scorer(build_learner(model, settings, data.train, 1000), Scoring()).tracking
+    optimizer, params = learner.optimizer(100), jax.eval_shape(learner.init, jax.random.key(0))
+    step, batch = jaxdp.make_step(model.loss, optimizer, ids_of=lambda _: ids), Split(*(x[ids] for x in data.train))
+    return jax.eval_shape(lambda params: step((params, optimizer.init(params)), batch, ids >= 0), params)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SIZES)
+def test_a_preset_traces_with_the_published_number_of_parameters(name, monkeypatch):
+    from presets import PRESETS
+
+    assert PRESETS.keys() == SIZES.keys()
+    for _, arguments in PRESETS[name].points():
+        trace = trace_defence if arguments[0] == "defend" else trace_training
+        (params, _), _ = trace(parse(arguments), monkeypatch)
+        assert sum(leaf.size for leaf in jax.tree.leaves(params)) / 1e6 == pytest.approx(SIZES[name], rel=0.01)

@@ -1,0 +1,33 @@
+import fnmatch
+import json
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+EXPERIMENTS = ROOT / "experiments"
+
+
+def test_every_committed_result_has_one_command_and_every_script_a_result():
+    from scripts import SCRIPTS
+
+    stems = [path.stem for path in (EXPERIMENTS / "results").glob("*.json")]
+    claimed = [fnmatch.filter(stems, name) for script in SCRIPTS for name in script.results.split()]
+    assert all(claimed)
+    assert sorted(stem for found in claimed for stem in found) == sorted(stems)
+    runnable = {path for path in EXPERIMENTS.rglob("*.py") if '"__main__"' in path.read_text()}
+    assert runnable == {EXPERIMENTS / f"{script.path}.py" for script in SCRIPTS}
+
+
+@pytest.mark.slow
+def test_one_command_runs_an_experiment_once(launch):
+    for expected in "Running 1 of 1", "Running 0 of 1":
+        ended = launch("reproduce", "--only=gnq_regress*")
+        assert (ended.returncode, expected in ended.stderr) == (0, True)
+    (row,) = json.loads(Path("runs/smoke/gnq_regression.json").read_text())["rows"]
+    assert row["worst_error_of_totals"]["mean"] < 1e-3
+
+
+def test_missing_data_is_named_before_any_job_starts(launch):
+    ended = launch("reproduce", "--size=cpu")
+    assert (ended.returncode, ended.stderr.split()[0], list(Path().iterdir())) == (2, "--mnist", [])
