@@ -106,6 +106,22 @@ def test_the_mechanisms_page_trains_under_each_plan():
         assert 2.9 < plan.guarantee(state).epsilon <= 3
 
 
+@pytest.mark.slow
+def test_the_accuracy_page_composes_the_methods_and_searches():
+    names = {}
+    exec(python_blocks((ROOT / "docs/accuracy.md").read_text()), names)
+    assert np.mean((names["whiten"](names["held_x"]) @ names["params"] > 0) == names["held_y"]) > 0.8
+    assert names["best"].score > 0.8
+    assert all(2.9 < found.epsilon <= 3 for found in (names["plan"].guarantee(names["state"]), names["best"].guarantee))
+
+
+def test_the_scale_page_trains_on_a_mesh():
+    names = {}
+    exec(python_blocks((ROOT / "docs/scale.md").read_text()), names)
+    assert np.diag(names["state"][0]).mean() > 0.1
+    assert 2.9 < names["plan"].guarantee(names["state"]).epsilon <= 3
+
+
 def test_the_audit_pages_five_lines_refute_a_false_claim(capsys):
     exec(python_blocks((ROOT / "docs/audits.md").read_text()), {})
     assert "is REFUTED" in capsys.readouterr().out

@@ -45,6 +45,11 @@ def test_the_chosen_microbatch_fits_and_is_not_needlessly_small(power):
         assert power > 1 or size >= min(rows, ((limit - 100) / 10) ** (1 / power)) // 3
 
 
+def test_a_limit_that_no_microbatch_fits_is_refused():
+    with pytest.raises(jaxdp.InputError, match="Even one example"):
+        fitting_rows(lambda size: 100 + size, 8, 100)
+
+
 def test_bfloat16_learns_as_float32_does_and_keeps_float32_weights(capsys):
     narrow, wide = (result_of(capsys, *SHORT, f"--dtype={name}", f"--out={name}") for name in ("bfloat16", "float32"))
     assert narrow["test_accuracy"] == pytest.approx(wide["test_accuracy"], abs=0.03)
@@ -75,7 +80,6 @@ def test_a_run_with_other_secrets_compiles_nothing_that_the_cache_holds():
         ("--coordinator=here --num_processes=2 --process_id=0", "HOST:PORT"),
         ("--coordinator=127.0.0.1:1 --num_processes=2 --process_id=2", "Use 0 to 1"),
         ("--max_memory=1 --microbatch_size=8", "Give one"),
-        ("--max_memory=1e-9", "Even one example"),
         ("--scan_layers", "no stack"),
         ("--profile --tune=epochs=1,2", "Drop one"),
     ],
