@@ -2,20 +2,22 @@
 
 from setuptools import find_packages, setup
 
-# tensorflow-datasets imports the last two without declaring them.
-TFDS = ["tensorflow-datasets>=4.9.9", "importlib_resources", "pillow"]
+# tensorflow-datasets imports the second without declaring it.
+TFDS = ["tensorflow-datasets>=4.9.9", "importlib_resources"]
 LAUNCH = ["submitit>=1.5"]
+TENSORBOARD = ["tensorboardX>=2.6.4"]
 
 setup(
     name="jaxdp-privacy",
     description="Private training at the price of ordinary training, on any JAX model",
     python_requires=">=3.11",
     packages=find_packages(include=["jaxdp", "jaxdp.*"]),
-    package_data={"jaxdp": ["py.typed", "reports/*.html"]},
+    package_data={"jaxdp": ["py.typed", "reports/*.html", "reports/*.md"]},
     install_requires=[
         "absl-py>=2.1",
         "cryptography>=43",
         "dp-accounting>=0.6,<0.7",
+        "filelock>=3.13",
         "flax>=0.12",
         "huggingface_hub>=1",
         "jax>=0.10,<0.12.2",  # flax.nnx 0.12.12 fails to import on 0.12.2
@@ -23,6 +25,10 @@ setup(
         "matplotlib>=3.10",
         "numpy>=2",
         "optax>=0.2.6",
+        "orbax-checkpoint>=0.11.20",
+        "pillow>=10",
+        "pyarrow>=18",
+        "randomgen>=2.1",
         "safetensors>=0.4",
         "scikit-image>=0.24",
         "scikit-learn>=1.5",
@@ -33,8 +39,9 @@ setup(
     extras_require={
         "tfds": TFDS,
         "launch": LAUNCH,
-        "all": [*TFDS, *LAUNCH],
-        "test": [*TFDS, *LAUNCH, "equinox>=0.13", "playwright>=1.45", "pytest>=8", "pytest-xdist>=3.6"],
+        "tensorboard": TENSORBOARD,
+        "all": [*TFDS, *LAUNCH, *TENSORBOARD],
+        "test": [*TFDS, *LAUNCH, *TENSORBOARD, "equinox>=0.13", "playwright>=1.45", "pytest>=8", "pytest-xdist>=3.6"],
         "lint": ["import-linter>=2.18", "mypy>=1.15", "ruff>=0.12"],
         "bench": ["jax-privacy>=2,<3", "opacus>=1.6,<2", "peft>=0.18", "transformers>=5"],
     },

@@ -1,6 +1,6 @@
 """Runs every experiment at one size, and at the paper size the presets too. Finished ones are not run again.
 
-python launch/reproduce.py --size=cpu --mnist=FOLDER --fashion_mnist=FOLDER --gsm8k=FOLDER --shakespeare=FILE
+python launch/reproduce.py --size=cpu --mnist=FOLDER --fashion_mnist=FOLDER --gsm8k=FOLDER --shakespeare=FILE ...
 """
 
 import dataclasses
@@ -26,6 +26,7 @@ OUT = flags.DEFINE_string("out", None, "The folder for the results. Default: run
 PATHS = {
     "mnist": flags.DEFINE_string("mnist", None, "The folder of MNIST's IDX files."),
     "fashion_mnist": flags.DEFINE_string("fashion_mnist", None, "The folder of Fashion-MNIST's IDX files."),
+    "adult": flags.DEFINE_string("adult", None, "The folder of UCI's adult.data and adult.test."),
     "gsm8k": flags.DEFINE_string("gsm8k", None, "The folder of GSM8K's train.jsonl and test.jsonl."),
     "shakespeare": flags.DEFINE_string("shakespeare", None, "Tiny Shakespeare's input.txt."),
 }

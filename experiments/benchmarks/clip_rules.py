@@ -20,7 +20,7 @@ def run() -> Iterator[Row]:
     smoke = experiment.is_smoke()
     for name in workloads.NAMES[: 1 if smoke else None]:
         work = workloads.build(name, smoke)
-        found = {rule: contenders.with_rule(work, rule) for rule in RULES[: 2 if smoke else None]}
+        found = {rule: contenders.varied(work, clipping=rule) for rule in RULES[: 2 if smoke else None]}
         times = timing.measure(found, ROUNDS[experiment.SIZE.value], 0 if smoke else 0.2)
         yield from ({"workload": name} | row for row in timing.against_first(times, "rule", "ratio_to_flat"))
 

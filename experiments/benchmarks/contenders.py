@@ -79,12 +79,11 @@ def noise_alone(work: Workload) -> Contender:
 
 def ours(work: Workload) -> Contender:
     gradient, clip = jaxdp.per_example_grad(work.loss), jaxdp.clip_and_sum(work.max_norm)
-    contender = _compile(work, gradient, jaxdp.dp_aggregate(work.max_norm, NOISE_MULTIPLIER, work.batch_size))
-    return _checked(contender, work, lambda *given: clip.update(gradient(*given), optax.EmptyState())[0])
+    return _checked(varied(work), work, lambda *given: clip.update(gradient(*given), optax.EmptyState())[0])
 
 
-def with_rule(work: Workload, clipping: str) -> Contender:
-    aggregate = jaxdp.dp_aggregate(work.max_norm, NOISE_MULTIPLIER, work.batch_size, clipping=clipping)
+def varied(work: Workload, **options: Any) -> Contender:
+    aggregate = jaxdp.dp_aggregate(work.max_norm, NOISE_MULTIPLIER, work.batch_size, **options)
     return _compile(work, jaxdp.per_example_grad(work.loss), aggregate)
 
 

@@ -8,8 +8,8 @@ from absl import flags
 
 from jaxdp.cli import experiment
 from jaxdp.data.dataset import Dataset
+from jaxdp.data.form import Form
 from jaxdp.data.load import load
-from jaxdp.data.text_format import TextFormat
 from jaxdp.errors import InputError
 from jaxdp.models import catalog
 
@@ -28,4 +28,4 @@ def speakers() -> Dataset:
 
 
 def _load(path: str) -> Dataset:
-    return load(path, TextFormat(max_length=10), functools.partial(catalog.tokenizer_for, "lstm"), "speaker")
+    return load(path, Form(max_length=10), functools.partial(catalog.tokenizer_for, "lstm"), "speaker")

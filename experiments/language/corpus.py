@@ -14,8 +14,8 @@ from absl import flags
 
 from jaxdp.cli import experiment
 from jaxdp.data.dataset import Split
+from jaxdp.data.form import Form
 from jaxdp.data.records import read_records
-from jaxdp.data.text_format import TextFormat
 from jaxdp.errors import InputError
 from jaxdp.models.gpt import GPT
 from jaxdp.models.model import Model
@@ -64,7 +64,7 @@ def gsm8k(count: int = 1000) -> Corpus:
     if GSM8K.value is None:
         raise InputError("This experiment needs GSM8K. Give --gsm8k=FOLDER, from github.com/openai/grade-school-math.")
     train, test = (
-        ["\n".join(pair) for pair in read_records(Path(GSM8K.value) / f"{name}.jsonl", TextFormat())]
+        ["\n".join(pair) for pair in read_records(Path(GSM8K.value) / f"{name}.jsonl", Form())]
         for name in ("train", "test")
     )
     return Corpus(f"GSM8K, {len(train[:count]):,}", train[:count], test[:-500], test[-500:-300], test[-300:])
@@ -75,7 +75,7 @@ def shakespeare() -> Corpus:
         return _made_up()
     if SHAKESPEARE.value is None:
         raise InputError("This experiment needs Tiny Shakespeare. Give --shakespeare=FILE, from karpathy/char-rnn.")
-    speeches = read_records(Path(SHAKESPEARE.value), TextFormat(records="paragraphs"))
+    speeches = read_records(Path(SHAKESPEARE.value), Form(records="paragraphs"))
     mixed = [str(speeches[row]) for row in np.random.default_rng(0).permutation(len(speeches))]
     return Corpus("Shakespeare, 2,000", mixed[:2000], mixed[2000:3500], mixed[-500:-300], mixed[-300:])
 

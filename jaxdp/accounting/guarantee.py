@@ -15,7 +15,7 @@ _SAMPLERS = SAMPLINGS | {
     "cyclic_poisson": (*SAMPLINGS["poisson"][:2], "Poisson sampling from random groups in turn, one to a band,"),
     "repeated_order": (*SAMPLINGS["shuffle"][:2], "one shuffled order for all epochs, with no amplification,"),
 }
-SEEDED, TUNING = "anyone who knows or guesses the seed", "hyperparameter tuning"
+SEEDED, TUNING, EVALUATION = "anyone who knows or guesses the seed", "hyperparameter tuning", "evaluation data"
 _ACCOUNTANTS = {
     "pld": "PLD",
     "rdp": "RDP",
@@ -39,7 +39,7 @@ class Guarantee:
     unit: str
     neighbouring: str
     accountant: str
-    not_covered: tuple[str, ...] = ("the number of training examples", "evaluation data", TUNING)
+    not_covered: tuple[str, ...] = ("the number of training examples", EVALUATION, TUNING)
     group_size: int = 1
     method: str = "DP-SGD"
     holds_against: str = "anyone who sees the noisy updates"
@@ -54,18 +54,25 @@ class Guarantee:
         who = f"one {self.unit}" if self.group_size == 1 else f"a group of {self.group_size:,} {self.unit}s"
         return _SAMPLERS[self.sampling][1].format(who)
 
+    @property
+    def sampler(self) -> str:
+        """How batches were drawn, in words."""
+        return _SAMPLERS[self.sampling][2].rstrip(",")
+
+    @property
+    def accountant_name(self) -> str:
+        return _ACCOUNTANTS[self.accountant]
+
     def __str__(self) -> str:
         sampler, level = _SAMPLERS[self.sampling][2], "at rate {:.6g} and noise multiplier {:.6g}".format
         phases = ", then ".join(f"{level(rate, noise)} for {steps:,}" for steps, rate, noise in self.phases)
         levels = phases or level(self.sampling_rate, self.noise_multiplier)
-        levels += (
-            f", and feature statistics at noise multiplier {self.statistics_noise}" if self.statistics_noise else ""
-        )
+        levels += f", and other statistics at noise multiplier {self.statistics_noise}" if self.statistics_noise else ""
         search = "the best of a secret, {} number of runs with mean {:g}: ".format(*self.search) if self.search else ""
         return (
             f"({round_up(self.epsilon)}, {round_up(self.delta)})-differential privacy for {self.neighbours}: "
             f"{search}{self.steps:,} steps of {self.method} with {sampler} {levels}, "
-            f"by the {_ACCOUNTANTS[self.accountant]} accountant. "
+            f"by the {self.accountant_name} accountant. "
             f"It holds against {self.holds_against}. Not covered: {'; '.join(self.not_covered)}."
         )
 

@@ -10,6 +10,7 @@ import numpy as np
 from dp_accounting import rdp
 from scipy import optimize
 
+from jaxdp.accounting.guarantee import Guarantee
 from jaxdp.errors import InputError
 
 _ORDERS = np.unique(np.geomspace(2, 10**5, 400).astype(int))  # the bound is for whole orders
@@ -48,6 +49,12 @@ class Grid(NamedTuple):
 
     def epsilon(self, times: int, delta: float) -> float:
         return float(rdp.compute_epsilon(_ORDERS, times * self.divergences(_ORDERS), delta)[0])
+
+    def guarantee(self, turns: int, delta: float, sampling_rate: float, rounds: int) -> Guarantee:
+        spent = self.epsilon(turns, delta) if turns else 0.0
+        return Guarantee(
+            spent, delta, self.noise_multiplier, "shuffle", sampling_rate, rounds, "user", "zero_out", "rdp"
+        )
 
 
 def finest_grid(length: int, bits: int, noise_multiplier: float, size: int, honest: int) -> Grid:

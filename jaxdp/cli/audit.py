@@ -6,9 +6,10 @@ import sys
 
 from absl import flags
 
-from jaxdp.cli.common import Definer, define_microbatches, define_training_flags, from_flags, new_folder, open_data
+from jaxdp.cli.common import Definer, define_microbatches, define_training_flags, from_flags, new_folder
+from jaxdp.cli.data import define_data_flags, open_data, tell_how_read
 from jaxdp.cli.progress import ProgressBar
-from jaxdp.data.text_format import TextFormat
+from jaxdp.data.form import Form
 from jaxdp.errors import InputError
 from jaxdp.studies.audit_settings import CANARIES, NEIGHBOURINGS, ONE_RUN_TESTS, OneRun, Trials
 from jaxdp.training.settings import Settings
@@ -27,16 +28,19 @@ def define_flags(define: Definer) -> None:
     define.choice(
         "neighbouring", Trials.neighbouring, list(NEIGHBOURINGS), "zero_out takes the batch's size as public."
     )
-    one_run = "In place of trials, train once with these canaries. The data, model and training flags need this."
+    one_run = "In place of trials, train once with these canaries. Training flags need this. With --data: gradient."
     define.choice("canaries", None, list(CANARIES), one_run)
     define.count("num_canaries", None, "Default: 20,000 gradient canaries, or up to 1,000 for inputs and for text.")
     define.count("num_guesses", None, "Fixed before the run. Default: a fortieth of the canaries, and at least 100.")
     define.choice("test", OneRun.test, list(ONE_RUN_TESTS), "fdp is tighter, and needs a full batch.")
     define_training_flags(define, "dpsgd", " In trials: 1.")
+    define_data_flags(define)
     define_microbatches(define)
 
 
 def run(values: flags.FlagValues) -> int:
+    if values["data"].present and values.canaries is None:
+        values.canaries = "gradient"
     _refuse_idle_flags(values)
     pure = bool(values.transform) and values.delta == 0  # a claim that none of our own mechanisms can make
     if pure:
@@ -48,12 +52,14 @@ def run(values: flags.FlagValues) -> int:
     from jaxdp.studies.run_audit import RunAudit
 
     if values.canaries:
-        study = RunAudit(settings, open_data(values), from_flags(OneRun, values), values.confidence, values.seed)
+        dataset = open_data(values)
+        study = RunAudit(settings, dataset, from_flags(OneRun, values), values.confidence, values.seed)
+        tell_how_read(dataset)
     with run_folder.claimed(folder):
         if values.canaries:
-            with ProgressBar(study.training.steps, study.training.dataset.held_out_name) as bar:
+            with ProgressBar(study.training.steps, dataset) as bar:
                 audited = study.run(bar.show)
-            audited.details["settings"] |= {"data": values.data} | dataclasses.asdict(from_flags(TextFormat, values))
+            audited.details["settings"] |= {"data": values.data} | dataclasses.asdict(from_flags(Form, values))
             if study.reads_real_rows:
                 folder.chmod(0o700)
         else:

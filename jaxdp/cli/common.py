@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import os
-import sys
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
@@ -12,13 +11,10 @@ from absl import flags
 
 from jaxdp.accounting.guarantee import SAMPLINGS
 from jaxdp.cli.devices import define_device_flags
-from jaxdp.data.text_format import DEFAULT_LENGTH, RECORDS, TextFormat
 from jaxdp.training.settings import MECHANISMS
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
-
-    from jaxdp.data.dataset import Dataset
 
 Fields = TypeVar("Fields", bound="DataclassInstance")
 
@@ -54,13 +50,13 @@ def define_shared_flags(define: Definer) -> None:
 def define_training_flags(define: Definer, mechanism: str, other_default: str = "", planned: bool = True) -> None:
     """A command that is not `planned` trains many models without a ledger, so each step must be like the last."""
     images = "cnn, norm_cnn, deep_cnn, resnet, resnet18, wide_resnet, wide_resnet40, scatternet"
-    models = f"linear, mlp, {images}, lstm, tied_lstm, gpt, or hf:NAME"
+    models = f"linear, mlp, {images}, lstm, tied_lstm, gpt, FILE.py:FUNCTION for your own, or hf:NAME"
     define.text("model", None, f"{models} for a pretrained one; in train, also gan. Default: linear, or gpt for text.")
     mechanisms = [name for name in MECHANISMS if planned or name != "dpftrl"]
     define.choice("mechanism", mechanism, mechanisms, "How training is protected. blogs guarantees nothing.")
     define.number("epsilon", None, f"The ε that the run may spend, or that blogs may claim. Default: 3.{other_default}")
     define.number("noise_multiplier", None, "The noise in units of the clip norm, in place of --epsilon.")
-    define.number("max_norm", None, f"The clip norm. Default: 0.1, or 1 for gan.{other_default}")
+    define.number("max_norm", None, f"The clip norm. Default: 0.1, or 1 for gan and tables.{other_default}")
     define.text("clip_rule", None, "flat, automatic, per_layer or adaptive; or several, with commas. Default: flat.")
     define.number("clip_quantile", None, "The share of the gradients that an adaptive norm leaves whole. Default: 0.8.")
     if planned:
@@ -82,7 +78,7 @@ def define_training_flags(define: Definer, mechanism: str, other_default: str = 
     )
     define.switch("scan_layers", False, "For gpt and hf:NAME, stack the layers, so that one is compiled for all.")
     define.switch("remat", False, "For gpt and hf:NAME, recompute each layer in the backward pass, to save memory.")
-    define_data_flags(define)
+    define_run_flags(define)
 
 
 def _define_plan_flags(define: Definer) -> None:
@@ -90,6 +86,10 @@ def _define_plan_flags(define: Definer) -> None:
         define.factors(
             f"{name}_schedule", None, f"Factors on {of}, each for an equal share of the steps, as 1,0.8,0.6."
         )
+    define.switch("secure", False, "Draw the noise and the batches from ChaCha20, and harden the noise's last bits.")
+    define.switch(
+        "private_evaluation", False, "Noise and charge the held-out metrics, so that ε covers those rows too."
+    )
     define.number("noise_decay", None, "Multiply the noise by this when the validation loss stalls, and stop sooner.")
     define.count("bands", None, "For dpftrl, correlate the noise over this many steps. Default: the best, up to 64.")
     define.count("buffers", None, "For dpftrl, correlate it over the whole run, with this many copies of the model.")
@@ -98,7 +98,11 @@ def _define_plan_flags(define: Definer) -> None:
 def _define_recipe_flags(define: Definer) -> None:
     define.text("features", None, "The folder of a run on public data. --model is then a head on its frozen layers.")
     define.switch("whiten", None, "Decorrelate the inputs by noisy statistics. Default: for scatternet and --features.")
-    define.number("statistics_share", None, "The share of the budget that --whiten spends. Default: 0.1.")
+    define.number(
+        "statistics_share",
+        None,
+        "The share of the budget for whitening, a label's scale and noisy evaluation. Default: 0.1.",
+    )
     define.text("augment", None, "shift, flip, or shift,flip: random changes to each image.")
     define.count(
         "views", None, "For --augment, the views of an example that are averaged and then clipped. Default: 4."
@@ -106,23 +110,11 @@ def _define_recipe_flags(define: Definer) -> None:
     define.number("ema_decay", None, "Keep and evaluate an exponential average of the weights, with this decay.")
 
 
-def define_data_flags(define: Definer) -> None:
-    define.text("data", "digits", "digits, tfds:NAME, an .npz, .txt or .jsonl file, or a folder of IDX or .npy files.")
-    define.count("max_length", None, f"The tokens kept of each text record. Default: {DEFAULT_LENGTH}.")
-    define.choice("records", None, list(RECORDS), "What one record, the unit of privacy, is in a .txt. Default: lines.")
-    define.text("prompt_field", None, "With --response_field, the .jsonl field that is given and not learnt.")
-    define.text("response_field", None, "The .jsonl field to learn. Default: text, response, completion or answer.")
-    define.text("test_data", None, "A text file to evaluate on. Default: a tenth of --data, up to 1,000 records.")
-    define.count("validation_size", None, "Evaluate on this many held-out training rows or users, not the test split.")
+def define_run_flags(define: Definer) -> None:
     define.count("seed", None, "Makes the run repeatable, and voids the guarantee against whoever knows it.")
     define.text("out", None, "A new folder for the results. Default: one under runs/.")
     define_device_flags(define)
     define_shared_flags(define)
-
-
-def define_users(define: Definer, effect: str) -> None:
-    users = "Each row's user: the name of an .npz array or a .jsonl field, or speaker, for a play in a .txt."
-    define.text("users", None, f"{users} {effect}")
 
 
 def define_microbatches(define: Definer) -> None:
@@ -137,38 +129,10 @@ def from_flags(kind: type[Fields], values: flags.FlagValues) -> Fields:
     return kind(**{field.name: values[field.name].value for field in dataclasses.fields(kind) if field.name in values})
 
 
-def new_folder(values: flags.FlagValues) -> Path:
-    """The unused folder that the run will fill."""
+def new_folder(values: flags.FlagValues, resumes: bool = False) -> Path:
+    """The unused folder that the run will fill. `--out` is set to it."""
     from jaxdp.reports.run_folder import check_unused
 
-    folder = Path(os.path.expanduser(values.out or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"))
-    check_unused(folder)
-    return folder
-
-
-def open_data(values: flags.FlagValues, text_model: str = "gpt", streams: bool = False) -> "Dataset":
-    from jaxdp.data.load import load
-    from jaxdp.models.catalog import tokenizer_for
-    from jaxdp.models.saved import check_other_data
-
-    if getattr(values, "features", None) and values.mechanism != "none":
-        check_other_data(values.features, values.data)
-    vocabulary, users = functools.partial(tokenizer_for, values.model or text_model), getattr(values, "users", None)
-    dataset = load(values.data, from_flags(TextFormat, values), vocabulary, users)
-    dataset = dataset.in_memory() if dataset.is_streamed and not streams else dataset
-    dataset = dataset if values.validation_size is None else dataset.with_validation(values.validation_size)
-    truncated, emptied = dataset.truncation().values() or (0, 0)
-    if truncated:
-        count, length = dataset.train.labels.shape
-        lost = f" Of those, {emptied:,} keep none of their response." if emptied else ""
-        print(
-            f"Not private: {truncated:,} of {count:,} training records are truncated to --max_length={length}.{lost}",
-            file=sys.stderr,
-        )
-    return dataset
-
-
-def note_held_out(dataset: "Dataset") -> None:
-    if dataset.source_rows is not None:
-        count = len(dataset.held_out.labels)
-        print(f"Not private: the {count:,} held-out rows of --data are used without noise.", file=sys.stderr)
+    values.out = os.path.expanduser(values.out or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
+    check_unused(Path(values.out), resumes)
+    return Path(values.out)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from jaxdp.data.dataset import Dataset
 
 _SILENCE_SECONDS = 30  # after which a process counts as lost
-_PLACE = ("coordinator", "num_processes", "process_id")
+PLACE = ("coordinator", "num_processes", "process_id")
 _OWN = ("process_id", "coordinator", "out", "data", "test_data", "features", "compilation_cache", "json", "profile")
 _FIRST_PROFILED, _PROFILED_STEPS = 3, 5
 
@@ -41,7 +41,7 @@ def is_joined() -> bool:
 @contextlib.contextmanager
 def placed(values: flags.FlagValues) -> Iterator[None]:
     shape, cache = (getattr(values, name, None) for name in ("mesh", "compilation_cache"))
-    several = any(getattr(values, name, None) is not None for name in _PLACE) or getattr(values, "distributed", False)
+    several = any(getattr(values, name, None) is not None for name in PLACE) or getattr(values, "distributed", False)
     if shape is None and cache is None and not several:
         yield
         return
@@ -69,7 +69,7 @@ def placed(values: flags.FlagValues) -> Iterator[None]:
 def _join(values: flags.FlagValues) -> None:
     import jax
 
-    address, count, number = place = [getattr(values, name) for name in _PLACE]
+    address, count, number = place = [getattr(values, name) for name in PLACE]
     options: dict[str, Any] = {}
     if place != [None] * 3:
         if None in place:

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
@@ -12,6 +12,9 @@ from jaxdp.accounting.guarantee import Guarantee, round_up
 from jaxdp.accounting.schedule import count_steps
 from jaxdp.cli.common import Definer, define_shared_flags
 from jaxdp.errors import InputError, require_count, require_positive, require_share
+
+if TYPE_CHECKING:
+    from jaxdp.accounting.trade_off import TradeOff
 
 _FORMS = "Give --num_examples, --batch_size and --epochs, or else --sampling_rate and --steps."
 _PLOTS = (".png", ".svg", ".pdf")
@@ -30,16 +33,36 @@ def define_flags(define: Definer) -> None:
     define.count("steps", None, "The run's length, in place of --epochs.")
     define.text("plot", None, f"A new file for a plot of the trade-off curve: {', '.join(_PLOTS)}.")
     define.switch("rules", False, "Also give the central-limit and closed-form rules, which are not guarantees.")
+    define.text("verify", None, "A run's folder. Work its guarantee out again from its ledger, and compare the two.")
     define_shared_flags(define)
 
 
-def run(values: flags.FlagValues) -> None:
+def run(values: flags.FlagValues) -> int:
+    require_share(fpr=values.fpr)
+    plot = None if values.plot is None else _new_plot(values.plot)
+    if values.verify is None:
+        guarantee, curve = _account(values)
+        _report(values, guarantee, curve, plot, _rules(values, guarantee) if values.rules else {})
+        return 0
+    if other := [name for name in values if values[name].present and name not in ("verify", "fpr", "plot", "json")]:
+        raise InputError(f"--{other[0]} has no effect with --verify, which reads the run's ledger. Drop it.")
+    from jaxdp.reports.statement import verify
+
+    (guarantee, curve), differences = verify(values.verify)
+    summary = "; ".join(f"{name} is stated as {was}, and is {now}" for name, (was, now) in differences.items())
+    summary = (
+        f"NOT VERIFIED. By the ledger, {summary}." if differences else "Verified: the ledger bears result.json out."
+    )
+    _report(values, guarantee, curve, plot, {"verification": {"agrees": not differences, "summary": summary}})
+    return int(bool(differences))
+
+
+def _account(values: flags.FlagValues) -> tuple[Guarantee, "TradeOff"]:
     if [values.epsilon, values.tpr, values.noise_multiplier].count(None) != 2:
         raise InputError("Give either --noise_multiplier, to find ε, or one of --epsilon and --tpr, to find the noise.")
     if values.rules and values.group_size != 1:
         raise InputError("--rules are for one example. Drop it, or --group_size.")
-    require_share(fpr=values.fpr)
-    sampling, plot = values.sampling or "poisson", None if values.plot is None else _new_plot(values.plot)
+    sampling = values.sampling or "poisson"
     rate, steps = _rate_and_steps(values, sampling)
     course = {"sampling_rate": rate, "steps": steps, "sampling": sampling, "group_size": values.group_size}
 
@@ -55,23 +78,27 @@ def run(values: flags.FlagValues) -> None:
     elif values.tpr is not None:
         noise = budget.calibrate_noise_to_risk(tpr=values.tpr, fpr=values.fpr, **course)
     budget.require_noise(noise)
-    guarantee, curve = budget.account(noise, delta=delta, **course), budget.trade_off(noise_multiplier=noise, **course)
+    return budget.account(noise, delta=delta, **course), budget.trade_off(noise_multiplier=noise, **course)
+
+
+def _report(
+    values: flags.FlagValues, guarantee: Guarantee, curve: "TradeOff", plot: Path | None, more: dict[str, Any]
+) -> None:
     attack = {"fpr": values.fpr, "tpr": float(curve.best_tpr(values.fpr)), "accuracy": curve.best_accuracy()}
-    rules = _rules(values, guarantee) if values.rules else {}
     if plot:
         from jaxdp.reports.figures import plot_trade_off
 
         plot_trade_off(plot, curve, guarantee)
     if values.json:
-        print(json.dumps({"format_version": 1} | dataclasses.asdict(guarantee) | {"best_attack": attack} | rules))
+        print(json.dumps({"format_version": 1} | dataclasses.asdict(guarantee) | {"best_attack": attack} | more))
         return
     print(guarantee)
     print(
         f"No attack finds more than {round_up(100 * attack['tpr'])}% of the members at a false positive rate of "
         f"{100 * values.fpr:g}%, or has a balanced accuracy above {round_up(100 * attack['accuracy'])}%."
     )
-    for rule in rules.values():
-        print(rule["summary"])
+    for part in more.values():
+        print(part["summary"])
 
 
 def _rules(values: flags.FlagValues, guarantee: Guarantee) -> dict[str, dict[str, Any]]:

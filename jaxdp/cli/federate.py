@@ -6,9 +6,10 @@ import sys
 
 from absl import flags
 
-from jaxdp.cli.common import Definer, define_data_flags, define_users, from_flags, new_folder, note_held_out, open_data
+from jaxdp.cli.common import Definer, define_run_flags, from_flags, new_folder
+from jaxdp.cli.data import define_data_flags, define_users, note_held_out, open_data, tell_how_read
 from jaxdp.cli.progress import RunsBar
-from jaxdp.data.text_format import TextFormat
+from jaxdp.data.form import Form
 from jaxdp.errors import InputError
 from jaxdp.federated.settings import CLIPPINGS, PROTECTIONS, Federation, Network
 from jaxdp.training.settings import Settings
@@ -19,7 +20,11 @@ _OF_NETWORK = (*vars(Network()), "clipping")
 def define_flags(define: Definer) -> None:
     protections = f"One of {', '.join(PROTECTIONS)}; several, with commas; or all."
     define.text("protection", None, f"{protections} Default: central, or local_example if asynchronous.")
-    define.text("model", None, "linear, mlp, cnn, deep_cnn, resnet, lstm, tied_lstm or gpt. Default: linear, or lstm.")
+    define.text(
+        "model",
+        None,
+        "linear, mlp, cnn, deep_cnn, resnet, lstm, tied_lstm, gpt or FILE.py:FUNCTION. Default: linear, or lstm.",
+    )
     define_users(define, "Each user is a client.")
     define.count(
         "num_clients", None, "Deal the rows to this many clients. Default: a quarter of the rows, up to 1,000."
@@ -51,6 +56,7 @@ def define_flags(define: Definer) -> None:
     define.count("max_staleness", None, "Discard an update whose model is more broadcasts old. Default: keep all.")
     define.count("broadcast_every", None, "Updates between broadcasts. Default: the number of clients.")
     define_data_flags(define)
+    define_run_flags(define)
 
 
 def run(values: flags.FlagValues) -> None:
@@ -66,14 +72,13 @@ def run(values: flags.FlagValues) -> None:
     clients = make_clients(dataset, values.num_clients, values.dirichlet, values.seed)
     studies = [Study(dataset, clients, server, one, values.seed, network, values.clipping) for one in federations]
     given = {name: values[name].value for name in ("data", "users", "dirichlet", "validation_size", "asynchronous")}
+    tell_how_read(dataset)
     with run_folder.claimed(folder):
         with RunsBar(len(studies)) as bar:
             runs = [study.run(bar.advance) for study in studies]
-        result = federation_folder.write(
-            folder, given | vars(from_flags(TextFormat, values)), dataset, runs, values.seed
-        )
+        result = federation_folder.write(folder, given | vars(from_flags(Form, values)), dataset, runs, values.seed)
     if result["privacy"]:
-        note_held_out(dataset)
+        note_held_out(dataset, runs[0].guarantee)
     print(f"Wrote {folder}", file=sys.stderr)
     if values.json:
         print(json.dumps(result))
@@ -81,7 +86,7 @@ def run(values: flags.FlagValues) -> None:
     for trained in runs:
         aborted = trained.traffic.get("aborted_rounds")
         print(
-            f"{trained.settings['protection']}: {dataset.held_out_name} accuracy {trained.curve[-1]['accuracy']:.2%}",
+            f"{trained.settings['protection']}: {dataset.metric} {dataset.measured(trained.curve[-1]['accuracy'], 2)}",
             end="",
         )
         print(f", with {aborted:,} rounds aborted" if aborted else "")

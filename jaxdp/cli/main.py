@@ -10,11 +10,19 @@ from types import ModuleType
 from absl import flags
 
 import jaxdp
-from jaxdp.cli import audit, defend, devices, epsilon, federate, score, train
+from jaxdp.cli import audit, defend, devices, epsilon, federate, predict, score, train
 from jaxdp.cli.common import Definer
 from jaxdp.errors import InputError
 
-COMMANDS = {"train": train, "epsilon": epsilon, "score": score, "defend": defend, "audit": audit, "federate": federate}
+COMMANDS = {
+    "train": train,
+    "predict": predict,
+    "epsilon": epsilon,
+    "score": score,
+    "defend": defend,
+    "audit": audit,
+    "federate": federate,
+}
 _HELP = {"-h", "--help", "-help"}
 
 
@@ -62,6 +70,9 @@ def _run(name: str, command: ModuleType, values: flags.FlagValues, arguments: li
     except InputError as error:
         # The library names a setting as `batch_size=4096`; here it is a flag.
         return _fail(f"jaxdp {name}", re.sub(rf"(?<![\w/=-])({'|'.join(values)})=", r"--\1=", str(error)))
+    except BrokenPipeError:  # as under `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except OSError as error:
         return _fail(f"jaxdp {name}", f"{error}. Check the path, its permissions and the free space.")
     except KeyboardInterrupt:

@@ -9,6 +9,7 @@ from tqdm import tqdm
 from jaxdp.accounting.guarantee import round_up
 
 if TYPE_CHECKING:
+    from jaxdp.data.dataset import Dataset
     from jaxdp.training.outcome import Progress
 
 
@@ -34,12 +35,12 @@ class RunsBar(tqdm):
 class ProgressBar(tqdm):
     """Shows the steps done, a bound on the ε spent, and the latest accuracy."""
 
-    def __init__(self, steps: int, split: str) -> None:
-        super().__init__(total=steps, unit="step", file=sys.stderr, mininterval=_interval())
-        self._split = split
+    def __init__(self, steps: int, dataset: "Dataset", done: int = 0) -> None:
+        super().__init__(total=steps, initial=done, unit="step", file=sys.stderr, mininterval=_interval())
+        self._dataset = dataset
 
     def show(self, progress: "Progress") -> None:
-        status = f"{self._split} accuracy {progress.latest.accuracy:.1%}"
+        status = f"{self._dataset.metric} {self._dataset.measured(progress.latest.accuracy)}"
         if guarantee := progress.guarantee:
             status = f"ε ≤ {round_up(guarantee.epsilon, 3)} at δ = {round_up(guarantee.delta)}, {status}"
         self.set_postfix_str(status, refresh=False)

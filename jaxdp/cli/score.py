@@ -5,7 +5,8 @@ import sys
 
 from absl import flags
 
-from jaxdp.cli.common import Definer, define_training_flags, from_flags, new_folder, open_data
+from jaxdp.cli.common import Definer, define_training_flags, from_flags, new_folder
+from jaxdp.cli.data import define_data_flags, open_data, tell_how_read
 from jaxdp.cli.progress import RunsBar
 from jaxdp.studies.settings import AGGREGATIONS, Defence, Scoring
 from jaxdp.training.settings import Settings
@@ -13,6 +14,7 @@ from jaxdp.training.settings import Settings
 
 def define_flags(define: Definer) -> None:
     define_training_flags(define, "none", planned=False)
+    define_data_flags(define)
     define.number("ridge", Scoring.ridge, "GNQ's λ.")
     aggregation = "How an example's scores over the run become one. log_sum adds up log(1 + GNQ)."
     define.choice("aggregation", Scoring.aggregation, list(AGGREGATIONS), aggregation)
@@ -26,6 +28,7 @@ def run(values: flags.FlagValues, defence: Defence | None = None) -> None:
     from jaxdp.studies.exposure import Study
 
     study = Study(settings, dataset, from_flags(Scoring, values), defence, values.seed)
+    tell_how_read(dataset)
     with run_folder.claimed(folder):
         with RunsBar(study.num_runs) as bar:
             exposure = study.run(bar.advance)
@@ -34,9 +37,10 @@ def run(values: flags.FlagValues, defence: Defence | None = None) -> None:
     if values.json:
         print(json.dumps(result))
         return
-    accuracy = f"{dataset.held_out_name.capitalize()} accuracy: {exposure.final.accuracy:.2%}"
+    accuracy = f"{dataset.metric[0].upper()}{dataset.metric[1:]}: {dataset.measured(exposure.final.accuracy, 2)}"
     if defence:
-        accuracy += f" after dropping {result['num_dropped']:,} examples, and {exposure.before.accuracy:.2%} before"
+        before = dataset.measured(exposure.before.accuracy, 2)
+        accuracy += f" after dropping {result['num_dropped']:,} examples, and {before} before"
     top = dataset.row_numbers()[(-exposure.before.scores).argsort(kind="stable")[:10]]
     print(accuracy)
     print(f"Most exposed rows: {', '.join(map(str, top))}")

@@ -1,5 +1,6 @@
 """Trains a model; with no flags, privately on the embedded digits."""
 
+import contextlib
 import json
 import sys
 from pathlib import Path
@@ -7,17 +8,9 @@ from typing import Any
 
 from absl import flags
 
-from jaxdp.cli import devices
-from jaxdp.cli.common import (
-    Definer,
-    define_microbatches,
-    define_training_flags,
-    define_users,
-    from_flags,
-    new_folder,
-    note_held_out,
-    open_data,
-)
+from jaxdp.cli import devices, resume
+from jaxdp.cli.common import Definer, define_microbatches, define_training_flags, from_flags, new_folder
+from jaxdp.cli.data import define_data_flags, define_users, note_held_out, open_data, tell_how_read
 from jaxdp.cli.progress import ProgressBar
 from jaxdp.errors import InputError
 from jaxdp.training.settings import Settings
@@ -30,6 +23,9 @@ _TUNABLE = (
 
 def define_flags(define: Definer) -> None:
     define_training_flags(define, "dpsgd")
+    define_data_flags(define)
+    resume.define_flags(define)
+    define.switch("tensorboard", False, "Stream the metrics to TensorBoard, in the run's folder.")
     define_microbatches(define)
     devices.define_host_flags(define)
     define.switch("profile", False, "Trace five steps into private/profile, for Perfetto or XProf.")
@@ -38,7 +34,7 @@ def define_flags(define: Definer) -> None:
     define.texts("tune", None, "NAME=A,B,…: search these values of a flag, all within --epsilon. It may be repeated.")
     define.number("mean_runs", 10, "For --tune, the expected number of runs. Their actual number is random and secret.")
     define.choice("distribution", "geometric", ["geometric", "logarithmic"], "For --tune, the law of that number.")
-    define.count("discriminator_steps", None, "For gan, the private steps between the generator's. Default: 5.")
+    define.count("discriminator_steps", None, "For gan, the private steps between the generator's. Default: 1.")
     define.count("fake_batch_size", None, "For gan, the fakes in each step. Default: --batch_size.")
     define.factors("label_prior", None, "For gan, a public weight for each class, with commas. Default: even.")
     define.count("num_samples", None, "For gan, the rows of samples.npz. Default: as many as the data has.")
@@ -62,62 +58,81 @@ def _grid(values: flags.FlagValues) -> dict[str, list[Any]]:
     return grid
 
 
-def _watched(training: Any, profile: Path | None) -> Any:
-    bar = ProgressBar(training.steps, training.dataset.held_out_name)
-    with bar, devices.profiling(profile, training.steps) as after:
+def _watched(training: Any, folder: Path, values: flags.FlagValues, checkpoints: Any, last: Any) -> Any:
+    from jaxdp.reports.events import streaming
+
+    done, profile = last.record["step"] if last else 0, folder / "private" / "profile" if values.profile else None
+    with (
+        streaming(folder, training.dataset, done) if values.tensorboard else contextlib.nullcontext(id) as log,
+        ProgressBar(training.steps, training.dataset, done) as bar,
+        devices.profiling(profile, training.steps - done) as after,
+    ):
 
         def report(progress: Any) -> None:
             bar.show(progress)
-            after(progress.step)
+            log(progress)
+            after(progress.step - done)
 
-        return training.train(report)
+        return training.train(report, checkpoints, last)
 
 
 def run(values: flags.FlagValues) -> None:
-    grid = _grid(values)
-    settings = from_flags(Settings, values)
-    if grid and values.profile:
-        raise InputError("--profile traces one run, and a search has many. Drop one of --profile and --tune.")
-    folder, dataset = new_folder(values) if devices.is_writer() else None, open_data(values, streams=True)
+    grid, last = _grid(values), resume.last_checkpoint(values)
+    settings = resume.settings_of(last) if last else from_flags(Settings, values)
+    if grid and (values.profile or values.tensorboard):
+        raise InputError("--profile and --tensorboard follow one run, and a search has many. Drop them, or --tune.")
+    folder = (
+        Path(values.out).expanduser() if last else new_folder(values, values.resume) if devices.is_writer() else None
+    )
+    dataset = open_data(values, streams=True)
     devices.require_same_job(values, dataset)
 
     from jaxdp.accounting.selection import RunCount
-    from jaxdp.reports import run_folder
+    from jaxdp.reports import events, run_folder
     from jaxdp.studies.tuning import Tuning
     from jaxdp.training.gan import make_run
 
+    key, checkpoints = resume.open_checkpoints(values, dataset, last)
+    if last and folder and (folder / "result.json").exists():
+        print(f"The run in {folder} has finished already.", file=sys.stderr)
+        print((folder / "result.json").read_text("utf-8") * values.json, end="")
+        return
+    if values.tensorboard:
+        events.writer_class()
     training: Any
     if grid:
         training = Tuning(settings, grid, RunCount(values.mean_runs, values.distribution), dataset, values.seed)
     else:
-        training = make_run(settings, dataset, values.seed)
-    if folder is None:
-        training.train()
+        training = make_run(settings, dataset, key)
+    if folder is None or not devices.is_writer():
+        training.train(**{} if grid else {"checkpoints": checkpoints, "resumed": last})
         return
-    with run_folder.claimed(folder):
+    with run_folder.claimed(folder, values.resume):
+        tell_how_read(dataset)
         if grid:
             print("Searching. The number of runs is secret, so no progress is shown.", file=sys.stderr)
-            outcome = training.train()
-        else:
-            outcome = _watched(training, folder / "private" / "profile" if values.profile else None)
+        outcome = training.train() if grid else _watched(training, folder, values, checkpoints, last)
         result = run_folder.write(folder, values.data, dataset, outcome)
     if outcome.private["nonfinite_gradients"]:
         print(f"Some gradients were not finite and were dropped: see {folder / 'private'}.", file=sys.stderr)
-    if outcome.guarantee:
-        note_held_out(dataset)
+    note_held_out(dataset, outcome.guarantee, " --private_evaluation covers them.")
     print(f"Wrote {folder}", file=sys.stderr)
-    if values.json:
-        print(json.dumps(result))
-        return
-    split = dataset.held_out_name
-    if grid:
-        print("Best run:", *(f"--{name}={vars(outcome.settings)[name]}" for name in grid))
-    judged = " of a classifier trained on samples alone" if outcome.samples else ""
-    print(f"{split.capitalize()} accuracy{judged}: {result[f'{split}_accuracy']:.2%}")
+    print(json.dumps(result) if values.json else _summary(dataset, outcome, result))
+
+
+def _summary(dataset: Any, outcome: Any, result: dict[str, Any]) -> str:
+    split, lines = dataset.held_out_name, []
+    if outcome.grid:
+        lines.append(" ".join(["Best run:", *(f"--{name}={vars(outcome.settings)[name]}" for name in outcome.grid)]))
+    how = " of a classifier trained on samples alone" * bool(outcome.samples)
+    how += ", with noise" * outcome.settings.private_evaluation
+    lines.append(f"{dataset.metric}{how}: {dataset.measured(outcome.curve[-1].accuracy, 2)}")
+    if dataset.is_regression:
+        lines.append(f"{split} RMSE{how}: {result[f'{split}_rmse']:.5g}")
     if dataset.is_text:
         before, after = result[f"initial_{split}_perplexity"], result[f"{split}_perplexity"]
-        print(f"{split.capitalize()} perplexity: {after:.2f}, from {before:.2f}")
-    unprotected = (
+        lines.append(f"{split} perplexity{how}: {after:.2f}, from {before:.2f}")
+    none = (
         f"none, despite its {outcome.claim}" if outcome.claim else "none. The model may reveal its training examples."
     )
-    print(f"Privacy: {outcome.guarantee or unprotected}")
+    return "\n".join(line[0].upper() + line[1:] for line in [*lines, f"Privacy: {outcome.guarantee or none}"])

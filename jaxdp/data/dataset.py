@@ -1,13 +1,16 @@
 """A labelled data set, checked once so that nothing after it has to."""
 
 import dataclasses
+import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxdp.data.disk import DiskColumn, select
-from jaxdp.data.text_format import TextFormat
+from jaxdp.data.form import Form
+from jaxdp.data.identity import row_digests
+from jaxdp.data.tables.schema import Schema
 from jaxdp.errors import InputError
 
 ARRAY_NAMES = ("x_train", "y_train", "x_test", "y_test")
@@ -16,18 +19,25 @@ _PROBED_ROWS, _VALUES_AT_ONCE = 16, 2**20
 
 
 class Split(NamedTuple):
-    """Inputs are uint8 pixels, other numbers or tokens. Labels are per row, or per token."""
+    """Inputs are uint8 pixels, other numbers or tokens. Labels are per row or per token, or else floats to predict."""
 
     inputs: np.ndarray
     labels: np.ndarray
 
 
 class Text(NamedTuple):
-    """For a data set read from text: how to read its tokens, which training records were cut, and the flags."""
+    """For a data set read from text: how to read its tokens, and which training records were cut."""
 
     decode: Callable[[Sequence[int]], str]
     truncated: np.ndarray
-    form: TextFormat
+
+
+class Table(NamedTuple):
+    """For a data set read from a table, whose inputs are positions on rulers of these `lengths`."""
+
+    schema: Schema
+    lengths: tuple[int, ...]
+    cells: Callable[[int], list[str]]  # the inputs as they were written, by the row's number in the file
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,10 +46,20 @@ class Dataset:
     held_out: Split
     num_classes: int
     held_out_name: str = "test"
-    source_rows: np.ndarray | None = None  # where the training rows were, if some have been held out
+    source_rows: np.ndarray | None = None  # where the training rows were, if some have been left out
     text: Text | None = None
     users: np.ndarray | None = None  # each training row's
     validation_size: int | None = None
+    table: Table | None = None
+    classes: tuple[str, ...] | None = None  # their names, if they have any
+    form: Form = dataclasses.field(default_factory=Form)
+    notes: tuple[str, ...] = ()  # on how it was read. They may quote rows.
+    is_split_off: bool = False  # whether the held-out rows come from the training file
+    contents: np.ndarray | None = None  # a digest of each training row, where its inputs do not hold all of it
+
+    @property
+    def is_regression(self) -> bool:
+        return self.train.labels.dtype.kind == "f"
 
     @property
     def is_text(self) -> bool:
@@ -90,6 +110,8 @@ class Dataset:
         return isinstance(self.train.inputs, DiskColumn)
 
     def in_memory(self) -> "Dataset":
+        if not self.is_streamed:
+            return self
         return dataclasses.replace(self, train=_check("The training", Split(*map(np.asarray, self.train))))
 
     def row_numbers(self) -> np.ndarray:
@@ -108,11 +130,62 @@ class Dataset:
             unseen, kept = np.split(np.random.default_rng(0).permutation(count), [size])
         else:  # the first by name, so that one more user in the data is one more to train on
             unseen, kept = np.flatnonzero(units < size), np.flatnonzero(units >= size)
-        train = Split(*(select(column, kept) for column in self.train))
-        validation = Split(*(np.asarray(select(column, unseen)) for column in self.train))
-        text = self.text and self.text._replace(truncated=self.text.truncated[kept])
-        users = None if self.users is None else self.users[kept]
-        return Dataset(train, validation, self.num_classes, "validation", self.row_numbers()[kept], text, users, size)
+        return dataclasses.replace(self._split(kept, unseen), held_out_name="validation", validation_size=size)
+
+    def holding_out(self, unseen: np.ndarray) -> "Dataset":
+        return self._split(np.flatnonzero(~unseen), np.flatnonzero(unseen))
+
+    def digests(self) -> np.ndarray:
+        """Of each training row. Only copies share one."""
+        return row_digests(*self.in_memory().train) if self.contents is None else self.contents
+
+    def without_duplicates(self) -> "Dataset":
+        return self._keeping(np.sort(np.unique(self.digests(), return_index=True)[1]))
+
+    def public_facts(self) -> tuple[str, ...]:
+        """What was read from the data without noise, beside the number of rows or users."""
+        if self.table:
+            return ("the columns' names and types", *["the set of labels"] * (not self.is_regression))
+        return (f"{'the set of labels' if self.classes else 'the number of classes'} and the inputs' shape",)
+
+    def fingerprint(self) -> str:
+        """Of all that a run reads. It is not private."""
+        digest = hashlib.sha256(repr((self.num_classes, self.classes, self.table and self.table.lengths)).encode())
+        for column in (*self.train, *self.held_out, *([] if self.users is None else [self.users])):
+            digest.update(repr((column.shape, column.dtype.str)).encode())
+            step = max(1, _VALUES_AT_ONCE // column[:1].size)
+            for start in range(0, len(column), step):
+                digest.update(column[start : start + step].tobytes())
+        return digest.hexdigest()
+
+    @property
+    def metric_key(self) -> str:
+        return "r2" if self.is_regression else "accuracy"
+
+    @property
+    def metric(self) -> str:
+        """What the held-out rows measure, such as "test accuracy"."""
+        return f"{self.held_out_name} {'R²' if self.is_regression else 'accuracy'}"
+
+    def measured(self, value: float, digits: int = 1) -> str:
+        return f"{value:.{digits + 2}f}" if self.is_regression else f"{value:.{digits}%}"
+
+    def class_name(self, label: Any) -> str:
+        return self.classes[label] if self.classes else f"{label:.6g}"
+
+    def _split(self, kept: np.ndarray, unseen: np.ndarray) -> "Dataset":
+        held_out = Split(*(np.asarray(select(column, unseen)) for column in self.train))
+        return dataclasses.replace(self._keeping(kept), held_out=held_out, is_split_off=True)
+
+    def _keeping(self, kept: np.ndarray) -> "Dataset":
+        return dataclasses.replace(
+            self,
+            train=Split(*(select(column, kept) for column in self.train)),
+            source_rows=self.row_numbers()[kept],
+            text=self.text and self.text._replace(truncated=self.text.truncated[kept]),
+            users=None if self.users is None else self.users[kept],
+            contents=None if self.contents is None else self.contents[kept],
+        )
 
     def truncation(self) -> dict[str, int]:
         """Counts over the training records. They have no noise, so they are not private."""
@@ -145,13 +218,13 @@ def _check(name: str, split: Split) -> Split:
     elif labels.ndim == 2 and _is_one_hot(labels):
         labels = labels.argmax(axis=1)
     if labels.ndim == 1:
-        return Split(_features(f"{name} inputs", inputs), _indices(f"{name} labels", labels, 0))
+        return Split(as_inputs(f"{name} inputs", inputs), _indices(f"{name} labels", labels, 0))
     if labels.ndim == 2 and labels.shape == inputs.shape:
         return Split(_indices(f"{name} tokens", inputs, 0), _indices(f"{name} labels", labels, -100))
     raise InputError(f"{name} labels have shape {labels.shape}. Give one class per row, or one per input token.")
 
 
-def _features(name: str, inputs: np.ndarray) -> np.ndarray:
+def as_inputs(name: str, inputs: np.ndarray) -> np.ndarray:
     inputs = inputs[:, None] if inputs.ndim == 1 else inputs
     if inputs.dtype == np.uint8:
         return np.ascontiguousarray(inputs)

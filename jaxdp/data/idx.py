@@ -16,6 +16,10 @@ from jaxdp.errors import InputError
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 
 
+def holds_idx(folder: Path) -> bool:
+    return any(re.search(r"[-_.]idx\d", path.name, re.IGNORECASE) for path in folder.iterdir())
+
+
 def load_idx(folder: Path) -> Dataset:
     train, test = (
         Split(_read(_find(folder, names, "images", 3)), _read(_find(folder, names, "labels", 1)))

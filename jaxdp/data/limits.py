@@ -5,9 +5,10 @@ from jaxdp.errors import InputError
 MOST_BYTES = 8 * 2**30
 
 
-def check_size(source: str, num_bytes: int) -> None:
-    if num_bytes > MOST_BYTES:
+def check_size(source: str, num_bytes: int, limit: int | None = None) -> None:
+    limit = limit or MOST_BYTES
+    if num_bytes > limit:
         raise InputError(
-            f"{source} holds {num_bytes / 2**30:,.1f} GiB, past the limit of {MOST_BYTES // 2**30} GiB. "
+            f"{source} holds {num_bytes / 2**30:,.1f} GiB, past the limit of {limit // 2**30} GiB. "
             "Use a subset; or to train from disk, save a folder of .npy files."
         )

@@ -1,50 +1,92 @@
 """Turns the value of `--data` into a data set."""
 
+import dataclasses
 import os
 from collections.abc import Callable
 from pathlib import Path
 
 from jaxdp.data.dataset import Dataset, Split
-from jaxdp.data.idx import load_idx
+from jaxdp.data.form import Form
+from jaxdp.data.idx import holds_idx, load_idx
+from jaxdp.data.images import holds_images, load_images
 from jaxdp.data.npy import holds_npy, load_npy
 from jaxdp.data.npz import load_npz
 from jaxdp.data.records import SUFFIXES, Record
-from jaxdp.data.text import Vocabulary, find_text, load_text
-from jaxdp.data.text_format import TextFormat
+from jaxdp.data.text import Vocabulary, load_text
 from jaxdp.data.tfds import load_tfds
 from jaxdp.errors import InputError
 
-_FORMS = "Use digits, tfds:NAME, an .npz, .txt or .jsonl file, or a folder of IDX or .npy files."
+_TABLES = (".csv", ".tsv", ".tab", ".data", ".test", ".parquet", ".pq")
+_FORMS = (
+    "Use digits, tfds:NAME, a .csv, .tsv, .parquet, .jsonl, .txt or .npz file, "
+    "or a folder of images, IDX or .npy files. Save a spreadsheet as CSV."
+)
 
 
 def load(
     data: str,
-    form: TextFormat | None = None,
+    form: Form | None = None,
     vocabulary: Callable[[list[Record]], Vocabulary] | None = None,
     users: str | None = None,
 ) -> Dataset:
     """Text also needs a `vocabulary`, which may draw on the held-out records. `users` names each row's owner."""
-    path, form = Path(os.path.expanduser(data)), form or TextFormat()
-    named = data == "digits" or data.startswith("tfds:")
-    if not named and not (data and path.exists()):
+    form = form or Form()
+    kind, path, test_path = _locate(data, form)
+    form.check_for(kind, data)
+    if users is not None and kind not in ("tables", "text") and path.suffix.lower() != ".npz":
+        raise InputError(f"users={users} is for tables, text and .npz files, and data={data} is none. Drop it.")
+    if users is not None and form.drop_duplicates:
+        raise InputError(f"users={users} already covers a user's copies of a row. Drop --drop_duplicates.")
+    if kind == "tables":
+        from jaxdp.data.tables.load import load_table  # pyarrow is slow to import
+
+        dataset = load_table(path, test_path, form, users)
+    elif kind == "text":
+        if vocabulary is None:
+            raise InputError(f"data={data} is text, which this does not take. Give images or a table.")
+        dataset = load_text(path, test_path, form, vocabulary, users)
+    else:
+        dataset = _load_arrays(data, path, users) if kind == "arrays" else load_images(path, form)
+        dataset = dataclasses.replace(dataset, form=form)
+    return dataset.without_duplicates() if form.drop_duplicates else dataset
+
+
+def _locate(data: str, form: Form) -> tuple[str, Path, Path | None]:
+    """The kind of data, its file or folder, and any test file beside it."""
+    path, test_path = Path(os.path.expanduser(data)), None
+    if data == "digits" or data.startswith("tfds:"):
+        return "arrays", path, None
+    if not (data and path.exists()):
         raise InputError(f"data={data} does not exist. {_FORMS}")
-    if not named and vocabulary:
-        if path.is_dir() and (train := find_text(path, "train")):
-            return load_text(train, find_text(path, "test"), form, vocabulary, users)
-        if path.is_file() and path.suffix.lower() in SUFFIXES:
-            return load_text(path, None, form, vocabulary, users)
-    for name, value in vars(form).items():
-        if value is not None:
-            raise InputError(f"{name}={value} is for .txt and .jsonl files, and data={data} is neither. Drop it.")
-    if users is not None and path.suffix.lower() != ".npz":
-        raise InputError(f"users={users} is for .npz, .jsonl and .txt files, and data={data} is none. Drop it.")
-    if named:
-        return _digits() if data == "digits" else load_tfds(data.removeprefix("tfds:"))
     if path.is_dir():
-        return load_npy(path) if holds_npy(path) else load_idx(path)
-    if path.suffix.lower() == ".npz":
+        if (train := _find(path, "train", ".data")) is None:
+            is_images = not holds_npy(path) and not holds_idx(path) and holds_images(path)
+            return "folders of images" if is_images else "arrays", path, None
+        path, test_path = train, _find(path, "test", ".test")
+    if path.suffix.lower() in _TABLES or (path.suffix.lower() in SUFFIXES and form.label is not None):
+        return "tables", path, test_path
+    if path.suffix.lower() not in (*SUFFIXES, ".npz"):
+        raise InputError(f"data={data} is not a kind of file that can be read. {_FORMS}")
+    return "text" if path.suffix.lower() in SUFFIXES else "arrays", path, test_path
+
+
+def _find(folder: Path, stem: str, suffix: str) -> Path | None:
+    """A file such as train.csv, or as UCI names them, adult.data."""
+    files = [path for path in folder.iterdir() if path.suffix.lower() in (*SUFFIXES, *_TABLES) and path.name[0] != "."]
+    found = [path for path in files if path.stem.lower() == stem or path.suffix.lower() == suffix]
+    if len(found) > 1:
+        raise InputError(f"{folder} holds {len(found)} files named {stem}. Name the one to use.")
+    return found[0] if found else None
+
+
+def _load_arrays(data: str, path: Path, users: str | None) -> Dataset:
+    if data == "digits" or data.startswith("tfds:"):
+        return _digits() if data == "digits" else load_tfds(data.removeprefix("tfds:"))
+    if not path.is_dir():
         return load_npz(path, users)
-    raise InputError(f"data={data} is not a kind of file that can be read. {_FORMS}")
+    if not holds_npy(path) and not holds_idx(path):
+        raise InputError(f"{path} holds no data set: no train.csv or the like, and no folders of images. {_FORMS}")
+    return load_npy(path) if holds_npy(path) else load_idx(path)
 
 
 def _digits() -> Dataset:

@@ -7,16 +7,17 @@ from pathlib import Path
 import numpy as np
 
 from jaxdp.data.dataset import ARRAY_NAMES, Dataset, Split
+from jaxdp.data.identity import fold, names_a_person, note_on_users
 from jaxdp.data.limits import check_size
-from jaxdp.data.users import fold_user
 from jaxdp.errors import InputError
 
 
 def load_npz(path: Path, users: str | None = None) -> Dataset:
-    names = ARRAY_NAMES if users is None else (*ARRAY_NAMES, users.lower())
     try:
         with zipfile.ZipFile(path) as archive:
-            members = [_member(path, archive, name) for name in names]
+            stems = (Path(name).stem.lower() for name in archive.namelist())
+            owners = [users.lower()] if users is not None else [*filter(names_a_person, stems)][:1]
+            members = [_member(path, archive, name) for name in (*ARRAY_NAMES, *owners)]
             check_size(str(path), sum(member.file_size for member in members))
             arrays = [_read(archive, member) for member in members]
     except (InputError, PermissionError):
@@ -26,7 +27,9 @@ def load_npz(path: Path, users: str | None = None) -> Dataset:
             f"{path} is truncated, or is not an archive of numeric arrays ({error}). Save it again with numpy.savez."
         ) from error
     dataset = Dataset.checked(str(path), Split(*arrays[:2]), Split(*arrays[2:4]))
-    return dataset if users is None else dataclasses.replace(dataset, users=_users(path, arrays[4], len(arrays[0])))
+    if users is None:
+        return dataclasses.replace(dataset, notes=note_on_users(owners[0], arrays[4])) if owners else dataset
+    return dataclasses.replace(dataset, users=_users(path, arrays[4], len(arrays[0])))
 
 
 def _users(path: Path, users: np.ndarray, count: int) -> np.ndarray:
@@ -36,7 +39,7 @@ def _users(path: Path, users: np.ndarray, count: int) -> np.ndarray:
         return users.ravel()
     names, places = np.unique(users.ravel(), return_inverse=True)
     names = np.strings.decode(names, "utf-8", "surrogateescape") if users.dtype.kind == "S" else names
-    return np.array([fold_user(name) for name in names.tolist()])[places]
+    return np.array([fold(name) for name in names.tolist()])[places]
 
 
 def _read(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray:

@@ -1,23 +1,26 @@
-"""Reads the records of a .txt or a JSON Lines file."""
+"""Reads the lines and the records of a .txt or a JSON Lines file."""
 
+import contextlib
 import itertools
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from jaxdp.data.form import Form
+from jaxdp.data.identity import fold
 from jaxdp.data.limits import check_size
-from jaxdp.data.text_format import TextFormat
 from jaxdp.errors import InputError
 
 Record: TypeAlias = str | tuple[str, str]  # a text, or a prompt and its response
 
-SUFFIXES = (".txt", ".jsonl", ".ndjson")
+JSON_LINES = (".jsonl", ".ndjson")
+SUFFIXES = (".txt", *JSON_LINES)
 MOST_CHARACTERS = 2**20
 _USUAL_FIELDS = (("prompt", "response"), ("prompt", "completion"), ("question", "answer"), ("text",))
 
 
-def read_records(path: Path, form: TextFormat) -> list[Record]:
+def read_records(path: Path, form: Form) -> list[Record]:
     if path.suffix.lower() not in SUFFIXES or not path.is_file():
         raise InputError(f"{path} is not a text file that exists. Give a .txt or a .jsonl file.")
     check_size(str(path), path.stat().st_size)
@@ -25,15 +28,22 @@ def read_records(path: Path, form: TextFormat) -> list[Record]:
     for name in ("prompt_field", "response_field") if plain else ("records",):
         if getattr(form, name) is not None:
             raise InputError(f"{name}={getattr(form, name)} has no effect on a {path.suffix} file. Drop it.")
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            lines = _lines(path, iter(lambda: file.readline(MOST_CHARACTERS + 1), ""))
-            records = list(_plain(lines, form.records == "paragraphs") if plain else _json(path, lines, form))
-    except UnicodeError as error:
-        raise InputError(f"{path} is not valid UTF-8 text ({error.__class__.__name__}). Save it as UTF-8.") from error
+    with open_lines(path) as lines:
+        records = list(
+            _plain(map(str.strip, lines), form.records == "paragraphs") if plain else _json(path, lines, form)
+        )
     if not records:
         raise InputError(f"{path} holds no records. Give at least one line of text.")
     return records
+
+
+@contextlib.contextmanager
+def open_lines(path: Path) -> Iterator[Iterator[str]]:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            yield _lines(path, iter(lambda: file.readline(MOST_CHARACTERS + 1), ""))
+    except UnicodeError as error:
+        raise InputError(f"{path} is not valid UTF-8 text ({error.__class__.__name__}). Save it as UTF-8.") from error
 
 
 def _lines(path: Path, lines: Iterable[str]) -> Iterator[str]:
@@ -42,7 +52,7 @@ def _lines(path: Path, lines: Iterable[str]) -> Iterator[str]:
             raise InputError(f"{path}, line {number}, has over {MOST_CHARACTERS:,} characters. Split it into records.")
         if "\0" in line:
             raise InputError(f"{path}, line {number}, holds a NUL, as UTF-16 and binary files do. Save it as UTF-8.")
-        yield line.strip()
+        yield line
 
 
 def _plain(lines: Iterable[str], paragraphs: bool) -> Iterable[Record]:
@@ -51,9 +61,9 @@ def _plain(lines: Iterable[str], paragraphs: bool) -> Iterable[Record]:
     return filter(None, lines)
 
 
-def _json(path: Path, lines: Iterable[str], form: TextFormat) -> Iterator[Record]:
-    fields = None
-    for number, line in enumerate(lines, start=1):
+def read_objects(path: Path, lines: Iterable[str]) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each line's number, and its object."""
+    for number, line in enumerate(map(str.strip, lines), start=1):
         if not line:
             continue
         place = f"{path}, line {number},"
@@ -63,25 +73,32 @@ def _json(path: Path, lines: Iterable[str], form: TextFormat) -> Iterator[Record
             raise InputError(f"{place} is not JSON ({error}). Write one whole object on each line.") from error
         if not isinstance(found, dict):
             raise InputError(f'{place} is not an object. Write one on each line, such as {{"text": "..."}}.')
+        yield number, found
+
+
+def _json(path: Path, lines: Iterable[str], form: Form) -> Iterator[Record]:
+    fields = None
+    for number, found in read_objects(path, lines):
+        place = f"{path}, line {number},"
         fields = fields or _choose_fields(place, found, form)
         texts = [_field(place, found, name) for name in fields]
         yield texts[0] if len(texts) == 1 else (texts[0], texts[1])
 
 
-def _choose_fields(place: str, first: dict[str, Any], form: TextFormat) -> tuple[str, ...]:
+def _choose_fields(place: str, first: dict[str, Any], form: Form) -> tuple[str, ...]:
     if form.response_field is not None:
         return (form.response_field,) if form.prompt_field is None else (form.prompt_field, form.response_field)
-    usual = [fields for fields in _USUAL_FIELDS if set(fields) <= set(map(_folded, first))]
+    usual = [fields for fields in _USUAL_FIELDS if set(fields) <= set(map(fold, first))]
     if len(usual) != 1 or form.prompt_field is not None:
         raise InputError(
             f"{place} has the fields {', '.join(list(first)[:8])[:200]}, and which to learn is unclear. "
-            "Name it with response_field=NAME, and any prompt with prompt_field=NAME."
+            "Name it with response_field=NAME, and any prompt with prompt_field=NAME; or for a table, label=NAME."
         )
     return usual[0]
 
 
 def _field(place: str, found: dict[str, Any], name: str) -> str:
-    values = [value for key, value in found.items() if _folded(key) == _folded(name)]
+    values = [value for key, value in found.items() if fold(key) == fold(name)]
     if len(values) != 1 or not isinstance(values[0], str):
         raise InputError(f"{place} needs one field '{name}' that holds text. Fix or remove that line.")
     try:
@@ -89,7 +106,3 @@ def _field(place: str, found: dict[str, Any], name: str) -> str:
     except UnicodeError as error:
         raise InputError(f"{place} holds half of a surrogate pair in '{name}'. Fix or remove that line.") from error
     return values[0]
-
-
-def _folded(name: str) -> str:
-    return name.strip().casefold()

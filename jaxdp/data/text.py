@@ -11,10 +11,11 @@ from typing import Protocol
 import numpy as np
 
 from jaxdp.data.dataset import Dataset, Split, Text
+from jaxdp.data.form import DEFAULT_LENGTH, Form
+from jaxdp.data.identity import digests
 from jaxdp.data.limits import check_size
-from jaxdp.data.records import SUFFIXES, Record, read_records
-from jaxdp.data.text_format import DEFAULT_LENGTH, TextFormat
-from jaxdp.data.users import read_owned_records
+from jaxdp.data.records import Record, read_records
+from jaxdp.data.users import notes_on_fields, read_owned_records
 from jaxdp.errors import InputError, require_count
 
 _MOST_HELD_OUT = 1000
@@ -30,17 +31,10 @@ class Vocabulary(Protocol):
     def rows(self, records: Sequence[Record], max_length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]: ...
 
 
-def find_text(folder: Path, stem: str) -> Path | None:
-    found = [path for path in folder.iterdir() if path.stem.lower() == stem and path.suffix.lower() in SUFFIXES]
-    if len(found) > 1:
-        raise InputError(f"{folder} holds {len(found)} text files named {stem}. Name the one to use.")
-    return found[0] if found else None
-
-
 def load_text(
     path: Path,
     test_path: Path | None,
-    form: TextFormat,
+    form: Form,
     vocabulary: Callable[[list[Record]], Vocabulary],
     users: str | None = None,
 ) -> Dataset:
@@ -55,7 +49,7 @@ def load_text(
         if held_out == (records if users is None else read_records(path, form)):
             raise InputError(f"{test_path} holds the training records, and evaluation has no noise. Give other text.")
     else:
-        unseen = _hold_out(path, records, owners)
+        unseen = _hold_out(path, records, owners, form.drop_duplicates)
         numbers, held_out = np.flatnonzero(~unseen), [records[row] for row in np.flatnonzero(unseen)]
         records, owners = [records[row] for row in numbers], owners and [owners[row] for row in numbers]
     check_size(f"{path}, at max_length={length},", 8 * length * (len(records) + len(held_out)))
@@ -68,15 +62,20 @@ def load_text(
         *splits,
         words.size,
         source_rows=numbers,
-        text=Text(words.decode, truncated, dataclasses.replace(form, max_length=length)),
+        text=Text(words.decode, truncated),
+        form=dataclasses.replace(form, max_length=length),
+        notes=notes_on_fields(path) if users is None else (),
+        is_split_off=test_path is None,
+        contents=digests(map(_digest, records)),
         users=None if owners is None else np.unique(list(map(_digest, owners)), return_inverse=True)[1],
     )
 
 
-def _hold_out(path: Path, records: list[Record], owners: list[str] | None) -> np.ndarray:
+def _hold_out(path: Path, records: list[Record], owners: list[str] | None, keep_copies_together: bool) -> np.ndarray:
     """By content, not position, so that one more record or user in the file is one more to train on."""
-    digests = np.array(list(map(_digest, owners or records)))
-    ranks = np.unique(digests, return_inverse=True)[1] if owners else np.argsort(np.argsort(digests, kind="stable"))
+    hashes = np.array(list(map(_digest, owners or records)))
+    is_grouped = owners or keep_copies_together
+    ranks = np.unique(hashes, return_inverse=True)[1] if is_grouped else np.argsort(np.argsort(hashes, kind="stable"))
     if not ranks.any():
         unit, fix = ("user", "Give test_data=FILE") if owners else ("record", "Put each record on its own line")
         raise InputError(f"{path} holds one {unit}, so none can be held out. {fix}.")

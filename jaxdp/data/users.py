@@ -1,34 +1,44 @@
 """Reads text records together with the users that they belong to."""
 
 import dataclasses
-import unicodedata
+import itertools
 from pathlib import Path
 
-from jaxdp.data.records import Record, read_records
-from jaxdp.data.text_format import TextFormat
+from jaxdp.data.form import Form
+from jaxdp.data.identity import digests, fold, names_a_person, note_on_users
+from jaxdp.data.records import JSON_LINES, Record, open_lines, read_objects, read_records
 from jaxdp.errors import InputError
 
 
-def fold_user(name: str) -> str:
-    """One spelling for a name, whatever its case, spaces or way of writing an accent. Two would be two users."""
-    return " ".join(unicodedata.normalize("NFKC", name).split()).casefold()
+def notes_on_fields(path: Path) -> tuple[str, ...]:
+    """Points out a field of a .jsonl file that seems to name the records' users."""
+    if path.suffix.lower() not in JSON_LINES:
+        return ()
+    with open_lines(path) as lines:
+        objects = (found for _, found in read_objects(path, lines))
+        first = next(objects)
+        name = next(filter(names_a_person, first), None)
+        values = (
+            [fold(str(found[name])) for found in itertools.chain([first], objects) if name in found] if name else []
+        )
+    return note_on_users(name, digests(value.encode(errors="replace") for value in values)) if name else ()
 
 
-def read_owned_records(path: Path, form: TextFormat, users: str) -> tuple[list[Record], list[str]]:
+def read_owned_records(path: Path, form: Form, users: str) -> tuple[list[Record], list[str]]:
     """`users` is a field of a .jsonl file, or `speaker` for a play."""
     if path.suffix.lower() != ".txt":
-        records, names = read_records(path, form), read_records(path, TextFormat(response_field=users))
+        records, names = read_records(path, form), read_records(path, Form(response_field=users))
     elif users.casefold() == "speaker":
         records, names = _speeches(path, form)
     else:
         raise InputError(f"users={users} names a field, and a .txt file has none. For a play, use users=speaker.")
-    folded = [fold_user(str(name)) for name in names]
+    folded = [fold(str(name)) for name in names]
     if not all(folded):
         raise InputError(f"{path}, record {folded.index('') + 1}, has an empty user. Give each record's user.")
     return records, folded
 
 
-def _speeches(path: Path, form: TextFormat) -> tuple[list[Record], list[Record]]:
+def _speeches(path: Path, form: Form) -> tuple[list[Record], list[Record]]:
     records: list[Record] = []
     names: list[Record] = []
     for speech in read_records(path, dataclasses.replace(form, records="paragraphs")):

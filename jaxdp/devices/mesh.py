@@ -44,6 +44,11 @@ def split_rows(tree: Any) -> Any:
     return jax.lax.with_sharding_constraint(tree, PartitionSpec(row_axes())) if row_axes() else tree
 
 
+def replicated(tree: Any) -> Any:
+    """Copied to every device, so that each host can read all of it."""
+    return jax.lax.with_sharding_constraint(tree, PartitionSpec()) if get_abstract_mesh().auto_axes else tree
+
+
 def splits_parameters() -> bool:
     return "fsdp" in get_abstract_mesh().auto_axes
 

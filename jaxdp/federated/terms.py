@@ -13,6 +13,7 @@ from jaxdp.accounting.skellam import Grid, TooFewBitsError, finest_grid
 from jaxdp.errors import InputError
 from jaxdp.federated.secure_sum import Layout
 from jaxdp.federated.settings import Federation
+from jaxdp.plan.ledger import Ledger, of_like_steps
 from jaxdp.sampling.samplers import EvenShuffleSampler, PoissonSampler
 
 EVERYONE = "everyone, the server included"
@@ -71,6 +72,12 @@ class Terms:
         public = NOT_COVERED + (SIZES,) * (found.unit == "example") + (SEEDED,) * self._seeded
         return dataclasses.replace(found, not_covered=public)
 
+    def ledger(self, guarantee: Guarantee) -> Ledger:
+        if self._settings.protection != "distributed":
+            return of_like_steps(guarantee)
+        run = {"delta": guarantee.delta, "sampling_rate": guarantee.sampling_rate, "rounds": guarantee.steps}
+        return {"kind": "skellam", "grid": self.grid, "turns": -(-guarantee.steps // self._rounds_per_pass)} | run
+
     def _share_of_target(self, noise: float) -> float:
         try:
             return self._account(noise, self._settings.rounds).epsilon / float(self._settings.epsilon or 0)
@@ -94,9 +101,7 @@ class Terms:
             found = budget.account(noise, 1.0, turns, delta, "fixed")
             named |= {"method": "noising a client's whole update"}
         else:
-            grid = self._grid(noise)
-            spent = grid.epsilon(turns, delta) if turns else 0.0
-            found = Guarantee(spent, delta, noise, "shuffle", rate, rounds, "user", "zero_out", "rdp")
+            found = self._grid(noise).guarantee(turns, delta, rate, rounds)
             colluders = self.layout(self._cohort_sizes[0]).colluders
             server = f"an honest-but-curious server, with up to {colluders:,} clients of each cohort on its side"
             named |= {"method": f"{settings.bits}-bit secure sums under Skellam noise", "holds_against": server}

@@ -5,6 +5,7 @@ from typing import Any
 
 from jaxdp.errors import InputError
 from jaxdp.models.classifiers import CNN, MLP, DeepCNN, Linear, NormCNN, ResNet, ResNet18, WideResNet, WideResNet40
+from jaxdp.models.custom import load_custom
 from jaxdp.models.features import OnFeatures, Scattering
 from jaxdp.models.gpt import GPT
 from jaxdp.models.lstm import LSTM
@@ -13,6 +14,7 @@ from jaxdp.models.pretrained import files
 from jaxdp.models.pretrained.load import DTYPES, load_language_model
 from jaxdp.models.scattering import LEAST_SIDE, scattered_shape
 from jaxdp.models.tokenizer import BYTES, Record, Tokenizer, commonest_words
+from jaxdp.user_code import names_code
 
 # Each image model, with the shortest side that it accepts.
 IMAGE_MODELS = {
@@ -48,8 +50,8 @@ def build(
     """The named model, for examples of `shape`."""
     if name == "gan":
         raise InputError("model=gan makes samples, and classifies nothing. Use it in train, or with canaries=gradient.")
-    if name not in NAMES and not name.startswith("hf:"):
-        raise InputError(f"model={name} is unknown. Use one of: {', '.join(NAMES)}, or hf:NAME.")
+    if name not in NAMES and not name.startswith("hf:") and not names_code(name):
+        raise InputError(f"model={name} is unknown. Use one of: {', '.join(NAMES)}, hf:NAME or FILE.py:FUNCTION.")
     is_large = name == "gpt" or name.startswith("hf:")
     if (is_large or name in WORD_MODELS) and not is_text:
         raise InputError(f"model={name} needs text, or rows of tokens with the next as labels. Use model=mlp.")
@@ -58,11 +60,14 @@ def build(
     if is_large:
         model = load_language_model(name[3:], lora_rank=lora_rank, dtype=dtype, scan=scan, remat=remat)
         return _fitting(model, shape[0], num_classes)
-    if is_text and name not in WORD_MODELS:
+    if is_text and name not in WORD_MODELS and not names_code(name):
         raise InputError(f"model={name} needs one label per row, and this data has one per token. Use model=gpt.")
     if scan or remat:
         raise InputError(f"model={name} has no stack of like layers to scan or recompute. Drop the flag.")
     wrapped = functools.partial(Model, compute_dtype=DTYPES[dtype])
+    if names_code(name):
+        module: Any = load_custom(name, shape, num_classes, is_text)
+        return wrapped(module)
     if name in WORD_MODELS:
         return wrapped(LSTM(num_classes, tied=name == "tied_lstm"))
     if name in ("linear", "mlp"):

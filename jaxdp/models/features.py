@@ -72,6 +72,7 @@ class Scattering:
 @dataclasses.dataclass(frozen=True)
 class Backbone:
     model: Model
+    name: str
 
     def __call__(self, weights: Any, inputs: jax.Array) -> jax.Array:
         return self.model.logits(weights, inputs)

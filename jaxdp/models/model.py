@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jaxdp.devices.mesh import shard_parameters
 from jaxdp.models.layers import widen
 from jaxdp.models.losses import cross_entropy
+from jaxdp.models.rulers import Rulers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,6 +21,8 @@ class Model:
     module: nn.Module
     adds_channel: bool = False
     compute_dtype: Any = None  # what the weights and inputs are cast to. Trained weights and logits stay float32.
+    rulers: Rulers | None = None  # for a table
+    scale: tuple[float, float] | None = None  # for a regression, the labels' centre and spread
 
     @property
     def frozen(self) -> tuple[Any, ...]:
@@ -34,11 +37,15 @@ class Model:
             return x.astype(self.compute_dtype) if self.compute_dtype and jnp.issubdtype(x.dtype, jnp.floating) else x
 
         given = jax.tree.map(cast, (self.variables(params, *frozen), self._prepare(inputs)))
-        return widen(jnp.asarray(self.module.apply(*given)))
+        outputs = widen(jnp.asarray(self.module.apply(*given)))
+        return self.scale[0] + self.scale[1] * outputs if self.scale else outputs
 
     def loss(self, params: Any, example: tuple[jax.Array, jax.Array], *frozen: Any) -> jax.Array:
-        """One example's loss: for text, the mean over its own tokens."""
+        """One example's loss: for text, the mean over its own tokens. A negative class or a NaN is a blank."""
         inputs, labels = example
+        if self.scale:
+            errors = (self.logits(params, inputs, *frozen)[0] - jnp.nan_to_num(labels)) / self.scale[1]
+            return jnp.where(jnp.isnan(labels), 0, jnp.square(errors) / 2)
         losses = cross_entropy(self.logits(params, inputs, *frozen), labels)
         return losses.sum() / jnp.maximum((labels >= 0).sum(dtype=losses.dtype), 1)
 
@@ -46,6 +53,8 @@ class Model:
         return {"params": params}
 
     def _prepare(self, inputs: jax.Array) -> jax.Array:
+        if self.rulers:
+            return self.rulers(inputs)
         return as_floats(inputs)[..., None] if self.adds_channel else as_floats(inputs)
 
 

@@ -55,7 +55,10 @@ def commonest_words(public: Sequence[Record]) -> Tokenizer:
     """A vocabulary of lower-case words, without punctuation. Its source must not be private."""
     texts = (record if isinstance(record, str) else "\n".join(record) for record in public)
     counts = collections.Counter(word for text in texts for word in _WORD.findall(text.lower()))
-    words = [*MARKS, *sorted(counts, key=lambda word: (-counts[word], word))[:_MOST_WORDS]]
+    return of_words([*MARKS, *sorted(counts, key=lambda word: (-counts[word], word))[:_MOST_WORDS]])
+
+
+def of_words(words: list[str]) -> Tokenizer:
     numbers = {word: number for number, word in enumerate(words)}
     return Tokenizer(
         lambda text: [numbers.get(word, 1) for word in _WORD.findall(text.lower())],

@@ -1,6 +1,5 @@
 """`AdaptivePlan`: a run that may change its settings on what it has released, and stops within its budget."""
 
-import dataclasses
 import math
 from typing import Any
 
@@ -13,7 +12,7 @@ from jaxdp.accounting.filter import make_filter
 from jaxdp.accounting.guarantee import Guarantee, round_up
 from jaxdp.accounting.schedule import count_steps
 from jaxdp.errors import InputError, require_positive
-from jaxdp.plan import aggregate
+from jaxdp.plan import aggregate, ledger
 from jaxdp.plan.design import make_design
 from jaxdp.plan.plan import Plan, check_levels
 from jaxdp.sampling.samplers import PoissonSampler
@@ -31,6 +30,7 @@ class AdaptivePlan(Plan):
     """
 
     _ADAPTS = Levels._fields
+    _COUNTS = (*Plan._COUNTS, "noise", "size", "past", "spent")
 
     def __init__(
         self,
@@ -45,6 +45,7 @@ class AdaptivePlan(Plan):
         key: Key | None = None,
         unit: str = "example",
         clipping: Clipping | str = "flat",
+        secure: bool = False,
         statistics_share: float | None = None,
     ) -> None:
         require_positive(epsilon=epsilon)
@@ -53,7 +54,14 @@ class AdaptivePlan(Plan):
         self._filter, noise = make_filter(self.epsilon, design.delta, rate, design.steps, 1 - (statistics_share or 0))
         run: dict[str, Any] = {"num_examples": num_examples, "batch_size": batch_size, "steps": design.steps}
         super().__init__(
-            **run, noise_multiplier=noise, max_norm=max_norm, delta=delta, key=key, unit=unit, clipping=clipping
+            **run,
+            noise_multiplier=noise,
+            max_norm=max_norm,
+            delta=delta,
+            key=key,
+            unit=unit,
+            clipping=clipping,
+            secure=secure,
         )
         self._noise, self._size, self._past, self._spent = noise, float(batch_size), list[phases.Phase](), 0.0
         if statistics_share:  # a Gaussian mechanism costs order / 2z²
@@ -85,7 +93,7 @@ class AdaptivePlan(Plan):
         budget.check_sampling(size / self.num_examples, 1, "poisson")
         current = self._current()
         self._spent += current.steps * self._cost()
-        self._past.append(current)
+        self._past = [*self._past, current]  # a snapshot may hold the old list
         self._noise, self._size = float(noise), float(size)
         levels = Levels(max_norm, noise, size)._asdict()
         return aggregate.with_levels(state, {name: jnp.float32(x) for name, x in levels.items() if x is not None})
@@ -106,9 +114,16 @@ class AdaptivePlan(Plan):
 
     def guarantee_after(self, steps: int) -> Guarantee:
         """The filter's, whatever `steps`. It describes the steps taken so far."""
-        found = Guarantee(self.epsilon, self.delta, 0, "poisson", 0, 0, "", "add_or_remove", "rdp_filter")
-        found = dataclasses.replace(found, statistics_noise=self._statistics_noise)
-        return self._named(phases.describe(found, [*self._past, self._current()]))
+        taken = [*self._past, self._current()]
+        return self._named(self._filter.guarantee(self.epsilon, self.delta, taken, self._statistics_noise))
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        super().restore(snapshot)
+        self._past = [phases.Phase(*phase) for phase in self._past]
+
+    def _ledger(self) -> ledger.Ledger:
+        limit = {"kind": "filter", "epsilon": self.epsilon, "delta": self.delta, "order": self._filter.order}
+        return limit | {"taken": [*self._past, self._current()], "statistics_noise": self._statistics_noise}
 
     def _sampler(self) -> PoissonSampler:
         return PoissonSampler(self.num_examples, self._size, self._sampling_key)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -16,17 +17,20 @@ from jaxdp.accounting.guarantee import SEEDED, Guarantee
 from jaxdp.devices.hosts import require_same
 from jaxdp.errors import InputError, require_count, require_positive
 from jaxdp.gradients.per_example import PerExampleGrads
-from jaxdp.plan import aggregate, comparison
+from jaxdp.plan import aggregate, comparison, ledger
 from jaxdp.plan.aggregate import ClippedSum, Owner
 from jaxdp.plan.design import Design, make_design
+from jaxdp.plan.statistics import Noise
 from jaxdp.sampling.batches import Batch, open_reader
 from jaxdp.sampling.prefetch import ReadAhead, Request
 from jaxdp.sampling.samplers import FixedSizeSampler
 from jaxdp.transforms.checks import check_settings
 from jaxdp.transforms.clipping import Clipping, as_clipping
-from jaxdp.transforms.keys import Key, Stream, host_generator, sampling_key
+from jaxdp.transforms.keys import Key, Stream, host_generator, is_seeded, sampling_key, secured
 from jaxdp.transforms.release import Levels, Release
 from jaxdp.transforms.whitening import Whitening, check_channels, fit_whitening
+
+_SNAPSHOT_VERSION = 1
 
 
 class Plan:
@@ -47,6 +51,7 @@ class Plan:
             knows it. By default keys come from the operating system.
         unit: "example", or "user" if each item of the data is all that one user has.
         clipping: a `Clipping`, or its name. If it adapts, `max_norm` is where it starts.
+        secure: draw the batches and the noise from ChaCha20, as `add_gaussian_noise` describes.
         mechanism: any of the following.
             noise_schedule, batch_schedule, norm_schedule: up to 16 factors on `noise_multiplier`,
                 `batch_size` or `max_norm`, each for an equal share of the steps.
@@ -56,6 +61,7 @@ class Plan:
     """
 
     _ADAPTS: tuple[str, ...] = ()
+    _COUNTS: tuple[str, ...] = ("sampling_key", "drawn", "merges", "statistics_left", "seeded")
 
     def __init__(
         self,
@@ -71,13 +77,14 @@ class Plan:
         key: Key | None = None,
         unit: str = "example",
         clipping: Clipping | str = "flat",
+        secure: bool = False,
         **mechanism: Any,
     ) -> None:
         check_levels(noise_multiplier, max_norm)
         if unit not in ("example", "user"):
             raise InputError(f"unit={unit} is unknown. Use example or user.")
         self._design = design = make_design(num_examples, batch_size, epochs, steps, delta, sampling, **mechanism)
-        self.unit, self.steps = unit, design.steps
+        self.unit, self.steps, self.secure, key = unit, design.steps, bool(secure), secured(key, secure)
         self.num_examples, self.batch_size = design.num_examples, design.batch_size
         self.noise_multiplier, self.max_norm = float(noise_multiplier), float(max_norm)
         self.delta, self.sampling, self.sampling_rate = design.delta, sampling, self.batch_size / self.num_examples
@@ -91,8 +98,8 @@ class Plan:
             check_levels(levels.noise_multiplier, levels.max_norm)
         self._release = Release(self._levels_at, self.clipping, key, design.correlation(), self._ADAPTS)
         self._key, self._sampling_key, self._serials = key, sampling_key(key), itertools.count()
-        self._drawn = self._merges = 0
-        self._statistics_noise, self._whitened = design.statistics_noise(self.noise_multiplier), False
+        self._drawn, self._merges, self._seeded = 0, 0, is_seeded(key)
+        self._statistics_noise, self._statistics_left = design.statistics_noise(self.noise_multiplier), 1.0
 
     @classmethod
     def calibrate(
@@ -109,6 +116,7 @@ class Plan:
         key: Key | None = None,
         unit: str = "example",
         clipping: Clipping | str = "flat",
+        secure: bool = False,
         **mechanism: Any,
     ) -> "Plan":
         """The plan with the least noise whose whole run spends at most `epsilon`."""
@@ -124,6 +132,7 @@ class Plan:
             key=key,
             unit=unit,
             clipping=clipping,
+            secure=secure,
             **mechanism,
         )
 
@@ -200,14 +209,11 @@ class Plan:
         covariance is over the last axis. It spends the plan's `statistics_share`, so it works once.
         A row of zeros is a blank.
         """
-        if self._statistics_noise is None or self._whitened:
-            raise InputError("This plan has no budget left for statistics. Give statistics_share=0.1, and whiten once.")
         features = np.asarray(features)
         check_channels(features.shape[1:])
         if len(features) != self.num_examples:
             raise InputError(f"There are {len(features):,} rows of features. Give {self.num_examples:,}: one each.")
-        self._whitened = True
-        return fit_whitening(features, self._statistics_noise, host_generator(self._key, Stream.STATISTICS))
+        return fit_whitening(features, *take_statistics(self, self._statistics_left))
 
     @property
     def noise_stddev(self) -> optax.Schedule:
@@ -243,7 +249,7 @@ class Plan:
                 "One draw of noise covered more than one batch, so no guarantee holds. Accumulate only the "
                 "pieces of one step of plan.microbatches, starting from None each step."
             )
-        keys = np.concatenate([np.reshape(found.release.noise.key, (-1, 2)) for found in states])
+        keys = np.concatenate([np.reshape(found.release.noise.key, (-1, len(self._sampling_key))) for found in states])
         # Prefetching or an early stop leaves some batches unused, but not all of them.
         if len(np.unique(keys, axis=0)) < len(keys) or (draws <= 1 and self._drawn > draws + 2):
             raise InputError(
@@ -262,6 +268,22 @@ class Plan:
         """The guarantee that the run will have after `steps` steps, if it follows the plan."""
         return self._named(self._design.account(self.noise_multiplier, steps))
 
+    def snapshot(self) -> dict[str, Any]:
+        """The sampler and the ledger, as plain data for a checkpoint. It holds the sampling key, so keep it secret."""
+        counts = {name: getattr(self, f"_{name}") for name in self._COUNTS}
+        return {"format_version": _SNAPSHOT_VERSION, "settings": self._checksum().settings, **counts}
+
+    def restore(self, snapshot: dict[str, Any]) -> None:
+        """Makes this new plan go on from a `snapshot`. Use it with the optimizer's state from the same step."""
+        if snapshot.get("format_version") != _SNAPSHOT_VERSION:
+            raise InputError(f"This is no snapshot of format version {_SNAPSHOT_VERSION}. Upgrade jaxdp, or check it.")
+        if snapshot["settings"] != self._checksum().settings:
+            raise InputError("This snapshot is of a plan with other settings. Make the plan as it was made before.")
+        if self._drawn:
+            raise InputError("This plan has drawn batches, which its ledger would forget. Restore a new plan.")
+        vars(self).update({f"_{name}": snapshot[name] for name in self._COUNTS})
+        self._sampling_key = tuple(self._sampling_key)
+
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self) and not name.startswith("_"):
             raise AttributeError(f"A plan's {name} cannot change, or its ledger would be wrong. Make a new plan.")
@@ -276,8 +298,15 @@ class Plan:
         return Owner(*(zlib.crc32(text.encode()) >> 1 for text in (settings, str(self._sampling_key))))
 
     def _named(self, found: Guarantee) -> Guarantee:
-        public = (f"the number of training {self.unit}s", *found.not_covered[1:]) + (SEEDED,) * (self._key is not None)
+        public = (f"the number of training {self.unit}s", *found.not_covered[1:]) + (SEEDED,) * self._seeded
         return dataclasses.replace(found, unit=self.unit, not_covered=public)
+
+    def _ledger(self) -> ledger.Ledger:
+        return ledger.of_design(self._design, self.noise_multiplier, self._drawn)
+
+    @functools.cached_property
+    def _statistics_random(self) -> np.random.Generator:
+        return host_generator(self._key, Stream.STATISTICS)
 
     def _levels_at(self, count: Any) -> Levels:
         if len(self._levels) == 1:
@@ -321,6 +350,18 @@ def _name_of(groups: Any) -> str:
 
 def design_of(plan: Plan) -> Design:
     return plan._design
+
+
+def ledger_of(plan: Plan) -> ledger.Ledger:
+    return plan._ledger()
+
+
+def take_statistics(plan: Plan, share: float) -> Noise:
+    """Spends a share of what the plan has set aside. Gaussian mechanisms' inverse variances add up."""
+    if plan._statistics_noise is None or not 0 < share <= plan._statistics_left:
+        raise InputError("This plan has no budget left for statistics. Give statistics_share=0.1, and whiten once.")
+    plan._statistics_left -= share
+    return Noise(plan._statistics_noise / math.sqrt(share), plan._statistics_random)
 
 
 def check_levels(noise_multiplier: float, max_norm: float) -> None:

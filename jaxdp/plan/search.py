@@ -12,8 +12,9 @@ from jaxdp.accounting.guarantee import TUNING, Guarantee
 from jaxdp.accounting.selection import RunCount
 from jaxdp.errors import InputError, require_positive
 from jaxdp.plan.design import Design, make_design
+from jaxdp.plan.ledger import Ledger, of_design
 from jaxdp.plan.plan import Plan, design_of
-from jaxdp.transforms.keys import Key, Stream, host_generator
+from jaxdp.transforms.keys import Key, Stream, host_generator, secured
 
 Result = TypeVar("Result")
 Attempt: TypeAlias = Callable[[int, float, int | None], tuple[float, Result]]
@@ -35,7 +36,8 @@ class Search:
             raise InputError("A search needs candidates that agree on num_examples, unit, delta and sampling.")
         if len(set(designs)) > _MOST_DESIGNS:
             raise InputError(f"Too many batch sizes and lengths to calibrate. Use at most {_MOST_DESIGNS} pairs.")
-        self.runs, self._key, self._random = runs, key, host_generator(key, Stream.SEARCH)
+        self.runs, self._key, self._designs = runs, key, designs
+        self._random = host_generator(secured(key, plans[0].secure), Stream.SEARCH)
         target, delta = f"epsilon={epsilon} for a search", plans[0].delta
 
         def spent(noises: Mapping[Design, float], drawn: Sequence[Design]) -> float:
@@ -61,6 +63,11 @@ class Search:
         # The runs are alike in law, so the first of equals is a fair pick.
         found = (run() for _ in range(self.runs.draw(self._random)))
         return max(found, key=lambda one: -math.inf if math.isnan(one[1]) else one[1])
+
+    def ledger(self, best: Ledger) -> Ledger:
+        pairs = zip(self._designs, self.noise_multipliers, strict=True)
+        law = {"kind": "search", "distribution": self.runs.distribution, "mean_runs": self.runs.mean}
+        return law | {"candidates": [of_design(one, noise, one.steps) for one, noise in pairs], "best": best}
 
     def covering(self, best: Guarantee) -> Guarantee:
         """The search's guarantee, from that of its best run."""

@@ -8,7 +8,7 @@ from matplotlib import image
 
 from jaxdp.data.dataset import Dataset
 
-MOST_COLUMNS, _MOST_TOKENS, _MOST_PIXELS = 16, 400, 128
+MOST_COLUMNS, _MOST_TOKENS, _MOST_PIXELS, _MOST_LETTERS = 16, 400, 128, 60
 
 
 def kind_of(dataset: Dataset) -> str:
@@ -24,11 +24,19 @@ def kind_of(dataset: Dataset) -> str:
     return "picture" if len(shape) > 1 and min(shape[:2]) >= 4 and shape[2:] in ((), (1,), (3,)) else "row"
 
 
+def column_names(dataset: Dataset) -> list[str]:
+    if dataset.table:
+        return [field.name[:_MOST_LETTERS] for field in dataset.table.schema.inputs]
+    return [f"Value {index}" for index in range(dataset.train.inputs[0].size)]
+
+
 def show(dataset: Dataset, kind: str, row: int) -> str | list[str]:
     """A picture's data URI, a row's first values, or the text."""
     inputs, labels = (column[row] for column in dataset.train)
     if kind == "picture":
         return _picture(inputs)
+    if dataset.table:
+        return [cell[:_MOST_LETTERS] for cell in dataset.table.cells(dataset.row_numbers()[row])[:MOST_COLUMNS]]
     if kind == "row":
         return [f"{value:.6g}" for value in inputs.ravel()[:MOST_COLUMNS]]
     if dataset.text:

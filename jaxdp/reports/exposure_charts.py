@@ -22,7 +22,7 @@ def spread_chart(groups: Mapping[str, np.ndarray], relative_to: float) -> str:
     for name, scores in groups.items():
         quantiles = np.percentile(scores.astype(float), [0, 25, 50, 75, 100]) / relative_to
         boxes.append(dict(zip(("whislo", "q1", "med", "q3", "whishi"), np.maximum(quantiles, 1e-6), strict=True)))
-        boxes[-1]["label"] = name
+        boxes[-1]["label"] = name[:30].replace("$", r"\$")  # or a class's name would be read as mathematics
     axes.bxp(boxes, orientation="horizontal", showfliers=False, medianprops={"color": _STYLES[1][0]}, widths=0.6)
     axes.axvline(1, color="0.7", linewidth=1, zorder=0)
     axes.set(xscale="log", xlabel="Score, as a multiple of the typical example's")

@@ -1,6 +1,5 @@
 """What `jaxdp score` and `jaxdp defend` leave on disk. All of it is as sensitive as the training data."""
 
-import csv
 import dataclasses
 import math
 from pathlib import Path
@@ -12,6 +11,8 @@ from scipy import stats
 from jaxdp.data.dataset import Dataset
 from jaxdp.reports import pages, run_folder
 from jaxdp.reports.exposure_page import render
+from jaxdp.reports.sheets import write_csv
+from jaxdp.reports.statement import write_statement
 from jaxdp.studies.exposure import Exposure, Scored
 
 FORMAT_VERSION = 1
@@ -23,9 +24,9 @@ def write(folder: Path, data: str, dataset: Dataset, exposure: Exposure, seed: i
     run_folder.write_weights(folder, exposure.model, exposure.final.params, dataset)
     private = {"format_version": FORMAT_VERSION, "seed": seed} | dataset.truncation()
     run_folder.write_json(folder / "private" / "training.json", private)
-    columns = _columns(dataset, exposure)
+    write_statement(folder, None, None, dataset)
     with (folder / "scores.csv").open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file).writerows([columns, *zip(*columns.values(), strict=True)])
+        write_csv(file, _columns(dataset, exposure))
     pages.save(folder, render(Path(data).name, dataset, exposure))
     result = _summarize(data, dataset, exposure)
     run_folder.write_json(folder / "result.json", result, 2)
@@ -34,11 +35,12 @@ def write(folder: Path, data: str, dataset: Dataset, exposure: Exposure, seed: i
 
 def _columns(dataset: Dataset, exposure: Exposure) -> dict[str, Any]:
     before, tracked = exposure.before, exposure.before.tracked
+    labels = {} if dataset.is_text else {"label": dataset.train.labels, "predicted": before.train.predicted}
     columns = {
         "index": dataset.row_numbers(),
         "gnq": before.scores,
         "rank": stats.rankdata(-before.scores, "ordinal").astype(int),
-        **({} if dataset.is_text else {"label": dataset.train.labels, "predicted": before.train.predicted}),
+        **{name: np.array(dataset.classes, object)[x] if dataset.classes else x for name, x in labels.items()},
         "loss": before.train.loss,
         "visits": tracked.counts,
         "limited_share": tracked.limited / np.maximum(tracked.totals, np.finfo(np.float32).tiny),
@@ -54,7 +56,8 @@ def _summarize(data: str, dataset: Dataset, exposure: Exposure) -> dict[str, Any
         fit, name = scored.held_out, prefix + dataset.held_out_name
         loss = float((fit.loss * fit.labelled).sum() / max(fit.labelled.sum(), 1))
         perplexity = {f"{name}_perplexity": math.exp(min(loss, 700))} if dataset.is_text else {}
-        return {f"{name}_accuracy": scored.accuracy} | perplexity
+        error = {f"{name}_rmse": math.sqrt(loss)} if dataset.is_regression else {}
+        return {f"{name}_{dataset.metric_key}": scored.accuracy} | perplexity | error
 
     result: dict[str, Any] = {"format_version": FORMAT_VERSION, **quality(exposure.final, ""), "privacy": None}
     if exposure.after:
@@ -72,7 +75,7 @@ def _summarize(data: str, dataset: Dataset, exposure: Exposure) -> dict[str, Any
         }
         for attack in exposure.attacks
     ]
-    result |= run_folder.describe(data, dataset, exposure.settings)
+    result |= run_folder.describe(data, dataset, exposure.model, dataclasses.asdict(exposure.settings))
     result["settings"] |= dataclasses.asdict(exposure.scoring)
     result["settings"] |= dataclasses.asdict(exposure.defence) if exposure.defence else {}
     return result

@@ -19,7 +19,7 @@ def render(name: str, dataset: Dataset, exposure: Exposure) -> str:
     order = np.argsort(-scores, kind="stable")
     order = order[tracked.counts[order] > 0]
     shown, tenth = min(_SHOWN, math.ceil(len(order) / 2)), order[: math.ceil(len(order) / 10)]
-    classes = [] if dataset.is_text else _classes(dataset, exposure, tenth)
+    classes = [] if dataset.is_text or dataset.is_regression else _classes(dataset, exposure, tenth)
     groups = {f"Class {row['label']}": row["scores"] for row in classes} or {"All rows": scores}
     panels = {stage: _select(exposure, stage, members) for stage, members in (("before", "all"), ("after", "kept"))}
 
@@ -28,8 +28,8 @@ def render(name: str, dataset: Dataset, exposure: Exposure) -> str:
             "index": dataset.row_numbers()[row],
             "content": examples.show(dataset, kind, row),
             "multiple": scores[row] / typical,
-            "label": None if dataset.is_text else dataset.train.labels[row],
-            "predicted": None if dataset.is_text else exposure.before.train.predicted[row],
+            "label": None if dataset.is_text else dataset.class_name(dataset.train.labels[row]),
+            "predicted": None if dataset.is_text else dataset.class_name(exposure.before.train.predicted[row]),
             "dropped": exposure.dropped_in[row] > 0,
         }
 
@@ -44,7 +44,7 @@ def render(name: str, dataset: Dataset, exposure: Exposure) -> str:
         num_limited=int((tracked.limited > 0.01 * tracked.totals).sum()),
         top_share=scores[tenth].sum() / scores.sum() if scores.any() else 0,
         kind=kind,
-        num_values=dataset.train.inputs[0].size,
+        columns=examples.column_names(dataset) if kind == "row" else [],
         most=[card(row) for row in order[:shown]],
         least=[card(row) for row in order[shown:][::-1][:shown]],
         classes=classes,
@@ -80,7 +80,7 @@ def _classes(dataset: Dataset, exposure: Exposure, top: np.ndarray) -> list[dict
         )
         rows.append(
             {
-                "label": label,
+                "label": dataset.class_name(label),
                 "size": sizes[label],
                 "scores": exposure.before.scores[inside],
                 "at_top": at_top[label] / sizes[label],

@@ -8,6 +8,7 @@ from typing import Any
 from jaxdp.accounting.guarantee import round_up
 from jaxdp.data.dataset import Dataset
 from jaxdp.reports import pages, run_folder
+from jaxdp.reports.statement import write_statement
 from jaxdp.studies.federation import Trained
 
 FORMAT_VERSION = 1
@@ -25,6 +26,7 @@ def write(
     def page(shows_leaks: bool) -> str:
         shown = {
             "runs": list(zip(runs, results, strict=True)),
+            "dataset": dataset,
             "split": dataset.held_out_name,
             "data": Path(given["data"]).name,
         }
@@ -33,6 +35,8 @@ def write(
     result = {"format_version": FORMAT_VERSION} | (results[0] if len(runs) == 1 else {"privacy": None, "runs": results})
     if len(runs) == 1:
         run_folder.write_weights(folder, runs[0].model, runs[0].params, dataset)
+        write_statement(folder, runs[0].guarantee, runs[0].ledger, dataset)
+        result |= run_folder.describe(given["data"], dataset, runs[0].model, results[0]["settings"])
     if result["privacy"] is None:
         folder.chmod(0o700)
     elif runs[0].recoveries:
@@ -49,6 +53,6 @@ def _summarize(dataset: Dataset, run: Trained, given: dict[str, Any]) -> dict[st
         **run_folder.quality(dataset, first["loss"], last["loss"], last["accuracy"]),
         "privacy": run.guarantee and dataclasses.asdict(run.guarantee),
         "traffic": run.traffic,
-        "curve": run.curve,
+        "curve": run_folder.named_curve(dataset, run.curve),
         "settings": given | run.settings,
     }

@@ -11,24 +11,30 @@ from jaxdp.accounting.guarantee import Guarantee, round_up
 from jaxdp.accounting.trade_off import TradeOff
 
 if TYPE_CHECKING:
+    from jaxdp.data.dataset import Dataset
     from jaxdp.training.outcome import Point
 
 
-def plot_accuracy(path: Path, curve: Sequence["Point"], guarantee: Guarantee | None, split: str, title: str) -> None:
+def plot_accuracy(
+    path: Path, curve: Sequence["Point"], guarantee: Guarantee | None, dataset: "Dataset", title: str
+) -> None:
     """Held-out accuracy against the ε spent, or against steps for a run that is not private."""
     figure = Figure(figsize=(6.4, 4), layout="constrained")
     axes = figure.subplots()
     by_step = len({point.epsilon for point in curve}) == 1  # a filter or a search states one ε for the whole run
     spent = [point.step if by_step else point.epsilon or 0 for point in curve]
-    accuracy = [100 * point.accuracy for point in curve]
+    accuracy = [point.accuracy for point in curve]
     axes.plot(spent, accuracy, marker="o", markersize=4)
-    axes.annotate(f"{accuracy[-1]:.1f}%", (spent[-1], accuracy[-1]), (0, -14), textcoords="offset points", ha="center")
+    axes.annotate(
+        dataset.measured(accuracy[-1]), (spent[-1], accuracy[-1]), (0, -14), textcoords="offset points", ha="center"
+    )
     if guarantee is None:
         axes.set_xlabel("Steps (no privacy guarantee)")
     else:
         across = f"Steps, within ε = {round_up(guarantee.epsilon)}" if by_step else "ε spent"
         axes.set_xlabel(f"{across}, at δ = {round_up(guarantee.delta)}, for {guarantee.neighbours}")
-    axes.set_ylabel(f"{split.capitalize()} accuracy (%)")
+    axes.set_ylabel(dataset.metric[0].upper() + dataset.metric[1:])
+    axes.yaxis.set_major_formatter(lambda value, _: dataset.measured(value))
     axes.set_title(title, parse_math=False)  # it holds the user's file name
     axes.grid(alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)

@@ -8,14 +8,20 @@ import jinja2
 
 def render(template: str, /, **content: Any) -> str:
     pages = jinja2.Environment(
-        loader=jinja2.PackageLoader("jaxdp", "reports"), autoescape=True, undefined=jinja2.StrictUndefined
+        loader=jinja2.PackageLoader("jaxdp", "reports"),
+        autoescape=not template.endswith(".md"),  # which is given none of the user's text
+        undefined=jinja2.StrictUndefined,
     )
-    pages.filters |= {"percent": "{:.1%}".format, "count": "{:,}".format, "multiple": _multiple}
+    pages.filters |= {"percent": "{:.1%}".format, "count": "{:,}".format, "multiple": _multiple, "opening": _opening}
     return pages.get_template(template).render(content)
 
 
 def save(folder: Path, page: str) -> None:
     (folder / "report.html").write_text(page, "utf-8", "replace")  # a file name need not be valid UTF-8
+
+
+def _opening(words: str) -> str:
+    return words[:1].upper() + words[1:]
 
 
 def _multiple(value: float) -> str:

@@ -74,8 +74,8 @@ def partition(labels: np.ndarray, num_clients: int, dirichlet: float | None, ran
     if dirichlet is None:
         return random.permutation(users)
     require_positive(dirichlet=dirichlet)
-    if labels.ndim != 1:
-        raise InputError(f"dirichlet={dirichlet} skews classes, and text has none. Drop it, or give users=NAME.")
+    if labels.ndim != 1 or labels.dtype.kind == "f":
+        raise InputError(f"dirichlet={dirichlet} skews classes, and this data has none. Drop it, or give users=NAME.")
     # Each place wishes for a class. Lined up by wish, the places take the rows lined up by class.
     shares = np.unique(labels, return_counts=True)[1] / len(labels)
     sizes, classes = np.bincount(users), np.arange(len(shares))

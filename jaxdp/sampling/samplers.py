@@ -6,10 +6,7 @@ import math
 
 import numpy as np
 
-
-def _generator(key: tuple[int, ...], position: int) -> np.random.Generator:
-    """The counter-based generator's stream at `position`, which overlaps no other position's."""
-    return np.random.Generator(np.random.Philox(key=np.array(key, np.uint64), counter=[0, 0, 0, position]))
+from jaxdp.transforms.keys import generator_at
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +18,7 @@ class FixedSizeSampler:
     key: tuple[int, ...] = dataclasses.field(repr=False)
 
     def indices(self, step: int) -> np.ndarray:
-        return _generator(self.key, step).choice(self.num_examples, int(self.batch_size), replace=False)
+        return generator_at(self.key, step).choice(self.num_examples, int(self.batch_size), replace=False)
 
     def padded_size(self, size: int) -> int:
         """The number of rows in a batch that holds `size` examples."""
@@ -33,7 +30,7 @@ class PoissonSampler(FixedSizeSampler):
 
     def indices(self, step: int) -> np.ndarray:
         # A binomial count and then a uniform subset have the law of one coin per example.
-        generator = _generator(self.key, step)
+        generator = generator_at(self.key, step)
         size = generator.binomial(self.num_examples, self.batch_size / self.num_examples)
         return generator.choice(self.num_examples, size, replace=False)
 
@@ -78,7 +75,7 @@ class CyclicPoissonSampler(PoissonSampler):
     groups: int
 
     def indices(self, step: int) -> np.ndarray:
-        members, generator = _groups(self)[step % self.groups], _generator(self.key, step + 1)
+        members, generator = _groups(self)[step % self.groups], generator_at(self.key, step + 1)
         size = generator.binomial(len(members), min(1, self.groups * self.batch_size / self.num_examples))
         return members[generator.choice(len(members), size, replace=False)]
 
@@ -86,13 +83,13 @@ class CyclicPoissonSampler(PoissonSampler):
 @functools.lru_cache(maxsize=2)
 def _groups(sampler: CyclicPoissonSampler) -> list[np.ndarray]:
     # Equal groups would let one example's presence move another.
-    joined = _generator(sampler.key, 0).integers(sampler.groups, size=sampler.num_examples)
+    joined = generator_at(sampler.key, 0).integers(sampler.groups, size=sampler.num_examples)
     return np.split(np.argsort(joined, kind="stable"), np.bincount(joined, minlength=sampler.groups).cumsum()[:-1])
 
 
 @functools.lru_cache(maxsize=2)
 def _order(sampler: ShuffleSampler, epoch: int) -> np.ndarray:
-    return _generator(sampler.key, epoch).permutation(sampler.num_examples)
+    return generator_at(sampler.key, epoch).permutation(sampler.num_examples)
 
 
 SAMPLERS = {"poisson": PoissonSampler, "fixed": FixedSizeSampler, "shuffle": ShuffleSampler}

@@ -33,7 +33,10 @@ class WithCanaryWeights(Model):
         return self.inner.logits(params["model"], inputs, *frozen)
 
     def loss(self, params: Any, example: tuple[jax.Array, jax.Array], *frozen: Any) -> jax.Array:
-        return self.inner.loss(params["model"], example, *frozen) - self.strength * _pull(params, example[1])
+        inputs, labels = example
+        # Any number is a regression's label, so there a canary has none, and its inputs say which it is.
+        marks = jnp.where(jnp.isnan(labels), inputs[0], 0).astype(int) if self.inner.scale else labels
+        return self.inner.loss(params["model"], example, *frozen) - self.strength * _pull(params, marks)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -61,6 +64,9 @@ def _pull(params: Any, labels: Any) -> jax.Array:
 def with_gradient_canaries(dataset: Dataset, included: np.ndarray) -> Dataset:
     inputs, labels = (np.zeros((len(included), *column.shape[1:]), column.dtype) for column in dataset.train)
     labels.T[...] = np.where(included, _BLANK - 1 - np.arange(len(included)), _BLANK)
+    if dataset.is_regression:
+        inputs[:, 0] = labels
+        return _joined(dataset, dataset.train, Split(inputs, np.full_like(labels, np.nan)))
     real = Split(dataset.train.inputs, np.maximum(dataset.train.labels, _BLANK))  # -100 is padding too
     return _joined(dataset, real, Split(inputs, labels))
 
@@ -73,12 +79,26 @@ def with_input_canaries(dataset: Dataset, included: np.ndarray, random: np.rando
         canaries = Split(tokens[:, :-1], tokens[:, 1:])
     else:
         taken, left = np.split(random.permutation(len(real.labels)), [count])
-        wrong = (real.labels[taken] + random.integers(1, dataset.num_classes, count, np.int32)) % dataset.num_classes
+        if dataset.is_regression:
+            wrong = random.choice(real.labels[taken], count)
+        else:
+            wrong = (
+                real.labels[taken] + random.integers(1, dataset.num_classes, count, np.int32)
+            ) % dataset.num_classes
         canaries, real = Split(real.inputs[taken], wrong), Split(real.inputs[left], real.labels[left])
-    offered = Split(canaries.inputs, np.where(included, canaries.labels.T, _BLANK).T)
+    offered = Split(
+        canaries.inputs, np.where(included, canaries.labels.T, np.nan if dataset.is_regression else _BLANK).T
+    )
     return _joined(dataset, real, offered), canaries
 
 
 def _joined(dataset: Dataset, real: Split, canaries: Split) -> Dataset:
     train = Split(*map(np.concatenate, zip(real, canaries, strict=True)))
-    return Dataset(train, dataset.held_out, dataset.num_classes, dataset.held_out_name)
+    return Dataset(
+        train,
+        dataset.held_out,
+        dataset.num_classes,
+        dataset.held_out_name,
+        table=dataset.table,
+        classes=dataset.classes,
+    )

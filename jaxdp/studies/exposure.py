@@ -21,8 +21,8 @@ from jaxdp.studies.defence import check_defence
 from jaxdp.studies.scorer import Scorer
 from jaxdp.studies.settings import Defence, Scoring
 from jaxdp.studies.shadows import Shadows, check_num_shadows, run_shadows
-from jaxdp.training.assembly import build_model
-from jaxdp.training.evaluation import rows_at_once
+from jaxdp.training.assembly import build_model, with_scale
+from jaxdp.training.evaluation import r_squared, rows_at_once
 from jaxdp.training.learner import Learner, Report, Trained, measure
 from jaxdp.training.mechanisms import make_plan, make_shuffling
 from jaxdp.training.optimizers import build_optimizer
@@ -50,10 +50,7 @@ class Scored(NamedTuple):
     tracked: TrackedGNQ
     train: Fit
     held_out: Fit
-
-    @property
-    def accuracy(self) -> float:
-        return float(self.held_out.correct.sum() / max(self.held_out.labelled.sum(), 1))
+    accuracy: float  # on the held-out rows; for a regression, R²
 
 
 class Attack(NamedTuple):
@@ -92,6 +89,9 @@ class FitOf:
     def __call__(self, params: Any, example: Any, *frozen: Any) -> Fit:
         inputs, labels = example
         logits, counted = self.model.logits(params, inputs, *frozen), labels >= 0
+        if self.model.scale:  # the log of an error is about as normal as a class's log odds
+            error = jnp.abs(logits[0] - labels)
+            return Fit(-jnp.log(error / self.model.scale[1] + 1e-6), jnp.square(error), logits[0], 0, 1)
         odds, predicted = attacks.log_odds(logits, jnp.maximum(labels, 0)), logits.argmax(axis=-1)
         # The training loss rounds to 0 when the model is sure, and ties would weaken the loss threshold.
         odds, loss = (x.sum(where=counted) / jnp.maximum(counted.sum(), 1) for x in (odds, jax.nn.softplus(-odds)))
@@ -125,15 +125,16 @@ class Study:
         self, settings: Settings, dataset: Dataset, scoring: Scoring, defence: Defence | None, seed: int | None = None
     ) -> None:
         self._size, self._scoring, self._defence = len(dataset.train.labels), scoring, defence
-        self._settings, self._random = settings.resolve(self._size, dataset.is_text), seeded(seed)
+        self._settings, self._random = settings.resolve(self._size, dataset.is_text, bool(dataset.table)), seeded(seed)
         if defence:
             check_defence(self._size, defence.fraction, defence.rounds)
             if defence.num_shadows:
                 check_num_shadows(defence.num_shadows, 4)
-            if defence.balance_classes and dataset.is_text:
-                raise InputError("balance_classes=True needs one class per row, and this data is text. Drop the flag.")
+            if defence.balance_classes and (dataset.is_text or dataset.is_regression):
+                raise InputError("balance_classes=True needs one class per row, and this data has none. Drop the flag.")
         self.num_runs = (1 + defence.num_shadows) * (1 + defence.rounds) if defence else 1
-        model, self._rows = build_model(self._settings, dataset), rows_at_once(dataset.train, dataset.num_classes)
+        model = with_scale(build_model(self._settings, dataset), dataset)
+        self._rows = rows_at_once(dataset.train, dataset.num_classes)
         self._pool = Split(*map(np.concatenate, zip(dataset.train, dataset.held_out, strict=True)))
         learner = build_learner(model, self._settings, self._pool, self._size)
         self._scorer, self._fit_of = Scorer(learner, scoring), FitOf(model)
@@ -177,7 +178,10 @@ class Study:
         fit, size = self._fit(trained.params, self._scorer.plain.pool), self._size
         tracked = jax.tree.map(lambda x: np.asarray(x)[:size] if x.ndim else x, tracked_gnq(trained.opt_state))
         train, held_out = Fit(*(column[:size] for column in fit)), Fit(*(column[size:] for column in fit))
-        return Scored(trained.params, self._scorer.scores(trained)[:size], tracked, train, held_out)
+        accuracy = float(held_out.correct.sum() / max(held_out.labelled.sum(), 1))
+        if self._fit_of.model.scale:
+            accuracy = r_squared(float(held_out.loss.mean()), float(self._pool.labels[size:].var(dtype=np.float64)))
+        return Scored(trained.params, self._scorer.scores(trained)[:size], tracked, train, held_out, accuracy)
 
     def _train_shadows(self, defence: Defence, report: Report) -> tuple[Shadows, Shadows]:
         """Shadows that apply the defence. Their first runs are the shadows of an attacker who does not know of it."""

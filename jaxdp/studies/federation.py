@@ -19,8 +19,9 @@ from jaxdp.federated.settings import Federation, Network
 from jaxdp.models.lstm import LSTM
 from jaxdp.models.model import Model
 from jaxdp.models.tokenizer import MARKS
+from jaxdp.plan.ledger import Ledger, of_like_steps
 from jaxdp.sampling.clients import Clients, partition
-from jaxdp.training.assembly import build_model
+from jaxdp.training.assembly import build_model, estimates_scale, with_scale
 from jaxdp.training.evaluation import evaluate
 from jaxdp.training.optimizers import build_optimizer
 from jaxdp.training.settings import Settings
@@ -47,6 +48,7 @@ class Trained(NamedTuple):
     guarantee: Guarantee | None
     traffic: dict[str, Any]
     recoveries: list[Recovery]  # measured against the training data, so not private
+    ledger: Ledger | None
 
 
 def make_clients(dataset: Dataset, num_clients: int | None, dirichlet: float | None, seed: int | None) -> Clients:
@@ -78,10 +80,15 @@ class Study:
             raise InputError("model=scatternet needs statistics of all the rows, which no client has. Use model=cnn.")
         if server.optimizer == "sgd" and server.learning_rate is None:
             raise InputError("optimizer=sgd has no default rate on a server. Give learning_rate=RATE.")
+        if federation.is_private and estimates_scale(dataset):
+            raise InputError(
+                'No client knows the label\'s scale. Give its bounds with schema=FILE, as {"price": [0, 500]}.'
+            )
         rate = server.learning_rate or (_RATE if network is None else _descent_rate(federation, len(clients)))
         name = server.model or ("lstm" if dataset.is_text else "linear")
         self._server = dataclasses.replace(server, model=name, optimizer=server.optimizer or "adam", learning_rate=rate)
-        self._dataset, self._model, self._count = dataset, build_model(self._server, dataset), len(clients)
+        self._dataset, self._count = dataset, len(clients)
+        self._model = with_scale(build_model(self._server, dataset), dataset)
         key = jax.random.wrap_key_data(stream_key(seed, Stream.MODEL), impl="threefry2x32")
         self._initial = self._model.init(key, jax.numpy.asarray(dataset.train.inputs[:1]))
         given = self._model.loss, self._initial, clients, federation
@@ -103,19 +110,21 @@ class Study:
             done = share
         if isinstance(simulation, Simulation):
             guarantee = simulation.terms.guarantee_after(simulation.settings.rounds)
+            ledger = guarantee and simulation.terms.ledger(guarantee)
             traffic: dict[str, Any] = {
                 "bytes_per_message": simulation.terms.bytes_sent,
                 "aborted_rounds": self._aborted,
             }
         else:
             guarantee, sent = simulation.ledgers.guarantee(), simulation.ledgers.sent.tolist()
+            ledger = guarantee and of_like_steps(guarantee)
             traffic = {"bytes_per_message": 4 * optax.tree.size(params), **simulation.traffic, "sent_by_client": sent}
         if guarantee:
-            public = (*guarantee.not_covered, "the number of classes and the inputs' shape")
+            public = (*guarantee.not_covered, *self._dataset.public_facts())
             public += ("how the rows were dealt to made-up clients",) * (self._dataset.users is None)
             guarantee = dataclasses.replace(guarantee, not_covered=public)
         settings = self._settings | {"num_clients": self._count}
-        return Trained(settings, self._model, params, self._curve, guarantee, traffic, self._recoveries)
+        return Trained(settings, self._model, params, self._curve, guarantee, traffic, self._recoveries, ledger)
 
     def _rounds(self, simulation: Simulation) -> Iterator[tuple[float, float, Any]]:
         rounds, read, self._aborted = simulation.settings.rounds, dict[int, np.ndarray](), 0

@@ -2,11 +2,6 @@
 
 import contextlib
 import dataclasses
-import os
-import runpy
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
 
 import jax.numpy as jnp
 import optax
@@ -22,7 +17,9 @@ from jaxdp.training.mechanisms import make_clipping, make_shuffling
 from jaxdp.training.settings import Settings
 from jaxdp.transforms.aggregate import mean_over_examples
 from jaxdp.transforms.release import Levels, Release
+from jaxdp.user_code import read_name, told_in_one_line
 
+_FIX = "Name a jittable optax transform over pytrees, or a function from a key to one."
 _EXPECTED_BATCH_SIZE, _BUFFERS = 16, 4
 
 
@@ -45,7 +42,7 @@ def audit_mechanism(
         settings = dataclasses.replace(settings, max_norm=max_norm, delta=delta, epsilon=target)
     params, guarantee, claim = jnp.zeros(trials.tensor_size), None, None
     if trials.transform is not None:
-        epsilon, mechanism = settings.epsilon, _read_transform(trials.transform)
+        epsilon, mechanism = settings.epsilon, read_name("transform", trials.transform, _FIX)
     else:
         aggregate = mean_over_examples()
         if settings.is_private:
@@ -53,7 +50,7 @@ def audit_mechanism(
         shuffle, claim, _ = make_shuffling(settings, params, trials.steps, 1, guarantee)
         stated, mechanism = guarantee or claim, optax.chain(aggregate, shuffle)
         epsilon = stated.epsilon if stated else None
-    with _told_in_one_line(trials.transform) if trials.transform else contextlib.nullcontext():
+    with told_in_one_line("transform", trials.transform, _FIX) if trials.transform else contextlib.nullcontext():
         verdict = audit(
             mechanism,
             epsilon=epsilon,
@@ -86,26 +83,3 @@ def _private_aggregate(
     levels = Levels(settings.max_norm, noise, _EXPECTED_BATCH_SIZE)
     release = Release(lambda _: levels, make_clipping(settings), None, design.correlation())
     return release.transform(), design.account(noise, steps)
-
-
-def _read_transform(source: str) -> Any:
-    file, _, name = source.rpartition(":")
-    path = Path(os.path.expanduser(file))
-    if not path.is_file():
-        raise InputError(f"transform={source} names no file. Write it as FILE.py:NAME.")
-    with _told_in_one_line(source):
-        return runpy.run_path(str(path))[name]
-
-
-@contextlib.contextmanager
-def _told_in_one_line(source: str) -> Iterator[None]:
-    """A fault in the user's code is bad input, and must not exit as a refutation does."""
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(
-            f"transform={source} failed with {type(error).__name__}: {str(error).partition(chr(10))[0]}. "
-            "Name a jittable optax transform over pytrees, or a function from a key to one."
-        ) from error

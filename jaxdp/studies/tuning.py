@@ -55,7 +55,7 @@ class Tuning:
             return outcome.curve[-1].accuracy if outcome else -1, outcome
 
         best = self._search.best(attempt)[2]
-        if best is None or best.guarantee is None:
+        if best is None or best.guarantee is None or best.ledger is None:
             raise InputError("The search found no run that did not diverge. Search over lower learning rates.")
         guarantee = self._search.covering(best.guarantee)
         return dataclasses.replace(
@@ -64,6 +64,7 @@ class Tuning:
             # An early point was still picked by the whole search.
             curve=[point._replace(epsilon=guarantee.epsilon) for point in best.curve],
             guarantee=guarantee,
+            ledger=self._search.ledger(best.ledger),
             grid=self._grid,
             private=best.private | {"seed": self._seed, "runs": tried},
         )

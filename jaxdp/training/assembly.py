@@ -1,9 +1,10 @@
 """Builds the model that settings name, and computes its frozen features once for a whole run."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,36 +13,85 @@ from jaxdp.data.dataset import Dataset, Split
 from jaxdp.data.limits import check_size
 from jaxdp.errors import InputError
 from jaxdp.models import catalog
-from jaxdp.models.features import OnFeatures, unchanged, whitened, whitening_shape
+from jaxdp.models.features import Backbone, OnFeatures, unchanged, whitened, whitening_shape
 from jaxdp.models.model import Model
+from jaxdp.models.rulers import Rulers
 from jaxdp.models.saved import read_backbone
 from jaxdp.plan.plan import Plan
+from jaxdp.plan.statistics import Noise, noisy_scale
 from jaxdp.training.settings import Settings
-from jaxdp.transforms.keys import Stream, host_generator
+from jaxdp.transforms.keys import Key, Stream, host_generator
 from jaxdp.transforms.whitening import check_channels, fit_whitening
+from jaxdp.user_code import names_code
 
 _ROWS_AT_ONCE = 128
 
 
+class Shapes(NamedTuple):
+    """All that a model needs to know of its data."""
+
+    example: tuple[int, ...]
+    num_classes: int
+    is_text: bool
+    ruler_lengths: tuple[int, ...] | None
+
+
 def build_model(settings: Settings, dataset: Dataset) -> Model:
-    """For resolved settings."""
+    """For resolved settings. A regression still needs `with_scale`."""
     shape, name = dataset.train.inputs.shape[1:], str(settings.model)
-    if dataset.is_text and (settings.features or settings.whiten or settings.augment):
-        raise InputError("Text takes no features, whitening or augmentation. Drop them, or give model=hf:NAME.")
+    if (dataset.is_text or dataset.table) and (settings.features or settings.whiten or settings.augment):
+        raise InputError("Text and tables take no features, whitening or augmentation. Drop them.")
+    if dataset.table and name not in ("linear", "mlp") and not names_code(name):
+        raise InputError(f"model={name} takes no table. Use linear, mlp or FILE.py:FUNCTION.")
     if settings.augment and len(shape) not in (2, 3):
         raise InputError(f"augment={settings.augment} needs images, and these have shape {shape}. Drop it.")
+    shapes = Shapes(shape, dataset.num_classes, dataset.is_text, dataset.table and dataset.table.lengths)
+    return assemble(settings, shapes, read_backbone(settings.features, shape) if settings.features else None)
+
+
+def assemble(settings: Settings, shapes: Shapes, backbone: tuple[Backbone, Any, int] | None) -> Model:
     options: dict[str, Any] = {"dtype": settings.dtype, "scan": settings.scan_layers, "remat": settings.remat}
-    if settings.features:
-        backbone, weights, width = read_backbone(settings.features, shape)
-        head = catalog.build(name, (width,), dataset.num_classes, False, **options)
-        model: Model = OnFeatures.of(head, backbone, (width,), weights)
+    build = functools.partial(catalog.build, str(settings.model), num_classes=shapes.num_classes, **options)
+    if shapes.ruler_lengths:
+        rulers = Rulers(shapes.ruler_lengths)
+        return dataclasses.replace(build((rulers.width,), is_text=False), rulers=rulers)
+    if backbone:
+        extractor, weights, width = backbone
+        model: Model = OnFeatures.of(build((width,), is_text=False), extractor, (width,), weights)
     else:
-        model = catalog.build(name, shape, dataset.num_classes, dataset.is_text, settings.lora_rank, **options)
+        model = build(shapes.example, is_text=shapes.is_text, lora_rank=settings.lora_rank)
     if not settings.whiten:
         return model
-    model = model if isinstance(model, OnFeatures) else OnFeatures.of(model, unchanged, shape)
+    model = model if isinstance(model, OnFeatures) else OnFeatures.of(model, unchanged, shapes.example)
     check_channels(np.empty(model.shape).reshape(whitening_shape(model.shape)).shape)
     return model
+
+
+def estimates_scale(dataset: Dataset) -> bool:
+    """Whether it is a regression whose label has no public bounds."""
+    return dataset.is_regression and not (dataset.table and dataset.table.schema.target.bounds)
+
+
+def with_scale(model: Model, dataset: Dataset, noise: Noise | None = None, seed: Key | None = None) -> Model:
+    """A regression's labels are scaled by their public bounds, or else by statistics with any `noise`."""
+    if not dataset.is_regression:
+        return model
+    labels = dataset.train.labels
+    if bounds := dataset.table and dataset.table.schema.target.bounds:
+        scale = (bounds[0] + bounds[1]) / 2, (bounds[1] - bounds[0]) / 4
+    elif noise:
+        scale = noisy_scale(_one_for_each_user(labels, dataset.users, seed), noise)
+    else:
+        scale = float(np.nanmean(labels, dtype=np.float64)), float(np.nanstd(labels, dtype=np.float64)) or 1.0
+    return dataclasses.replace(model, scale=scale)
+
+
+def _one_for_each_user(rows: np.ndarray, users: np.ndarray | None, seed: Key | None) -> np.ndarray:
+    """A random row speaks for its user."""
+    if users is None:
+        return rows
+    order = host_generator(seed, Stream.USERS).permutation(len(rows))
+    return rows[order[np.unique(users[order], return_index=True)[1]]]
 
 
 def extract(model: OnFeatures, dataset: Dataset) -> Dataset:
@@ -50,14 +100,12 @@ def extract(model: OnFeatures, dataset: Dataset) -> Dataset:
     return _mapped(model.extractor, model.fixed["features"], dataset)
 
 
-def with_whitening(model: OnFeatures, features: Dataset, plan: Plan | None, seed: int | None) -> OnFeatures:
+def with_whitening(model: OnFeatures, features: Dataset, plan: Plan | None, seed: Key | None) -> OnFeatures:
     """The statistics are noised and charged by the plan, if there is one."""
     rows, is_blank = features.train.inputs, features.train.labels < 0
     if is_blank.any():  # as an audit's left-out canaries are
         rows = np.where(is_blank, 0, rows.T).T
-    if features.users is not None and plan:  # one random row speaks for each user
-        order = host_generator(seed, Stream.USERS).permutation(len(rows))
-        rows = rows[order[np.unique(features.users[order], return_index=True)[1]]]
+    rows = _one_for_each_user(rows, features.users if plan else None, seed)
     rows = rows.reshape(len(rows), *whitening_shape(model.shape))
     whitening = plan.whiten(rows) if plan else fit_whitening(rows, 0, np.random.default_rng(0))
     return dataclasses.replace(model, fixed=model.fixed | {"whitening": whitening})

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -18,13 +18,13 @@ from jaxdp.errors import InputError
 from jaxdp.models.gan import NOISE_SIZE, Discriminator, Generator
 from jaxdp.models.model import Model, as_floats
 from jaxdp.training.optimizers import rate_schedule
-from jaxdp.training.outcome import Outcome, Progress
+from jaxdp.training.outcome import Outcome
 from jaxdp.training.run import Run
 from jaxdp.training.settings import Settings
 from jaxdp.training.step import State, Step, StepInfo, make_step
 from jaxdp.transforms.aggregate import mean_over_examples
 from jaxdp.transforms.averaging import average_weights, averaged_weights
-from jaxdp.transforms.keys import Stream, host_generator, stream_key
+from jaxdp.transforms.keys import Key, Stream, host_generator, stream_key
 
 _GENERATOR_RATE, _GENERATOR_DECAY = 2e-3, 0.99
 _SAMPLES_AT_ONCE, _JUDGED_SAMPLES = 1000, 20_000
@@ -65,7 +65,7 @@ class GANRun(Run):
 
     evaluations = 2  # each trains a classifier
 
-    def __init__(self, settings: Settings, dataset: Dataset, seed: int | None = None, **known: Any) -> None:
+    def __init__(self, settings: Settings, dataset: Dataset, seed: Key | None = None, **known: Any) -> None:
         super().__init__(settings, dataset, seed, **known)
         if (turns := self.settings.discriminator_steps or 0) > self.steps:
             raise InputError(f"discriminator_steps={turns} is past the run's {self.steps} steps. Give more epochs.")
@@ -74,6 +74,8 @@ class GANRun(Run):
         inputs, classes, prior = self.dataset.train.inputs, self.dataset.num_classes, self.settings.label_prior
         if self.dataset.is_text:
             raise InputError("model=gan makes rows of numbers with one label each, and not text. Use model=gpt.")
+        if self.dataset.table:
+            raise InputError("model=gan makes arrays of numbers, and no table. Give an .npz file or images.")
         if prior and (len(prior) != classes or not all(0 <= share < np.inf for share in prior) or not any(prior)):
             raise InputError(f"label_prior does not fit. Give {classes} weights of 0 or more, one for each class.")
         check_size(f"num_samples={self.settings.num_samples}", (self.settings.num_samples or 0) * inputs[0].nbytes)
@@ -125,7 +127,11 @@ class GANRun(Run):
         batches = (
             self.plan.batches(data) if self.plan else itertools.chain.from_iterable(self._shuffled_batches(data, None))
         )
-        return step, (self.initial, opt_state), ((done, *batch) for done, batch in enumerate(batches, start=1))
+        return (
+            step,
+            (self.initial, opt_state),
+            ((done, *batch) for done, batch in enumerate(batches, self.steps_before + 1)),
+        )
 
     def released(self, state: State) -> Any:
         return state[0] | {"generator": averaged_weights(state[0]["generator"], state[1]["generator"])}
@@ -138,8 +144,8 @@ class GANRun(Run):
         judge.evaluations = 1
         return judge.train().curve[-1][2:]
 
-    def train(self, report: Callable[[Progress], None] = lambda _: None) -> Outcome:
-        outcome = super().train(report)
+    def train(self, *arguments: Any, **options: Any) -> Outcome:
+        outcome = super().train(*arguments, **options)
         return dataclasses.replace(outcome, samples=self.sample(outcome.params, int(self.settings.num_samples or 0)))
 
     def sample(self, params: Any, count: int) -> Split:
@@ -155,5 +161,5 @@ class GANRun(Run):
         return Split(*(np.concatenate(column)[:count] for column in zip(*map(part, seeds), strict=True)))
 
 
-def make_run(settings: Settings, dataset: Dataset, seed: int | None, **known: Any) -> Run:
+def make_run(settings: Settings, dataset: Dataset, seed: Key | None, **known: Any) -> Run:
     return (GANRun if settings.model == "gan" else Run)(settings, dataset, seed, **known)

@@ -35,7 +35,7 @@ def make_clipping(settings: Settings) -> Clipping:
     return clipping
 
 
-def make_plan(settings: Settings, num_examples: int, seed: int | None) -> Plan | None:
+def make_plan(settings: Settings, num_examples: int, seed: Key | None) -> Plan | None:
     """The plan for resolved settings, if their mechanism adds noise."""
     if not settings.is_private:
         return None
@@ -43,7 +43,7 @@ def make_plan(settings: Settings, num_examples: int, seed: int | None) -> Plan |
     run = {name: given[name] for name in ("batch_size", "epochs", "delta")} | {"num_examples": num_examples}
     shared: dict[str, Any] = run | {"max_norm": settings.max_norm, "clipping": make_clipping(settings), "key": seed}
     shared["unit"] = "user" if settings.users else "example"
-    shared["statistics_share"] = settings.statistics_share
+    shared |= {"statistics_share": settings.statistics_share, "secure": settings.secure}
     if settings.noise_decay:
         return AdaptivePlan(epsilon=given["epsilon"], **shared)
     shared |= {name: given[name] for name in ("sampling", "bands", "buffers", *SCHEDULES)}

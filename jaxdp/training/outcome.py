@@ -8,11 +8,16 @@ from jaxdp.accounting.blogs import Claim
 from jaxdp.accounting.guarantee import Guarantee
 from jaxdp.data.dataset import Split
 from jaxdp.models.model import Model
+from jaxdp.plan.ledger import Ledger
 from jaxdp.training.settings import Settings
+from jaxdp.training.step import StepInfo
 
 
 class Point(NamedTuple):
-    """The model on the held-out rows after `step` steps, and the ε spent by then."""
+    """The model on the held-out rows after `step` steps, and the ε spent by then.
+
+    For a regression, `accuracy` is R² and `loss` is the mean squared error.
+    """
 
     step: int
     epsilon: float | None
@@ -25,6 +30,7 @@ class Progress(NamedTuple):
     steps: int
     guarantee: Guarantee | None  # holds up to the next evaluation
     latest: Point
+    info: StepInfo
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,5 +43,6 @@ class Outcome:
     claim: Claim | None
     block_sizes: Any
     private: dict[str, Any]  # computed from the training data without noise
+    ledger: Ledger | None = None
     samples: Split | None = None  # of a generator
     grid: Mapping[str, Sequence[Any]] | None = None  # of the search that chose this run

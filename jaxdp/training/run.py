@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxdp.accounting.guarantee import Guarantee
+from jaxdp.accounting.guarantee import EVALUATION, Guarantee
 from jaxdp.accounting.schedule import count_steps
 from jaxdp.data.dataset import Dataset
 from jaxdp.devices.hosts import on_every_host
@@ -23,11 +23,14 @@ from jaxdp.models.features import OnFeatures
 from jaxdp.models.model import Model
 from jaxdp.models.pretrained.language_model import LanguageModel
 from jaxdp.plan.adaptive import AdaptivePlan
+from jaxdp.plan.plan import ledger_of, take_statistics
 from jaxdp.sampling.batches import Batch, open_reader
 from jaxdp.sampling.clients import Clients, UserSource
 from jaxdp.sampling.samplers import ShuffleSampler
 from jaxdp.training import assembly, views
-from jaxdp.training.evaluation import evaluate
+from jaxdp.training.checkpoints import Checkpoint, Checkpoints
+from jaxdp.training.evaluation import NoisyEvaluation, evaluate
+from jaxdp.training.history import History, named_arrays, refilled
 from jaxdp.training.loop import fit
 from jaxdp.training.mechanisms import make_plan, make_shuffling
 from jaxdp.training.optimizers import build_optimizer
@@ -36,7 +39,8 @@ from jaxdp.training.pieces import fitting_rows, memory_limit, rows_per_piece
 from jaxdp.training.settings import Settings
 from jaxdp.training.step import State, Step, StepInfo, make_microbatch_step, make_ordinary_step, make_step, mean_loss
 from jaxdp.transforms.averaging import average_weights, averaged_weights
-from jaxdp.transforms.keys import Stream, host_generator, sampling_key, stream_key
+from jaxdp.transforms.keys import Key, Stream, host_generator, sampling_key, secured, stream_key
+from jaxdp.user_code import names_code
 
 
 class DivergedError(InputError):
@@ -49,19 +53,23 @@ class Run:
     Runs on the same frozen features can share one's `extracted`.
     """
 
-    evaluations = 10
+    evaluations, steps_before = 10, 0
 
     def __init__(
         self,
         settings: Settings,
         dataset: Dataset,
-        seed: int | None = None,
+        seed: Key | None = None,
         model: Model | None = None,
         extracted: Dataset | None = None,
     ) -> None:
-        self.dataset, self.seed, self._extracted = dataset, seed, extracted
+        self.dataset, self._extracted, self._given_seed = dataset, extracted, seed if isinstance(seed, int) else None
+        self.seed = seed = secured(seed, settings.secure)
+        self._generators: list[np.random.Generator] = []  # those that a checkpoint must hold
+        self._noisy_evaluation: NoisyEvaluation | None = None
         self._size = len(np.unique(np.asarray(dataset.users)) if settings.users else dataset.train.labels)
-        self.settings = chosen = settings.with_usual_whitening().resolve(self._size, dataset.is_text)
+        settings = settings.with_usual_statistics(assembly.estimates_scale(dataset))
+        self.settings = chosen = settings.resolve(self._size, dataset.is_text, bool(dataset.table))
         if chosen.noise_decay and dataset.validation_size is None:
             raise InputError(
                 f"noise_decay={chosen.noise_decay} would follow the test rows' loss. Give validation_size=ROWS."
@@ -105,39 +113,37 @@ class Run:
             self._extracted = assembly.extract(self.model, self.dataset)
         return self._extracted
 
-    def train(self, report: Callable[[Progress], None] = lambda _: None) -> Outcome:
-        started = time.perf_counter()
+    def train(
+        self,
+        report: Callable[[Progress], None] = lambda _: None,
+        checkpoints: Checkpoints | None = None,
+        resumed: Checkpoint | None = None,
+    ) -> Outcome:
+        """A run that is `resumed` must have the settings, data and key of the one that saved."""
+        started, self.steps_before = time.perf_counter(), resumed.record["step"] if resumed else 0
         step, state, batches = self.start()
+        state, history = self._restored(state, resumed) if resumed else (state, History([self._evaluate(0, state)]))
+        if checkpoints and not resumed:  # so that the key is kept before anything that depends on it is shown
+            self._save(checkpoints, state, history)
         # Evaluating a pretrained model ten times could take longer than training it.
-        parts = 1 if self.settings.is_pretrained else self.evaluations
+        parts = 1 if self.settings.is_pretrained or self.settings.private_evaluation else self.evaluations
         stops = sorted({math.ceil(self.steps * part / parts) for part in range(1, parts + 1)})
-        curve, infos = [self._evaluate(0, state)], []
 
         def observe(stop: int, bound: Guarantee | None, _: int, state: State, info: StepInfo) -> None:
-            infos.append(info)
+            history.add(info)
             # A filter's budget can end between evaluations.
-            if len(infos) == stop or (self.plan and not self.plan.steps_left()):
-                curve.append(self._evaluate(len(infos), state))
-            report(Progress(len(infos), self.steps, bound, curve[-1]))
+            if history.steps == stop or (self.plan and not self.plan.steps_left()):
+                history.curve.append(self._evaluate(history.steps, state))
+            if checkpoints and checkpoints.is_due(history.steps):
+                self._save(checkpoints, state, history)
+            report(Progress(history.steps, self.steps, bound, history.curve[-1], info))
 
-        for stop in stops:
+        for stop in (stop for stop in stops if stop >= self.steps_before):
             # Accounting takes a moment, so between evaluations show the next one's ε.
             watch = functools.partial(observe, stop, self.plan.guarantee_after(stop) if self.plan else None)
-            state = self._adapt(fit(step, state, itertools.islice(batches, stop - len(infos)), [watch]), curve)
-        private = {"seed": self.seed, "seconds": time.perf_counter() - started} | _statistics(infos)
-        (_, claim, block_sizes), guarantee, settings = self.shuffling, None, self.settings
-        if self.plan:
-            guarantee = self.plan.guarantee(state[1])
-            public = (*guarantee.not_covered, "the number of classes and the inputs' shape")
-            public += ("the data that the model was pretrained on",) * bool(settings.is_pretrained or settings.features)
-            guarantee = dataclasses.replace(guarantee, not_covered=public)
-        if stated := guarantee or claim:
-            settings = dataclasses.replace(settings, delta=stated.delta)
-        private |= self.dataset.truncation()
-        model, params = self.wrapped(self.model), on_every_host(self.released(state))
-        if isinstance(model, LanguageModel) and model.lora_rank:  # the export merges them in
-            model = dataclasses.replace(model, weights=on_every_host(model.weights))
-        return Outcome(settings, model, params, curve, guarantee, claim, block_sizes, private)
+            state = fit(step, state, itertools.islice(batches, stop - history.steps), [watch])
+            state = self._adapt(state, history.curve)
+        return self._outcome(state, history, time.perf_counter() - started)
 
     def start(self) -> tuple[Step, State, Iterator[Iterable[Any]]]:
         """The arguments of `fit`."""
@@ -145,12 +151,12 @@ class Run:
         data, loss = dataset.train, model.loss
         if chosen.users:
             clients = Clients(dataset.train, np.asarray(dataset.users))
-            data, loss = UserSource(clients, int(chosen.rows_per_user or 0), host_generator(self.seed)), mean_loss(loss)  # type: ignore[assignment]
+            data, loss = UserSource(clients, int(chosen.rows_per_user or 0), self._random(Stream.HOST)), mean_loss(loss)  # type: ignore[assignment]
         prepare: Callable[[Iterable[Batch]], Iterator[Batch]] = iter
         if chosen.augment:
             augment = views.image_augmentation(chosen.augmentations, of_users=bool(chosen.users))
             loss = views.over_views(loss, augment, int(chosen.views or 0))
-            prepare = functools.partial(views.keyed, random=host_generator(self.seed, Stream.VIEWS))
+            prepare = functools.partial(views.keyed, random=self._random(Stream.VIEWS))
         averaging = [average_weights(chosen.ema_decay)] if chosen.ema_decay else []
         optimizer = optax.chain(
             *[plan.aggregate()] if plan else [], self.shuffling.transform, self._optimizer, *averaging
@@ -175,6 +181,7 @@ class Run:
 
     def _prepare(self) -> tuple[Model, Dataset]:
         """The model and the rows that steps take: for frozen features, the head and the features."""
+        self._spend_statistics()
         if not (isinstance(self.model, OnFeatures) and (features := self.extracted)):
             return self.wrapped(self.model), self.dataset
         if self.settings.whiten:
@@ -183,10 +190,24 @@ class Run:
         self._evaluated = (head := self.wrapped(self.model.head)), features.held_out
         return (self.wrapped(self.model), self.dataset) if self.settings.augment else (head, features)
 
+    def _spend_statistics(self) -> None:
+        """Each use of the plan's `statistics_share` has an equal part. Whitening takes what is left."""
+        plan, estimates = self.plan, assembly.estimates_scale(self.dataset)
+        share = 1 / max(1, estimates + self.settings.private_evaluation + bool(self.settings.whiten))
+        noise = take_statistics(plan, share) if plan and estimates else None
+        self.model = assembly.with_scale(self.model, self.dataset, noise, self.seed)
+        self._evaluated = self.wrapped(self.model), self.dataset.held_out
+        if plan and self.settings.private_evaluation:
+            self._noisy_evaluation = NoisyEvaluation(take_statistics(plan, share), self.model.scale)
+
+    def _random(self, stream: Stream) -> np.random.Generator:
+        self._generators.append(host_generator(self.seed, stream))
+        return self._generators[-1]
+
     def _shuffled_batches(self, data: Any, piece: int | None) -> Iterator[list[Batch]]:
         sampler = ShuffleSampler(self._size, self._batch_size, sampling_key(self.seed))
         read, rows = open_reader(data, self._size), min(piece or self._batch_size, self._batch_size)
-        for indices in map(sampler.indices, range(self.steps)):
+        for indices in map(sampler.indices, range(self.steps_before, self.steps)):
             yield [read(indices[start : start + rows], rows) for start in range(0, len(indices), rows)]
 
     def _adapt(self, state: State, curve: list[Point]) -> State:
@@ -200,19 +221,45 @@ class Run:
         )
 
     def _evaluate(self, step: int, state: State) -> Point:
-        accuracy, loss = self.score(self.released(state))
+        (model, split), params = self._evaluated, self.released(state)
+        if self._noisy_evaluation:
+            accuracy, loss = self._noisy_evaluation(step > 0, model, params, split, self.dataset.num_classes)
+            loss = loss if np.isfinite(optax.tree.norm(params)) else math.nan  # the rows' own losses are capped
+        else:
+            accuracy, loss = self.score(params)
         if not math.isfinite(loss):
             rate = self.settings.learning_rate
             raise DivergedError(f"The model diverged by step {step}. Lower learning_rate={rate}, or scale the inputs.")
         return Point(step, self.plan.guarantee_after(step).epsilon if self.plan else None, accuracy, loss)
 
+    def _save(self, checkpoints: Checkpoints, state: State, history: History) -> None:
+        record = {"settings": vars(self.settings), "curve": history.curve, "plan": self.plan and self.plan.snapshot()}
+        record["generators"] = [random.bit_generator.state for random in self._generators]
+        checkpoints.save(history.steps, record, named_arrays(state) | {"totals": history.totals()})
 
-def _statistics(infos: list[StepInfo]) -> dict[str, Any]:
-    loss, examples, nonfinite = np.array(jax.device_get(infos), np.float64).T
-    return {
-        "train_loss": [
-            total / count if count else None for total, count in zip(loss, examples - nonfinite, strict=True)
-        ],
-        "batch_sizes": examples.astype(int).tolist(),
-        "nonfinite_gradients": int(nonfinite.sum()),
-    }
+    def _restored(self, state: State, saved: Checkpoint) -> tuple[State, History]:
+        if self.plan:
+            self.plan.restore(saved.record["plan"])
+        for random, position in zip(self._generators, saved.record["generators"], strict=True):
+            random.bit_generator.state = position
+        return refilled(state, saved.arrays), History(
+            [Point(*x) for x in saved.record["curve"]], saved.arrays["totals"]
+        )
+
+    def _outcome(self, state: State, history: History, seconds: float) -> Outcome:
+        (_, claim, block_sizes), guarantee, settings = self.shuffling, None, self.settings
+        if self.plan:
+            guarantee = self.plan.guarantee(state[1])
+            covered = {EVALUATION: "the number of evaluation rows"} if settings.private_evaluation else {}
+            public = (*(covered.get(item, item) for item in guarantee.not_covered), *self.dataset.public_facts())
+            public += ("the data that the model was pretrained on",) * bool(settings.is_pretrained or settings.features)
+            public += ("whatever the model's own code holds or reads",) * names_code(settings.model)
+            guarantee = dataclasses.replace(guarantee, not_covered=public)
+        if stated := guarantee or claim:
+            settings = dataclasses.replace(settings, delta=stated.delta)
+        private = {"seed": self._given_seed, "seconds": seconds} | history.statistics() | self.dataset.truncation()
+        model, params = self.wrapped(self.model), on_every_host(self.released(state))
+        if isinstance(model, LanguageModel) and model.lora_rank:  # the export merges them in
+            model = dataclasses.replace(model, weights=on_every_host(model.weights))
+        ledger = ledger_of(self.plan) if self.plan else None
+        return Outcome(settings, model, params, history.curve, guarantee, claim, block_sizes, private, ledger)

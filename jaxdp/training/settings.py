@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from jaxdp.accounting.schedule import SCHEDULES
 from jaxdp.errors import InputError, require_count, require_positive, require_share
+from jaxdp.user_code import names_code
 
 
 class Recipe(NamedTuple):
@@ -33,17 +34,38 @@ _PRIVATE = {
     "gpt": Recipe(256, 10, "adam", 1e-2),
     "pretrained": Recipe(64, 2, "adam", 5e-4),
     "lora": Recipe(64, 2, "adam", 3e-3),
+    "custom": Recipe(1024, 20, "adam", 1e-2),
 }
+# A table's features are few at a time and large, so they take other settings than pixels.
+_TABLE, _TABLE_NORM = Recipe(1024, 20, "adam", 3e-2), 1.0
 _ADAM_TUNING_STEPS = 80
 _ORDINARY = Recipe(128, 20, "adam", 3e-3)
 _NOT_PRIVATE = {"pretrained": Recipe(8, 2, "adam", 1e-4), "lora": Recipe(8, 2, "adam", 1e-3), "gan": _PRIVATE["gan"]}
 
 AUGMENTATIONS = ("shift", "flip")
 _GAN_ONLY = ("discriminator_steps", "fake_batch_size", "label_prior", "num_samples")
-_NOT_FOR_GAN = ("users", "augment", "features", "whiten", "ema_decay", "microbatch_size", "max_memory", "noise_decay")
+_NOT_FOR_GAN = (
+    "private_evaluation",
+    "users",
+    "augment",
+    "features",
+    "whiten",
+    "ema_decay",
+    "microbatch_size",
+    "max_memory",
+    "noise_decay",
+)
 
 _CLAIM, _BLOCKS = ("epsilon", "delta", "max_norm"), ("block_size", "padded_blocks")
-_NOISE = ("noise_multiplier", "sampling", "clip_rule", "clip_quantile", "statistics_share")
+_NOISE = (
+    "noise_multiplier",
+    "sampling",
+    "clip_rule",
+    "clip_quantile",
+    "statistics_share",
+    "secure",
+    "private_evaluation",
+)
 # Each mechanism, and the settings that it reads.
 MECHANISMS = {
     "dpsgd": (*_CLAIM, *_NOISE, *SCHEDULES, "noise_decay"),
@@ -93,6 +115,8 @@ class Settings:
     features: str | None = None
     whiten: bool | None = None
     statistics_share: float | None = None
+    private_evaluation: bool = False
+    secure: bool = False
     augment: str | None = None
     views: int | None = None
     ema_decay: float | None = None
@@ -136,8 +160,11 @@ class Settings:
             raise InputError("features= names no folder. Give that of a run on public data, or drop it.")
         if "views" in given and not self.augment:
             raise InputError(f"views={self.views} would all be alike. Give augment=shift.")
-        if "statistics_share" in given and not (self._usually_whitens if self.whiten is None else self.whiten):
-            raise InputError(f"statistics_share={self.statistics_share} has nothing to pay for. Give whiten=true.")
+        if self.private_evaluation and (self.users or self.noise_decay or self.model in ("lstm", "tied_lstm")):
+            raise InputError(
+                "--private_evaluation protects single rows, of which nothing else is read. "
+                "It takes no --users, --noise_decay or vocabulary of words. Drop one of them."
+            )
         if "features" in given and self.model not in (None, "linear", "mlp"):
             raise InputError(f"features={self.features} takes a plain head. Use model=linear or model=mlp.")
         if self.optimizer == "corrected_adam" and (not self.is_private or self.noise_decay):
@@ -177,15 +204,23 @@ class Settings:
     def _usually_whitens(self) -> bool:
         return self.model == "scatternet" or bool(self.features)
 
-    def with_usual_whitening(self) -> "Settings":
-        """For a run with a ledger, which can charge for it."""
-        return dataclasses.replace(self, whiten=self._usually_whitens if self.whiten is None else self.whiten)
+    def with_usual_statistics(self, estimates_scale: bool = False) -> "Settings":
+        """For a run with a ledger, which can charge for them."""
+        whiten = self._usually_whitens if self.whiten is None else self.whiten
+        is_charged = self.is_private and (whiten or estimates_scale or self.private_evaluation)
+        if self.statistics_share and not is_charged:
+            raise InputError(f"statistics_share={self.statistics_share} has nothing to pay for. Give whiten=true.")
+        return dataclasses.replace(
+            self, whiten=whiten, statistics_share=self.statistics_share or 0.1 if is_charged else None
+        )
 
-    def resolve(self, num_examples: int, is_text: bool) -> "Settings":
+    def resolve(self, num_examples: int, is_text: bool, is_table: bool = False) -> "Settings":
         """These settings with the defaults filled in, from public facts alone."""
         model = self.model or ("gpt" if is_text else "linear")
         kind = "lora" if self.lora_rank else "pretrained" if self.is_pretrained else model
+        kind = "custom" if names_code(model) else kind
         recipe = (_PRIVATE if self.is_private else _NOT_PRIVATE).get(kind, _ORDINARY)
+        recipe = _TABLE if is_table and self.is_private else recipe
         if (self.optimizer or recipe.optimizer) != recipe.optimizer and self.learning_rate is None:
             raise InputError(f"optimizer={self.optimizer} has no default rate for this model. Give learning_rate=RATE.")
         defaults: dict[str, Any] = recipe._asdict() | {"model": model}
@@ -194,13 +229,15 @@ class Settings:
         defaults["views"] = 4 if self.augment else None
         if model == "gan":
             fakes = self.batch_size or defaults["batch_size"]
-            defaults |= {"discriminator_steps": 5, "fake_batch_size": fakes, "num_samples": max(num_examples, 10)}
+            defaults |= {"discriminator_steps": 1, "fake_batch_size": fakes, "num_samples": max(num_examples, 10)}
         if self.mechanism != "none":
             target = None if getattr(self, self._sets_epsilon) else self.USUAL_EPSILON
-            defaults |= {"max_norm": 1.0 if model == "gan" else USUAL_NORM, "epsilon": target}
+            defaults |= {
+                "max_norm": 1.0 if model == "gan" else _TABLE_NORM if is_table else USUAL_NORM,
+                "epsilon": target,
+            }
         if self.is_private:
             defaults["sampling"] = "shuffle" if self.buffers else "poisson"
-            defaults["statistics_share"] = 0.1 if self.whiten else None
         if self.is_private and recipe.optimizer == "adam" and model != "gan":
             # Under noise Adam walks at random, so a longer run needs shorter steps to stray no further.
             steps = (self.epochs or recipe.epochs) * num_examples / (self.batch_size or defaults["batch_size"])

@@ -9,7 +9,7 @@ from jaxdp.errors import require_non_negative, require_positive
 from jaxdp.gradients.per_example import PerExampleGrads, from_updates
 from jaxdp.transforms.checks import check_placement, check_settings
 from jaxdp.transforms.clipping import Clipping, as_clipping, clipped_sum
-from jaxdp.transforms.keys import Key
+from jaxdp.transforms.keys import Key, secured
 from jaxdp.transforms.release import Levels, Release
 
 
@@ -42,6 +42,7 @@ def dp_aggregate(
     key: Key | None = None,
     *,
     clipping: Clipping | str = "flat",
+    secure: bool = False,
 ) -> optax.GradientTransformation:
     """DP-SGD's gradient (Abadi et al. 2016): (Σᵢ clip(gᵢ) + N(0, (z·C)²)) / expected_batch_size.
 
@@ -54,12 +55,13 @@ def dp_aggregate(
         expected_batch_size: the public divisor.
         key: as for `add_gaussian_noise`.
         clipping: a `Clipping`, or its name. If it adapts, `max_norm` is read only by `init`.
+        secure: as for `add_gaussian_noise`.
     """
     check_settings(require_positive, max_norm=max_norm, expected_batch_size=expected_batch_size)
     check_settings(require_non_negative, noise_multiplier=noise_multiplier)
     check_settings(require_non_negative, **{"noise_multiplier × max_norm": noise_multiplier * max_norm})
     levels = Levels(max_norm, noise_multiplier, expected_batch_size)
-    return Release(lambda _: levels, as_clipping(clipping), key).transform()
+    return Release(lambda _: levels, as_clipping(clipping), secured(key, secure)).transform()
 
 
 def _reduction(reduce: Callable[[PerExampleGrads], Any]) -> optax.GradientTransformation:

@@ -2,7 +2,8 @@
 
 `jax.random.normal` costs more than the rest of a wide dense model's step on a CPU, where XLA runs
 its Threefry rounds as a loop over whole arrays. This is the same cipher (Salmon et al. 2011),
-unrolled, followed by the Box-Muller transform. Its tails reach 6.7 standard deviations.
+unrolled, followed by the Box-Muller transform. Its tails reach 6.7 standard deviations. A key of
+eight words takes ChaCha20 instead, and more bits, which reach 9.4.
 """
 
 import functools
@@ -17,10 +18,12 @@ from jax import lax
 
 from jaxdp.devices.mesh import count_devices
 from jaxdp.errors import InputError
+from jaxdp.transforms.chacha import KEY_WORDS, chacha20
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _ROOT_HALF_BITS = np.float32(math.sqrt(0.5)).view(np.int32)
 _SMALL_LEAF, _LARGE_LEAF = 2**14, 2**21
+_BLOCKS_AT_ONCE = 1024
 _KEY_PARITY = np.uint32(0x1BD11BDA)
 
 
@@ -39,7 +42,18 @@ def threefry(key: jax.Array, first: jax.Array, second: jax.Array) -> tuple[jax.A
 
 def subkey(key: jax.Array, number: jax.Array | int, purpose: int) -> jax.Array:
     """A key that is independent of `key`'s subkeys for every other number or purpose."""
+    if is_secure(key):
+        return _secure_subkey(key, number, purpose)
     return jnp.stack(threefry(key, jnp.asarray(number, jnp.uint32), jnp.uint32(purpose)))
+
+
+def is_secure(key: jax.Array) -> bool:
+    return key.shape[-1] == KEY_WORDS
+
+
+@jax.jit
+def _secure_subkey(key: jax.Array, number: jax.Array, purpose: int) -> jax.Array:
+    return chacha20(key, jnp.asarray(number, jnp.uint32)[None], jnp.uint32([purpose, 0, 0]))[:KEY_WORDS, 0]
 
 
 def _polynomial(function: Callable[..., Any], degree: int, low: float, high: float) -> Callable[..., jax.Array]:
@@ -54,10 +68,10 @@ _cos_of_root = _polynomial(lambda x: np.cos(np.sqrt(x)), 4, 0, (math.pi / 2) ** 
 _sinc_of_root = _polynomial(lambda x: np.sinc(np.sqrt(x) / np.pi), 4, 0, (math.pi / 2) ** 2)
 
 
-def box_muller(first: jax.Array, second: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Two independent standard normals from two uniform words."""
+def box_muller(first: jax.Array, second: jax.Array, fraction: Any = 0.5) -> tuple[jax.Array, jax.Array]:
+    """Two independent standard normals from two uniform words. A uniform `fraction` fills in the tails."""
     # 31 bits make a uniform number, written as 2**(exponent - 31) · (1 + x) with x near 0.
-    bits = lax.bitcast_convert_type(_signed(first >> 1) + 0.5, jnp.int32)
+    bits = lax.bitcast_convert_type(_signed(first >> 1) + fraction, jnp.int32)
     exponent = (bits - _ROOT_HALF_BITS) >> 23
     x = lax.bitcast_convert_type(bits - (exponent << 23), jnp.float32) - 1
     radius = jnp.sqrt(2 * ((31 - exponent).astype(jnp.float32) * math.log(2) - x * _log1p_over_x(x)))
@@ -70,7 +84,7 @@ def box_muller(first: jax.Array, second: jax.Array) -> tuple[jax.Array, jax.Arra
 def standard_normals(
     key: jax.Array, shapes: Sequence[tuple[int, ...]], after: Sequence[jax.Array] = ()
 ) -> list[jax.Array]:
-    """Independent float32 noise of each shape. `key` is two words, and must not be used again.
+    """Independent float32 noise of each shape. `key` must not be used again.
 
     `after` has an array for each shape, and changes no value. A large draw waits for its array, or
     XLA would make it first, and hold it through the whole backward pass.
@@ -79,12 +93,15 @@ def standard_normals(
     if max(sizes, default=0) >= 2**32:
         raise InputError(f"A leaf of {max(sizes):,} elements would repeat its noise. Split it below 2**32.")
     # Each draw is a kernel to compile, so the small leaves share one.
-    small = [size for size in sizes if size < _SMALL_LEAF]
-    pooled = iter(jnp.split(_draw(key, 0, sum(small)), np.cumsum(small[:-1], dtype=int)))
+    draw, least = (_draw_securely, _LARGE_LEAF // 8) if is_secure(key) else (_draw, _SMALL_LEAF)
+    small = [size for size in sizes if size < least]
+    pooled = iter(jnp.split(draw(key, 0, sum(small)), np.cumsum(small[:-1], dtype=int)))
     drawn = []
     for index, (size, shape) in enumerate(zip(sizes, shapes, strict=True)):
-        if size < _SMALL_LEAF:
+        if size < least:
             drawn.append(next(pooled).reshape(shape))
+        elif is_secure(key):
+            drawn.append(_draw_securely(key, index + 1, size).reshape(shape))
         elif count_devices(after[index] if after else key) > 1:
             drawn.append(_draw_in_place(key, index + 1, shape))
         else:
@@ -118,6 +135,19 @@ def _draw_in_place(key: jax.Array, stream: int, shape: tuple[int, ...]) -> jax.A
         index = index * np.uint32(length) + lax.broadcasted_iota(jnp.uint32, shape, axis)
     pair = box_muller(*threefry(key, index // run // 2 * run + index % run, jnp.asarray(stream, jnp.uint32)))
     return jnp.where(index // run % 2 == 0, *pair)
+
+
+@functools.partial(jax.jit, static_argnames="size")
+def _draw_securely(key: jax.Array, stream: int, size: int) -> jax.Array:
+    """Ten normals from each block, three words to a pair. Blocks are made in runs that fit a cache."""
+    blocks = -(-size // 10)
+    length = min(blocks, _BLOCKS_AT_ONCE if jax.default_backend() == "cpu" else blocks)
+
+    def run(number: jax.Array) -> jax.Array:
+        words = chacha20(key, number * length + lax.iota(jnp.uint32, length), jnp.uint32([stream, 1, 0]))
+        return jnp.concatenate(box_muller(words[:5], words[5:10], (words[10:15].astype(jnp.float32) + 0.5) * 2.0**-32))
+
+    return lax.map(run, lax.iota(jnp.uint32, -(-blocks // length))).ravel()[:size] if size else jnp.zeros(0)
 
 
 def _run_length(size: int) -> int:

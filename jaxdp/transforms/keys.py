@@ -1,8 +1,11 @@
-"""Secret keys for noise and sampling, held as two uint32 words so that they serialise."""
+"""Secret keys for noise and sampling, held as uint32 words so that they serialise: two, or eight if secure."""
 
+import dataclasses
 import enum
+import hmac
 import numbers
 import secrets
+from collections.abc import Sequence
 from typing import TypeAlias
 
 import jax
@@ -12,8 +15,28 @@ from jax.extend.core import get_opaque_trace_state
 
 from jaxdp.devices.hosts import agreed
 from jaxdp.errors import InputError
+from jaxdp.transforms.chacha import KEY_WORDS
 
-Key: TypeAlias = jax.Array | np.ndarray | int
+
+@dataclasses.dataclass(frozen=True)
+class Secret:
+    """256 bits from the operating system. A run that keeps them can be resumed, and nobody can guess them."""
+
+    material: bytes = dataclasses.field(repr=False)
+
+    @classmethod
+    def new(cls) -> "Secret":
+        return cls(_fresh_words(KEY_WORDS).tobytes())
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Secure:
+    """Marks a key, or the lack of one, whose noise and samples must come from ChaCha20."""
+
+    source: "Key | None"
+
+
+Key: TypeAlias = jax.Array | np.ndarray | int | Secret | Secure
 
 
 class Stream(enum.IntEnum):
@@ -32,15 +55,23 @@ class Stream(enum.IntEnum):
     FAKES = 0xD900000B
 
 
+def secured(key: Key | None, secure: bool) -> Key | None:
+    return Secure(key) if secure and not isinstance(key, Secure) else key
+
+
+def is_seeded(key: Key | None) -> bool:
+    """Whether the user chose it."""
+    return is_seeded(key.source) if isinstance(key, Secure) else not (key is None or isinstance(key, Secret))
+
+
 def stream_key(key: Key | None, stream: Stream) -> jax.Array:
-    """The key of `stream`, derived from a JAX key or a seed, or else from the first process's operating system."""
+    """Two words for `stream`, derived from a JAX key or a seed, or else from the first process's operating system."""
     if key is None:
-        if _is_tracing():
-            raise InputError(
-                "A key drawn under jit, vmap or scan would be reused by every call. "
-                "Call init outside the transformation, or pass a fresh secret key= into it."
-            )
-        return jnp.asarray(agreed(np.frombuffer(secrets.token_bytes(8), np.uint32)))
+        return jnp.asarray(_fresh_words(2))
+    if isinstance(key, Secure):
+        return stream_key(key.source, stream)
+    if isinstance(key, Secret):
+        return jnp.asarray(_derived(key, stream)[:2])
     if isinstance(key, numbers.Integral):
         if not 0 <= int(key) < 2**64:
             raise InputError(f"The seed {key} is out of range. Use a whole number from 0 to 2**64 - 1.")
@@ -51,13 +82,33 @@ def stream_key(key: Key | None, stream: Stream) -> jax.Array:
     return jax.random.bits(jax.random.fold_in(key, np.uint32(stream)), (2,), jnp.uint32)
 
 
+def guarded_key(key: Key | None, stream: Stream) -> jax.Array:
+    """For a stream that the guarantee rests on: eight words if the key is secure."""
+    if not isinstance(key, Secure):
+        return stream_key(key, stream)
+    if key.source is None or isinstance(key.source, Secret):
+        return jnp.asarray(_derived(key.source or Secret.new(), stream))
+    return jnp.resize(stream_key(key.source, stream), KEY_WORDS)  # a seed has no more secrecy to give
+
+
 def sampling_key(key: Key | None) -> tuple[int, ...]:
     """The sampling stream's key, as the plain numbers that a sampler holds."""
-    return tuple(stream_key(key, Stream.SAMPLING).tolist())
+    return tuple(guarded_key(key, Stream.SAMPLING).tolist())
 
 
 def host_generator(key: Key | None, stream: Stream = Stream.HOST) -> np.random.Generator:
-    return np.random.default_rng(stream_key(key, stream).tolist())
+    words = guarded_key(key, stream).tolist()
+    return np.random.default_rng(words) if len(words) == 2 else generator_at(words, 0)
+
+
+def generator_at(words: Sequence[int], position: int) -> np.random.Generator:
+    """A counter-based generator's stream at `position`, which overlaps no other position's."""
+    if len(words) == 2:
+        return np.random.Generator(np.random.Philox(key=np.array(words, np.uint64), counter=[0, 0, 0, position]))
+    import randomgen  # not on a bare accelerator image, where the transforms must import
+
+    key = int.from_bytes(np.array(words, "<u4").tobytes(), "little")
+    return np.random.Generator(randomgen.ChaCha(key=key, counter=position << 68, rounds=20))  # it counts in words
 
 
 def client_keys(key: Key | None, count: int) -> list[jax.Array]:
@@ -65,7 +116,17 @@ def client_keys(key: Key | None, count: int) -> list[jax.Array]:
     return list(jax.random.split(root, count))
 
 
-def _is_tracing() -> bool:
+def _derived(secret: Secret, stream: Stream) -> np.ndarray:
+    return np.frombuffer(hmac.digest(secret.material, stream.to_bytes(4), "sha256"), "<u4")
+
+
+def _fresh_words(count: int) -> np.ndarray:
     current = get_opaque_trace_state()
     with jax.core.eval_context():
-        return bool(current != get_opaque_trace_state())
+        is_tracing = current != get_opaque_trace_state()
+    if is_tracing:
+        raise InputError(
+            "A key drawn under jit, vmap or scan would be reused by every call. "
+            "Call init outside the transformation, or pass a fresh secret key= into it."
+        )
+    return agreed(np.frombuffer(secrets.token_bytes(4 * count), np.uint32))

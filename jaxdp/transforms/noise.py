@@ -10,8 +10,10 @@ from jaxdp.errors import InputError, require_non_negative
 from jaxdp.gradients.per_example import PerExampleGrads
 from jaxdp.gradients.rounding import working_dtype
 from jaxdp.transforms.checks import check_settings
-from jaxdp.transforms.gaussian import standard_normals, subkey
-from jaxdp.transforms.keys import Key, Stream, stream_key
+from jaxdp.transforms.gaussian import is_secure, standard_normals, subkey
+from jaxdp.transforms.keys import Key, Stream, guarded_key, secured
+
+_GRID_BITS = 8
 
 
 class NoiseState(NamedTuple):
@@ -21,7 +23,7 @@ class NoiseState(NamedTuple):
     count: jax.Array  # type: ignore[assignment]  # optax's usual name, though tuples have a `count`
 
 
-def add_gaussian_noise(stddev: float, key: Key | None = None) -> optax.GradientTransformation:
+def add_gaussian_noise(stddev: float, key: Key | None = None, *, secure: bool = False) -> optax.GradientTransformation:
     """Adds N(0, stddev²) to every element, and returns float32 or wider.
 
     Guarantee: the noise is independent between elements, leaves and steps and, without a `key`,
@@ -31,6 +33,8 @@ def add_gaussian_noise(stddev: float, key: Key | None = None) -> optax.GradientT
         stddev: the noise's standard deviation.
         key: a JAX key or an integer seed, for a repeatable run. Whoever knows it can remove the
             noise. By default `init` takes a key from the operating system.
+        secure: draw from ChaCha20 under a 256-bit key, and round each noisy value to a grid of about
+            stddev / 256, so that its last bits say nothing of the input.
     """
     check_settings(require_non_negative, stddev=stddev)
 
@@ -39,13 +43,13 @@ def add_gaussian_noise(stddev: float, key: Key | None = None) -> optax.GradientT
             raise InputError("Noise belongs on the sum. Put clip_and_sum before add_gaussian_noise in the chain.")
         updates = jax.tree.map(jnp.asarray, updates)
         normals, state = draw_normals(updates, state)
-        return add_noise(updates, normals, stddev), state
+        return add_noise(updates, normals, stddev, state), state
 
-    return optax.GradientTransformation(lambda _: start_noise(key), update)
+    return optax.GradientTransformation(lambda _: start_noise(secured(key, secure)), update)
 
 
 def start_noise(key: Key | None) -> NoiseState:
-    return NoiseState(stream_key(key, Stream.NOISE), jnp.zeros((), jnp.int32))
+    return NoiseState(guarded_key(key, Stream.NOISE), jnp.zeros((), jnp.int32))
 
 
 def draw_normals(like: Any, state: NoiseState) -> tuple[Any, NoiseState]:
@@ -54,11 +58,19 @@ def draw_normals(like: Any, state: NoiseState) -> tuple[Any, NoiseState]:
     return jax.tree.unflatten(structure, normals), NoiseState(state.key, state.count + 1)
 
 
-def add_noise(tree: Any, normals: Any, stddev: Any) -> Any:
+def add_noise(tree: Any, normals: Any, stddev: Any, state: NoiseState) -> Any:
     def add(leaf: jax.Array, normal: jax.Array) -> jax.Array:
         if not jnp.issubdtype(leaf.dtype, jnp.floating):
             raise InputError(f"Cannot add noise to a {leaf.dtype} leaf. Leave constant leaves as None.")
         dtype = working_dtype(leaf.dtype)
-        return leaf.astype(dtype) + jnp.asarray(stddev, dtype) * normal.astype(dtype)
+        noisy = leaf.astype(dtype) + jnp.asarray(stddev, dtype) * normal.astype(dtype)
+        return _on_grid(noisy, jnp.asarray(stddev, dtype)) if is_secure(state.key) else noisy
 
     return jax.tree.map(add, tree, normals)
+
+
+def _on_grid(noisy: jax.Array, stddev: jax.Array) -> jax.Array:
+    """Which floats a sum can reach depends on the input (Mironov 2012). Any input reaches all of this grid."""
+    spacing = jnp.ldexp(jnp.ones_like(stddev), jnp.frexp(stddev)[1] - 1 - _GRID_BITS)
+    rounded = jnp.round(noisy / spacing) * spacing
+    return jnp.where((stddev > 0) & jnp.isfinite(rounded), rounded, noisy)

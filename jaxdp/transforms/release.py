@@ -65,11 +65,11 @@ class Release:
         normals, state = self._draw(clipped, state)
         if self.clipping.quantile is not None:
             spread, multiplier = _split_noise(multiplier, size)
-            error = add_noise(clipped.votes, normals.votes, spread) / size + 0.5 - self.clipping.quantile
+            error = add_noise(clipped.votes, normals.votes, spread, state.noise) / size + 0.5 - self.clipping.quantile
             moved = jnp.clip(max_norm * jnp.exp(-self.clipping.speed * error), LEAST_SETTING, MOST_SETTING)
             state = state._replace(adapted=state.adapted | {"max_norm": moved.astype(jnp.float32)})
         divisor = size if self.clipping.output_norm is None else size * max_norm / self.clipping.output_norm
-        noisy = add_noise(clipped.total, normals.total, multiplier * max_norm)
+        noisy = add_noise(clipped.total, normals.total, multiplier * max_norm, state.noise)
         return jax.tree.map(lambda leaf: leaf / jnp.asarray(divisor, leaf.dtype), noisy), state
 
     def stddev_schedule(self, steps: int) -> optax.Schedule:

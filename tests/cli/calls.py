@@ -4,6 +4,9 @@ import json
 
 from jaxdp.cli.main import main
 
+# Shuffled epochs are accounted in closed form, which saves seconds.
+QUICK = ["--sampling=shuffle", "--noise_multiplier=0.5", "--epochs=8"]
+
 
 def result_of(capsys, *arguments):
     assert main([*arguments, "--json"]) == 0

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import jaxdp
+from jaxdp.data.form import Form
 from jaxdp.data.load import load
 from jaxdp.data.records import MOST_CHARACTERS, read_records
-from jaxdp.data.text_format import TextFormat
 from jaxdp.models.tokenizer import BYTES
 
 PAIRS = '{"prompt": "2+2?", "response": "4"}\n{"prompt": "é\u2028", "response": "1.50"}\n'
@@ -14,7 +14,7 @@ PAIRS = '{"prompt": "2+2?", "response": "4"}\n{"prompt": "é\u2028", "response":
 
 def read(tmp_path, name, content, **form):
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return read_records(tmp_path / name, TextFormat(**form))
+    return read_records(tmp_path / name, Form(**form))
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_every_record_is_trained_on_or_held_out_and_keeps_its_number(tmp_path):
     (tmp_path / "train.jsonl").write_text(
         "".join(json.dumps({"text": chr(40 + i) * (i + 1)}) + "\n" for i in range(50))
     )
-    dataset = load(str(tmp_path), TextFormat(max_length=30), lambda _: BYTES)
+    dataset = load(str(tmp_path), Form(max_length=30), lambda _: BYTES)
     assert sorted(np.concatenate([dataset.train.labels, dataset.held_out.labels])[:, 0]) == list(range(40, 90))
     for part, size in (dataset, 45), (dataset.with_validation(5), 40):
         assert (part.train.labels[:, 0] - 40).tolist() == part.row_numbers().tolist()

@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 
 import jaxdp
+from jaxdp.data.form import Form
 from jaxdp.data.load import load
-from jaxdp.data.text_format import TextFormat
 from jaxdp.data.users import read_owned_records
 from jaxdp.models.tokenizer import BYTES
 
 
 def groups(path, users, **form):
     """Each training user's records."""
-    dataset = load(str(path), TextFormat(**form), lambda _: BYTES, users)
+    dataset = load(str(path), Form(**form), lambda _: BYTES, users)
     texts = np.array([BYTES.decode(row[row >= 0]) for row in dataset.train.labels])
     return {frozenset(texts[dataset.users == user].tolist()) for user in set(dataset.users)}
 
@@ -36,7 +36,7 @@ def test_a_name_is_one_user_however_it_is_spelt(tmp_path, kind):
     names = ["Zo\u00eb Lee", "ZOE\u0308  LEE ", "zo\u00eb\u00a0lee", "Zoe Lee"]
     if kind == "text":
         (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"who": name, "text": "x"}) for name in names))
-        _, users = read_owned_records(tmp_path / "a.jsonl", TextFormat(), "who")
+        _, users = read_owned_records(tmp_path / "a.jsonl", Form(), "who")
     else:
         x, y, who = np.eye(4), np.arange(4), np.strings.encode(names) if kind == "bytes" else names
         np.savez(tmp_path / "a.npz", x_train=x, y_train=y, x_test=x, y_test=y, who=who)

@@ -1,0 +1,32 @@
+"""Times the private step with its usual noise, and with secure noise.
+
+python experiments/benchmarks/secure.py --size=cpu
+"""
+
+from collections.abc import Iterator
+
+import contenders
+import timing
+import workloads
+
+from jaxdp.cli import experiment
+from jaxdp.reports.tables import Row
+
+ROUNDS = {"smoke": 1, "cpu": 12, "paper": 60}
+
+
+def run() -> Iterator[Row]:
+    smoke = experiment.is_smoke()
+    for name in workloads.NAMES[: 1 if smoke else None]:
+        work = workloads.build(name, smoke)
+        found = {"usual": contenders.varied(work), "secure": contenders.varied(work, secure=True)}
+        times = timing.measure(found, ROUNDS[experiment.SIZE.value], 0 if smoke else 0.2)
+        yield from ({"workload": name} | row for row in timing.against_first(times, "noise", "ratio_to_usual"))
+
+
+def main() -> None:
+    experiment.write("secure_step", list(run()), panels="workload", labels=["noise"], bars="ratio_to_usual")
+
+
+if __name__ == "__main__":
+    experiment.start(main)

@@ -1,0 +1,63 @@
+"""The time and memory that loading a table takes, at one size and at ten times that.
+
+python experiments/benchmarks/table_load.py --size=cpu
+"""
+
+import multiprocessing
+import re
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import csv, parquet
+
+from jaxdp.cli import experiment
+from jaxdp.data.load import load
+from jaxdp.reports.tables import Row
+
+ROWS = {"smoke": 200, "cpu": 100_000, "paper": 1_000_000}
+
+
+def make_table(rows: int) -> pa.Table:
+    """Four columns of distinct numbers, four of whole ones, six of categories, and a label."""
+    random, words = np.random.default_rng(0), np.array([f"kind {number}" for number in range(20)])
+    columns = [
+        *random.normal(0, 100, (4, rows)).round(4),
+        *random.integers(100, size=(4, rows)),
+        *random.choice(words, (6, rows)),
+        random.choice(["no", "yes"], rows),
+    ]
+    return pa.table({f"c{number}": column for number, column in enumerate(columns)})
+
+
+def peak_mib() -> float:
+    """On Linux."""
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+
+
+def measure(path: Path) -> Row:
+    before, started = peak_mib(), time.perf_counter()
+    load(str(path))
+    return {"seconds": time.perf_counter() - started, "added_peak_mib": peak_mib() - before}
+
+
+def run(scratch: Path) -> Iterator[Row]:
+    for suffix, write in ("csv", csv.write_csv), ("parquet", parquet.write_table):
+        for rows in ROWS[experiment.SIZE.value], 10 * ROWS[experiment.SIZE.value]:
+            write(make_table(rows), path := scratch / f"{rows}.{suffix}")
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:  # each has its own peak
+                found = measure(path) if experiment.is_smoke() else process.submit(measure, path).result()
+            yield {"format": suffix, "rows": rows, "file_mib": path.stat().st_size / 2**20, **found}
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        experiment.write("table_load", list(run(Path(scratch))), panels="format", labels=["rows"], bars="seconds")
+
+
+if __name__ == "__main__":
+    experiment.start(main)

@@ -1,0 +1,77 @@
+"""The flags that name the data, and what a user is told of how it was read."""
+
+import functools
+import sys
+from typing import TYPE_CHECKING
+
+from absl import flags
+
+from jaxdp.accounting.guarantee import EVALUATION, Guarantee
+from jaxdp.cli.common import Definer, from_flags
+from jaxdp.data.form import DECIMALS, DEFAULT_LENGTH, RECORDS, TASKS, Form
+
+if TYPE_CHECKING:
+    from jaxdp.data.dataset import Dataset
+
+
+def define_data_flags(define: Definer) -> None:
+    kinds = "a .csv, .tsv, .parquet, .jsonl, .txt or .npz file, or a folder of images, IDX or .npy files"
+    define.text("data", "digits", f"digits, tfds:NAME, {kinds}.")
+    define.text("test_data", None, "A table, text or images to evaluate on. Default: a part of --data.")
+    define.count("validation_size", None, "Evaluate on this many held-out training rows or users, not the test split.")
+    define.switch("drop_duplicates", False, "Train on one of each set of exact copies, so that ε covers them all.")
+    define.text("label", None, "A table's column to predict: its name, or its number from 0. Default: the last.")
+    define.choice("task", None, list(TASKS), "What the label is. Default: classification, unless it is many numbers.")
+    define.text("schema", None, "A JSON file of public facts on a table's columns: types, bounds and categories.")
+    define_layout_flags(define)
+    define.count("image_size", None, "Cut and scale each image of a folder to a square of this many pixels.")
+    define.count("max_length", None, f"The tokens kept of each text record. Default: {DEFAULT_LENGTH}.")
+    define.choice("records", None, list(RECORDS), "What one record, the unit of privacy, is in a .txt. Default: lines.")
+    define.text("prompt_field", None, "With --response_field, the .jsonl field that is given and not learnt.")
+    define.text("response_field", None, "The .jsonl field to learn. Default: text, response, completion or answer.")
+
+
+def define_layout_flags(define: Definer) -> None:
+    define.switch("header", None, "Whether a table has a row of names; or --noheader. Default: as its cells show.")
+    define.choice("decimal", None, list(DECIMALS), "A table's decimal mark. Default: as its cells show.")
+
+
+def define_users(define: Definer, effect: str) -> None:
+    users = "Each row's user: a table's column, an .npz array, a .jsonl field, or speaker, for a play in a .txt."
+    define.text("users", None, f"{users} {effect}")
+
+
+def open_data(values: flags.FlagValues, text_model: str = "gpt", streams: bool = False) -> "Dataset":
+    from jaxdp.data.load import load
+    from jaxdp.models.catalog import tokenizer_for
+    from jaxdp.models.saved import check_other_data
+
+    if getattr(values, "features", None) and values.mechanism != "none":
+        check_other_data(values.features, values.data)
+    vocabulary, users = functools.partial(tokenizer_for, values.model or text_model), getattr(values, "users", None)
+    dataset = load(values.data, from_flags(Form, values), vocabulary, users)
+    dataset = dataset if streams else dataset.in_memory()
+    return dataset if values.validation_size is None else dataset.with_validation(values.validation_size)
+
+
+def tell_how_read(dataset: "Dataset") -> None:
+    """On standard error, once the settings are known to be sound. None of it has noise."""
+    notes, count = list(dataset.notes), len(dataset.train.labels)
+    truncated, emptied = dataset.truncation().values() or (0, 0)
+    if truncated:
+        length = dataset.form.max_length
+        lost = f" Of those, {emptied:,} keep none of their response." if emptied else ""
+        notes.append(f"{truncated:,} of {count:,} training records are truncated to --max_length={length}.{lost}")
+    if dataset.users is None and not dataset.is_streamed and (copies := count - len(set(dataset.digests().tolist()))):
+        notes.append(
+            f"{copies:,} training rows are exact duplicates of others, and ε is for one row. "
+            "If they are one person's, give --drop_duplicates or --users."
+        )
+    for note in notes:
+        print(f"Not private: {note}", file=sys.stderr)
+
+
+def note_held_out(dataset: "Dataset", guarantee: Guarantee | None, fix: str = "") -> None:
+    if guarantee and dataset.is_split_off and EVALUATION in guarantee.not_covered:
+        count = len(dataset.held_out.labels)
+        print(f"Not private: the {count:,} held-out rows of --data are used without noise.{fix}", file=sys.stderr)

@@ -1,0 +1,94 @@
+"""What a checkpoint holds of the command that made it, and what `--resume` may change."""
+
+import hashlib
+import json
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from absl import flags
+
+from jaxdp.cli import devices
+from jaxdp.cli.common import Definer
+from jaxdp.errors import InputError, require_count
+from jaxdp.training.settings import Settings
+from jaxdp.user_code import file_of, names_code
+
+if TYPE_CHECKING:
+    from jaxdp.data.dataset import Dataset
+    from jaxdp.training.checkpoints import Checkpoint, Checkpoints
+    from jaxdp.transforms.keys import Key
+
+_OF_THIS_CALL = ("resume", "out", "json", "profile", "compilation_cache", "distributed", *devices.PLACE)
+_MAY_CHANGE = ("checkpoint_every", "tensorboard", "data", "test_data", "schema")  # the data's fingerprint guards these
+
+
+def define_flags(define: Definer) -> None:
+    define.count("checkpoint_every", None, "Save the whole run under private/ after each so many steps.")
+    define.switch("resume", False, "Go on from the last checkpoint in --out, with its flags; or start, if it has none.")
+
+
+def last_checkpoint(values: flags.FlagValues) -> "Checkpoint | None":
+    """Under `--resume`, it also fills in the flags that were not given again."""
+    if values.checkpoint_every is not None:
+        require_count(1, checkpoint_every=values.checkpoint_every)
+    if values.tune and (values.resume or values.checkpoint_every):
+        raise InputError("A search keeps no checkpoints. Drop --tune, or --checkpoint_every and --resume.")
+    if not values.resume:
+        return None
+    if values.out is None:
+        raise InputError("--resume needs the run to go on with. Give out=FOLDER.")
+    from jaxdp.devices.hosts import require_same
+    from jaxdp.training.checkpoints import read_latest
+
+    found = read_latest(_folder(values))
+    require_same(str(found and found.record["step"]), "The processes see different checkpoints. Share one --out.")
+    stored = {name: values[name].default for name in values} | found.record["job"]["flags"] if found else {}
+    for name in stored.keys() & set(values) - set(_OF_THIS_CALL):
+        was = _from_json(stored[name])
+        if not values[name].present and name != "mesh":  # which is set before a checkpoint can be read
+            values[name].value = was
+        elif values[name].value != was and name not in _MAY_CHANGE:
+            before = "another seed, or none" if name == "seed" else f"no --{name}" if was is None else f"{name}={was}"
+            raise InputError(f"The run had {before}, and a change would void its ledger. Resume it as it was started.")
+    return found
+
+
+def settings_of(checkpoint: "Checkpoint") -> Settings:
+    """With the defaults of the release that began the run."""
+    return Settings(**{name: _from_json(value) for name, value in checkpoint.record["settings"].items()})
+
+
+def open_checkpoints(
+    values: flags.FlagValues, dataset: "Dataset", last: "Checkpoint | None"
+) -> tuple["Key | None", "Checkpoints | None"]:
+    """The run's key, and where it saves. A run that saves has one secret, from which all its keys come."""
+    from jaxdp.training.checkpoints import Checkpoints
+    from jaxdp.transforms.keys import Secret
+
+    if last is None and values.checkpoint_every is None:
+        return values.seed, None
+    given = {name: value for name, value in values.flag_values_dict().items() if name not in _OF_THIS_CALL}
+    secret = Secret(bytes.fromhex(last.record["job"]["secret"])) if last else Secret.new()
+    job: dict[str, Any] = {"flags": json.loads(json.dumps(given)), "secret": secret.material.hex()}
+    job["data"] = dataset.fingerprint()
+    job["code"] = names_code(values.model) and hashlib.sha256(file_of("model", values.model).read_bytes()).hexdigest()
+    for part, name in ("data", f"data={values.data}, or its test rows,"), ("code", f"model={values.model}"):
+        if last and last.record["job"][part] != job[part]:
+            raise InputError(
+                f"{name} has changed since the checkpoint. Restore it, or start a new run in another --out."
+            )
+    if last:
+        print(f"Resuming from step {last.record['step']:,}.", file=sys.stderr)
+    store = Checkpoints(_folder(values), values.checkpoint_every, job, devices.is_writer())
+    return secret if values.seed is None else values.seed, store
+
+
+def _from_json(value: Any) -> Any:
+    """JSON has made lists of tuples."""
+    return tuple(value) if isinstance(value, list) else value
+
+
+def _folder(values: flags.FlagValues) -> Path:
+    return Path(os.path.expanduser(values.out or "")) / "private" / "checkpoints"

@@ -1,0 +1,1 @@
+"""Tables: from a file of cells to rows of numbers, by rules that read no statistic of the rows."""

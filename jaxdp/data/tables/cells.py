@@ -1,0 +1,113 @@
+"""What a column's cells mean: a number, a date, a category, or nothing."""
+
+import contextlib
+import datetime
+import functools
+import re
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+BLANKS = ("", "?", "na", "n/a", "#n/a", "nan", "null")
+_NO_VALUE = (*BLANKS, "none", "-", ".")  # which can still name a class
+_NUMBER = r"^[+-]?(((\d+|[1-9]\d{0,2}([G '’]\d{3})+)(D\d*)?|D\d+)(e[+-]?\d{1,3})?|inf|infinity)$"
+_MARKS = {"point": (".", ","), "comma": (",", ".")}  # the decimal one, and the one between thousands
+_DATE = r"(\d{1,4}[-/. ]+(\d\d?|[a-z]{3,9})|[a-z]{3,9}[. ]+\d\d?)[-/., ]+\d{1,4}"
+_TIME = r"[t ]\d\d?:\d\d[0-9:. apmz+-]*$"
+_ORDERS = ("%Y %m %d", "%d %m %Y", "%d %m %y", "%d %b %Y", "%d %b %y", "%d %B %Y", "%b %d %Y", "%B %d %Y")
+_MONTH_FIRST = ("%m %d %Y", "%m %d %y")
+
+
+class Column:
+    """Each distinct cell is kept, and read, once. Its arrays have an entry for each, and `codes` one for each row."""
+
+    def __init__(self, cells: pa.Array | pa.ChunkedArray) -> None:
+        coded = pc.dictionary_encode(cells)
+        coded = coded.combine_chunks() if isinstance(coded, pa.ChunkedArray) else coded
+        self.cells, self.codes = coded.dictionary, coded.indices.to_numpy()
+
+    @classmethod
+    def of(cls, cells: Sequence[str]) -> "Column":
+        return cls(pa.array(cells, pa.large_string()))
+
+    def at(self, row: int) -> str:
+        return self.cells[self.codes[row]].as_py().strip()
+
+    def first_row(self, marked: np.ndarray) -> int:
+        return int(marked[self.codes].argmax())
+
+    def share(self, marked: np.ndarray) -> float:
+        """Of the rows that hold a value."""
+        return float(marked[self.codes].sum() / max((~self.is_missing)[self.codes].sum(), 1))
+
+    @functools.cached_property
+    def folded(self) -> pa.Array:
+        cells = pc.utf8_trim_whitespace(pc.utf8_lower(pc.utf8_normalize(self.cells, "NFKC")))
+        return pc.replace_substring_regex(cells, r"\s\s+|[\t\r\n]", " ")
+
+    @functools.cached_property
+    def is_missing(self) -> np.ndarray:
+        return _flags(pc.is_in(self.folded, pa.array(_NO_VALUE)))
+
+    @functools.cached_property
+    def _bare(self) -> pa.Array:
+        signed = pc.replace_substring_regex(pc.replace_substring(self.folded, "−", "-"), r"^\((.*)\)$", r"-\1")
+        return pc.replace_substring_regex(signed, r" ?[$€£¥] ?| ?%$", "")
+
+    @functools.cached_property
+    def fits(self) -> dict[str, np.ndarray]:
+        """Which cells are numbers, for each decimal mark."""
+        patterns = {
+            name: _NUMBER.replace("D", f"[{mark}]").replace("G", other) for name, (mark, other) in _MARKS.items()
+        }
+        return {name: _flags(pc.match_substring_regex(self._bare, pattern)) for name, pattern in patterns.items()}
+
+    @property
+    def is_number(self) -> np.ndarray:
+        return self.fits["point"] | self.fits["comma"]
+
+    @property
+    def proven_marks(self) -> list[str]:
+        """The decimal marks that some cell needs, the commonest first."""
+        needs = {
+            name: (self.fits[name] & ~self.fits[other]).sum()
+            for name, other in zip(_MARKS, reversed(_MARKS), strict=True)
+        }
+        return sorted((name for name in needs if needs[name]), key=lambda name: -needs[name])
+
+    def holds(self, pattern: str) -> np.ndarray:
+        return _flags(pc.match_substring_regex(self.folded, pattern))
+
+    def numbers(self, decimal: str) -> np.ndarray:
+        """NaN for a cell that is none."""
+        mark, other = _MARKS[decimal]
+        cells = pc.replace_substring_regex(pc.if_else(self.fits[decimal], self._bare, "nan"), f"[{other} '’]|^[+]", "")
+        values = pc.cast(pc.replace_substring(cells, mark, "."), pa.float64()).to_numpy()
+        return values / np.where(_flags(pc.ends_with(self.folded, "%")), 100, 1)
+
+    @functools.cached_property
+    def is_date(self) -> np.ndarray:
+        return self.holds(f"^{_DATE}($|{_TIME})") & ~self.is_number
+
+    def years(self) -> list[np.ndarray]:
+        """The dates as years, in each order of day, month and year that reads the most of them. NaN for the rest."""
+        days = Column(pc.replace_substring_regex(pc.if_else(self.is_date, self.folded, ""), _TIME, ""))
+        written = days.cells.to_pylist()
+        orders = _ORDERS + _MONTH_FIRST * (not days.holds(r"^\d+\.").any())  # dots always start with the day
+        readings = [np.array([_year(day, order) for day in written]) for order in orders]
+        fewest = min(np.isnan(reading).sum() for reading in readings)
+        best = {reading.tobytes(): reading for reading in readings if np.isnan(reading).sum() == fewest}
+        return [reading[days.codes] for reading in best.values()]
+
+
+def _flags(found: pa.Array) -> np.ndarray:
+    return found.to_numpy(zero_copy_only=False)
+
+
+def _year(day: str, order: str) -> float:
+    with contextlib.suppress(ValueError):
+        date = datetime.datetime.strptime(re.sub(r"[-/., ]+", " ", day), order).timetuple()
+        return date.tm_year + (date.tm_yday - 1) / 366
+    return np.nan

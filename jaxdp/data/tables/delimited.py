@@ -1,0 +1,132 @@
+"""Reads CSV and its relatives, as spreadsheets save them."""
+
+import collections
+import contextlib
+import csv
+import itertools
+import re
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+from typing import TypeAlias
+
+from jaxdp.data.form import Form
+from jaxdp.data.identity import fold
+from jaxdp.data.records import open_lines
+from jaxdp.data.tables.cells import Column
+from jaxdp.data.tables.sheet import Sheet, check_shape, gather_columns
+from jaxdp.errors import InputError
+
+Row: TypeAlias = tuple[int, list[str]]  # the line where it starts, and its cells
+
+_SEPARATORS = "\t;|,"  # a comma is last, since decimal commas split rows evenly too
+_SAMPLED_LINES, _MOST_TITLES = 200, 20
+
+
+def read_delimited(path: Path, form: Form, expected: Collection[str] = ()) -> Sheet:
+    """A row that holds all the `expected` names is the header."""
+    with open_lines(path) as lines:
+        head = list(itertools.islice(lines, _SAMPLED_LINES))
+        declared = re.fullmatch(r"sep=(.)\s*", head[0], re.IGNORECASE) if head else None
+        head[: bool(declared)] = ["\n"] * bool(declared)
+        separator = declared[1] if declared else max(_SEPARATORS, key=lambda one: _evenness(head, one))
+        rows = _rows(path, itertools.chain(head, lines), separator)
+        sample = list(itertools.islice(rows, _SAMPLED_LINES))
+        if not sample:
+            raise InputError(f"{path} holds no rows. Give a table with a row for each example.")
+        width = collections.Counter(len(cells) for _, cells in sample[::-1]).most_common(1)[0][0]
+        check_shape(path, 0, width)
+        start, names = _find_header(path, sample, width, form.header, {fold(name) for name in expected})
+        width = width if names is None else len(names)
+        body = itertools.chain(sample[start + (names is not None) :], rows)
+        columns, numbers = gather_columns(path, (_fitted(path, row, width) for row in body), width)
+    # A spreadsheet pads its rows out to the widest title or stray format.
+    kept = [n for n, one in enumerate(columns) if (names and names[n]) or one.holds(".").any() or not names]
+    while not names and len(kept) > 1 and not columns[kept[-1]].holds(".").any():
+        kept.pop()
+    notes = tuple(
+        f"{path}: skipped line {line} as a title: {' '.join(cells).strip()[:60]}" for line, cells in sample[:start]
+    )
+    names = names and [names[n] for n in kept]
+    return Sheet(path, names, [columns[n] for n in kept], numbers, form.decimal, notes, separator != ";")
+
+
+def _evenness(lines: list[str], separator: str) -> int:
+    """How many lines it cuts into the same number of cells, two or more."""
+    widths = collections.Counter[int]()
+    with contextlib.suppress(csv.Error):  # reported when the file is read
+        widths.update(len(cells) for cells in csv.reader(lines, delimiter=separator, skipinitialspace=True))
+    return max((count for width, count in widths.items() if width > 1), default=-(separator != ","))
+
+
+def _rows(path: Path, lines: Iterable[str], separator: str) -> Iterator[Row]:
+    reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True), 1
+    try:
+        for cells in reader:
+            if any(map(str.strip, cells)):
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(f"{path}, line {line}, has a stray quote or too long a cell ({error}). Correct it.") from error
+
+
+def _fitted(path: Path, row: Row, width: int) -> Row:
+    line, cells = row
+    if len(cells) == width:
+        return row
+    if len(cells) < width or _filled(cells[width:]):
+        raise InputError(
+            f"{path}, line {line}, has {len(cells)} cells where {width} are expected. "
+            "Complete or remove it, and put quotes around a cell that holds the separator."
+        )
+    return line, cells[:width]
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _find_header(
+    path: Path, sample: list[Row], width: int, stated: bool | None, expected: set[str]
+) -> tuple[int, list[str] | None]:
+    """How many rows are titles, and the names in the row after them if it is a header."""
+    rows = [cells for _, cells in sample]
+
+    def header_at(start: int) -> tuple[int, list[str]]:
+        names = [name.strip() for name in rows[start]]
+        return start, (names + [""] * width)[: max(width, *(n + 1 for n, name in enumerate(names) if name))]
+
+    usual = sorted(map(_filled, rows))[len(rows) // 2]
+    full = [n for n, cells in enumerate(rows[:_MOST_TITLES]) if _filled(cells) > max(0.6 * usual, min(usual - 1, 1))]
+    if stated is not False:
+        for start in full:
+            if expected and expected <= set(map(fold, rows[start])):
+                return header_at(start)
+        start = next((n for n in full if len(rows[n]) >= usual), 0)
+        if stated or _is_header(path, sample[start], [cells for cells in rows[start + 1 :] if len(cells) == width]):
+            return header_at(start)
+    # With no header to mark their end, only lines of one cell are titles.
+    return next((n for n, cells in enumerate(rows) if usual < 2 or _filled(cells[1:])), 0), None
+
+
+def _is_header(path: Path, first: Row, below: list[list[str]]) -> bool:
+    """A mistake here would publish a private row as the columns' names, so doubt is an error."""
+    line, cells = first
+    if [cell.strip() for cell in cells[:-1]] == list(map(str, range(len(cells) - 1))) and len(cells) > 3:
+        return True  # as pandas names an array's columns
+    top, for_header, against, is_last_new = Column.of(cells), 0, 0, False
+    for cell, code, rest in zip(cells, top.codes, zip(*below, strict=True), strict=False):
+        if top.is_missing[code]:
+            continue
+        column, is_value = Column.of(rest), top.is_number[code] or top.is_date[code]
+        if column.share(column.is_number | column.is_date) > 0.9:
+            for_header, against, is_last_new = for_header + (not is_value), against + is_value, False
+        else:
+            is_last_new = fold(cell) not in set(map(fold, rest))
+            against += not is_last_new
+    if not against and (for_header or is_last_new):
+        return True
+    if against and not for_header and not (is_last_new and len({row[-1] for row in below}) < len(below) / 10):
+        return False
+    if not below:
+        return not (top.is_number | top.is_date).any()
+    raise InputError(f"{path}, line {line}, could be the columns' names or a row of data. Give --header or --noheader.")

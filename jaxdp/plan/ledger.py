@@ -1,0 +1,71 @@
+"""A ledger is the mechanisms that ran, as plain data. This works their guarantee out again from that alone."""
+
+import dataclasses
+from typing import Any, NamedTuple, TypeAlias
+
+from jaxdp.accounting import budget, phases
+from jaxdp.accounting.filter import Filter, allowance
+from jaxdp.accounting.guarantee import Guarantee
+from jaxdp.accounting.selection import RunCount
+from jaxdp.accounting.skellam import Grid
+from jaxdp.accounting.trade_off import TradeOff
+from jaxdp.plan.design import Design, make_design
+
+Ledger: TypeAlias = dict[str, Any]
+# What a ledger fixes of a guarantee. The rest of it is words.
+ACCOUNTED = (
+    *("epsilon", "delta", "noise_multiplier", "sampling", "sampling_rate", "steps", "neighbouring", "accountant"),
+    *("phases", "statistics_noise", "search", "group_size"),
+)
+
+
+class Recomputed(NamedTuple):
+    guarantee: Guarantee
+    curve: TradeOff
+
+
+def of_design(design: Design, noise_multiplier: float, steps: int) -> Ledger:
+    return {"kind": "plan", "design": dataclasses.asdict(design), "noise_multiplier": noise_multiplier, "steps": steps}
+
+
+def of_like_steps(guarantee: Guarantee) -> Ledger:
+    names = "noise_multiplier", "sampling_rate", "steps", "delta", "sampling"
+    return {"kind": "steps", **{name: getattr(guarantee, name) for name in names}}
+
+
+def recompute(ledger: Ledger) -> Recomputed:
+    entries = {name: value for name, value in ledger.items() if name not in ("kind", "format_version")}
+    found = _KINDS[ledger["kind"]](**entries)
+    return found if isinstance(found, Recomputed) else Recomputed(found, TradeOff(found.epsilon, found.delta))
+
+
+def _plan(design: dict[str, Any], noise_multiplier: float, steps: int) -> Recomputed:
+    planned = make_design(**design)
+    return Recomputed(planned.account(noise_multiplier, steps), planned.trade_off(noise_multiplier))
+
+
+def _steps(delta: float, **course: Any) -> Recomputed:
+    return Recomputed(budget.account(delta=delta, **course), budget.trade_off(**course))
+
+
+def _filter(epsilon: float, delta: float, order: float, taken: list[Any], statistics_noise: float | None) -> Guarantee:
+    limit, steps = Filter(order, allowance(epsilon, delta, order)), [phases.Phase(*phase) for phase in taken]
+    spent = sum(phase.steps * limit.cost(phase.noise_multiplier, phase.sampling_rate) for phase in steps)
+    spent += order / (2 * statistics_noise**2) if statistics_noise else 0
+    return limit.guarantee(epsilon + max(0, spent - limit.allowance), delta, steps, statistics_noise)
+
+
+def _search(distribution: str, mean_runs: float, candidates: list[Ledger], best: Ledger) -> Guarantee:
+    found, runs = recompute(best).guarantee, RunCount(mean_runs, distribution)
+    curves = {
+        str(candidate): recompute(candidate).curve for candidate in {str(one): one for one in candidates}.values()
+    }
+    epsilon = runs.epsilon([curves[str(candidate)] for candidate in candidates], found.delta)
+    return dataclasses.replace(found, epsilon=epsilon, accountant="selection", search=(distribution, mean_runs))
+
+
+def _skellam(grid: list[Any], turns: int, delta: float, sampling_rate: float, rounds: int) -> Guarantee:
+    return Grid(*grid).guarantee(turns, delta, sampling_rate, rounds)
+
+
+_KINDS: dict[str, Any] = {"plan": _plan, "steps": _steps, "filter": _filter, "search": _search, "skellam": _skellam}

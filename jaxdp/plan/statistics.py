@@ -1,0 +1,49 @@
+"""Statistics beside the gradients, each of which spends a part of a plan's `statistics_share`."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxdp.errors import InputError
+
+_EDGES = 4.0 ** np.arange(-12, 23)
+_ROUNDS = 2
+
+
+class Noise(NamedTuple):
+    """The right to one Gaussian mechanism."""
+
+    multiplier: float
+    random: np.random.Generator
+
+    def draw(self, shape: tuple[int, ...], parts: int) -> np.ndarray:
+        """For one of `parts` releases, each of sensitivity 1."""
+        return self.random.normal(0, self.multiplier * math.sqrt(parts), shape)
+
+
+def noisy_scale(values: np.ndarray, noise: Noise) -> tuple[float, float]:
+    """A centre and a spread, for values of any size. Their number is public, and a NaN is a blank.
+
+    Guarantee: all of it is one Gaussian mechanism. A value adds 1 to one bin of each histogram, and
+    at most 1 to each sum. Each round finds how far the values lie from the centre, and then moves it.
+    """
+    count, parts, centre = len(values), 2 * _ROUNDS + 1, 0.0
+    values = values[~np.isnan(values)].astype(np.float64)
+    stddev = noise.multiplier * math.sqrt(parts)
+
+    def mean(scaled: np.ndarray) -> float:
+        return float((scaled.clip(-1, 1).sum() + noise.draw((), parts)) / count)
+
+    if count < 10 * stddev:
+        raise InputError(
+            f"{count:,} rows are too few to estimate the label's scale at this ε. "
+            'Give its public bounds with schema=FILE, as {"price": [0, 500]}.'
+        )
+    for _ in range(_ROUNDS):
+        bins = np.searchsorted(_EDGES[:-1], np.abs(values - centre))
+        counts = np.bincount(bins, minlength=len(_EDGES)) + noise.draw(_EDGES.shape, parts)
+        radius = _EDGES[np.flatnonzero(counts >= min(max(4.5 * stddev, 0.02 * count), counts.max()))[-1]] * 2
+        centre += radius * mean((values - centre) / radius)
+    spread = radius * max(1.25 * mean(np.abs(values - centre) / radius), 1 / 32)
+    return float(np.float32(centre)), float(np.float32(spread))  # rounding hides the noise's last bits

@@ -1,0 +1,137 @@
+import json
+import os
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from jaxdp.cli.main import main
+from jaxdp.cli.progress import ProgressBar
+from tests.cli.calls import QUICK, error_of, result_of
+from tests.data.tables import people, write
+
+STORED = Path(__file__).parent.parent / "stored"
+TRAIN = ["train", "--epochs=3", "--checkpoint_every=5"]
+NOISE = "--noise_multiplier=2"
+
+
+def interrupted(capsys, monkeypatch, *arguments):
+    def show(_, progress):
+        if progress.step == 7:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patched:
+        patched.setattr(ProgressBar, "show", show)
+        assert main(arguments) == 130
+    capsys.readouterr()
+
+
+def assert_same_run(first, second):
+    assert Path(first, "weights.safetensors").read_bytes() == Path(second, "weights.safetensors").read_bytes()
+    for name in "result.json", "private/training.json":
+        one, other = (json.loads(Path(folder, name).read_text()) | {"seconds": 0} for folder in (first, second))
+        assert one == other
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        [NOISE, "--sampling=shuffle", "--secure", "--augment=shift", "--private_evaluation"],
+        *(
+            pytest.param(flags, marks=pytest.mark.slow)
+            for flags in (
+                [NOISE, "--mechanism=dpftrl", "--bands=2", "--clip_rule=adaptive", "--whiten", "--microbatch_size=200"],
+                ["--noise_decay=0.8", "--validation_size=100", "--learning_rate=300", "--ema_decay=0.5"],
+                ["--mechanism=blogs", "--block_size=2"],
+                ["--mechanism=none", "--model=gan", "--num_samples=10"],
+                [NOISE, "--data=a.csv", "--users=age"],
+            )
+        ),
+    ],
+    ids=" ".join,
+)
+def test_an_unseeded_run_goes_on_from_its_checkpoint_as_if_unbroken(capsys, flags):
+    write("a.csv", people(300))
+    result_of(capsys, *TRAIN, *flags, "--out=whole")
+    earlier = min(Path("whole/private/checkpoints").iterdir(), key=lambda path: int(path.name))
+    shutil.copytree(earlier, Path("broken/private/checkpoints", earlier.name))
+    result_of(capsys, "train", "--resume", "--out=broken")
+    assert_same_run("whole", "broken")
+
+
+def test_resuming_refuses_what_would_void_the_ledger_and_survives_damage(capsys, monkeypatch):
+    rows = people(300)
+    run = [*TRAIN, *QUICK[:2], f"--data={write('a.csv', rows)}", "--seed=5"]
+    result_of(capsys, *run, "--out=whole")
+    interrupted(capsys, monkeypatch, *run, "--out=r")
+    resume = ["train", "--resume", "--out=r"]
+    assert (Path("r/private").stat().st_mode & 0o077, os.listdir("r")) == (0, ["private"])
+    assert "or give --resume" in error_of(capsys, *run, "--out=r")
+    for flag in "--noise_multiplier=3", "--epochs=4", "--seed=6", "--secure", "--delta=1e-6":
+        assert "would void its ledger" in error_of(capsys, *resume, flag)
+    assert "has changed" in error_of(capsys, *resume, f"--data={write('b.csv', [['19', *rows[0][1:]], *rows[1:]])}")
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_FSIZE)  # as a full disk does, this fails a write half way
+    resource.setrlimit(resource.RLIMIT_FSIZE, (3000, hard))
+    try:
+        assert main(resume) == 2
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (soft, hard))
+    assert "The one at step 5 is whole" in capsys.readouterr().err
+    assert sorted(os.listdir("r/private/checkpoints")) == ["0", "5"]
+
+    largest = max(
+        (x for x in Path("r/private/checkpoints/5").rglob("*") if x.is_file() and x.parent.name == "d"),
+        key=os.path.getsize,
+    )
+    content = bytearray(largest.read_bytes())
+    content[len(content) // 2] ^= 1
+    largest.write_bytes(content)
+    assert "Remove that folder to go on from step 0" in error_of(capsys, *resume)
+    shutil.rmtree("r/private/checkpoints/5")
+    assert result_of(capsys, *resume) == result_of(capsys, *resume)
+    assert_same_run("whole", "r")
+
+
+def test_what_format_1_stored_still_resumes_predicts_and_verifies(capsys):
+    shutil.copytree(STORED / "1", ".", dirs_exist_ok=True)
+    assert result_of(capsys, "epsilon", "--verify=run")["verification"]["agrees"]
+    found, then = (
+        result_of(capsys, "predict", "--run=run", "--data=people.csv"),
+        json.loads(Path("predictions.json").read_text()),
+    )
+    assert found == then | {"probability": pytest.approx(then["probability"], abs=1e-5)}
+    shutil.copytree("run/private/checkpoints", "again/private/checkpoints")
+    privacy = json.loads(Path("run/result.json").read_text())["privacy"]
+    assert result_of(capsys, "train", "--resume", "--out=again")["privacy"]["epsilon"] == pytest.approx(
+        privacy["epsilon"]
+    )
+    for name, weights in load_file("run/weights.safetensors").items():
+        np.testing.assert_allclose(load_file("again/weights.safetensors")[name], weights, atol=1e-4)
+
+
+@pytest.mark.long
+def test_a_seeded_run_that_is_killed_at_twenty_random_moments_ends_the_same(capsys):
+    command = [sys.executable, "-m", "jaxdp", "train", "--seed=1", NOISE, "--epochs=50", "--checkpoint_every=1"]
+    command += ["--compilation_cache=cache", "--resume"]
+    saved, half_written = Path("r/private/checkpoints"), 0
+    for wait in np.random.default_rng(0).uniform(0, 0.4, 20):
+        before = set(saved.glob("*"))
+        with subprocess.Popen([*command, "--out=r"], stderr=subprocess.DEVNULL) as process:
+            while set(saved.glob("*")) == before and process.poll() is None:
+                time.sleep(0.005)
+            time.sleep(wait)
+            process.kill()
+        assert process.returncode == -signal.SIGKILL
+        half_written += any(saved.glob("*.*"))
+    for folder in "r", "whole":
+        subprocess.run([*command, f"--out={folder}"], check=True, capture_output=True)
+    assert_same_run("whole", "r")
+    assert half_written >= 5
