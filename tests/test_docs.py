@@ -9,6 +9,7 @@ import pytest
 from scipy import stats
 
 import jaxdp
+from docs.write_reference import PAGES
 from tests.brute_force import flat
 from tests.models.checkpoints import write_checkpoint
 
@@ -137,7 +138,25 @@ def test_the_language_page_tunes_and_exports_a_model(tmp_path, monkeypatch):
     assert after.loss(after.weights, batch) < before.loss(before.weights, batch) - 0.1
 
 
-def test_the_api_page_lists_every_export():
-    page = (ROOT / "docs/api.md").read_text()
-    names = {*jaxdp.__all__, *jaxdp.attacks.__all__} - {"attacks"}
-    assert [name for name in names if not re.search(rf"`{name}[`(]", page)] == []
+def test_the_optax_tutorial_resumes_and_spends_its_budget():
+    names = {}
+    exec(python_blocks((ROOT / "docs/tutorial-optax.md").read_text()), names)
+    assert np.mean((names["x"] @ names["params"]["w"] > 0) == names["data"][1]) > 0.9
+    assert (names["guarantee"].steps, 2.9 < names["guarantee"].epsilon <= 3) == (32, True)
+
+
+def test_the_page_on_moving_agrees_with_optax():
+    names = {}
+    exec(python_blocks((ROOT / "docs/moving.md").read_text()), names)
+    np.testing.assert_allclose([names["after"], names["faster"]], [names["before"]] * 2, rtol=1e-4)
+
+
+def test_no_page_has_python_that_no_test_runs():
+    tests = "".join(path.read_text() for path in ROOT.glob("tests/test_docs*.py"))
+    assert [x.name for x in ROOT.glob("docs/*.md") if python_blocks(x.read_text()) and x.name not in tests] == []
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_public_names_and_flags_are_those_of_the_reference(page):
+    promise = "Released names and flags must keep working. After adding one, run docs/write_reference.py."
+    assert PAGES[page]() == (ROOT / "docs" / page).read_text("utf-8"), promise

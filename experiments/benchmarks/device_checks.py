@@ -51,7 +51,7 @@ def cancelling_factors_stay_under_the_norm() -> tuple[float, float]:
 
 
 def extreme_and_nonfinite_examples_stay_under_the_norm() -> tuple[float, float]:
-    scales = np.float32([[1e-19, 1e30, 1e15, np.nan, np.inf, 1], [1e19, 1e-30, 1e15, 1, 1, 1]])
+    scales = np.array([[1e-19, 1e30, 1e15, np.nan, np.inf, 1], [1e19, 1e-30, 1e15, 1, 1, 1]], np.float32)
     return _largest_contribution(*_factors(6, 3, 32) * scales[..., None, None]), 1
 
 
@@ -63,7 +63,7 @@ def sums_reduce_as_a_tree() -> tuple[float, float]:
 
 def _noise(steps: int) -> np.ndarray:
     """A row for each of two leaves in each step."""
-    noise, drawn = jaxdp.add_gaussian_noise(1.0, key=0), []
+    noise, drawn = jaxdp.add_gaussian_noise(1.0, key=0), list[np.ndarray]()
     state, update = noise.init(()), jax.jit(noise.update)
     for _ in range(steps):
         leaves, state = update([jnp.zeros((512, 1024))] * 2, state)

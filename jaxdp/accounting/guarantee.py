@@ -61,6 +61,7 @@ class Guarantee:
 
     @property
     def accountant_name(self) -> str:
+        """As a paper would write it."""
         return _ACCOUNTANTS[self.accountant]
 
     def __str__(self) -> str:

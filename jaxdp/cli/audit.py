@@ -40,7 +40,7 @@ def define_flags(define: Definer) -> None:
 
 def run(values: flags.FlagValues) -> int:
     if values["data"].present and values.canaries is None:
-        values.canaries = "gradient"
+        values["canaries"].value = "gradient"
     _refuse_idle_flags(values)
     pure = bool(values.transform) and values.delta == 0  # a claim that none of our own mechanisms can make
     if pure:

@@ -133,6 +133,6 @@ def new_folder(values: flags.FlagValues, resumes: bool = False) -> Path:
     """The unused folder that the run will fill. `--out` is set to it."""
     from jaxdp.reports.run_folder import check_unused
 
-    values.out = os.path.expanduser(values.out or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
+    values["out"].value = os.path.expanduser(values.out or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
     check_unused(Path(values.out), resumes)
     return Path(values.out)

@@ -29,19 +29,20 @@ def load_images(folder: Path, form: Form) -> Dataset:
     parts = {path.name.lower(): path for path in _listed(folder) if path.is_dir()}
     test = next((parts[name] for name in ("test", "val", "valid", "validation") if name in parts), None)
     test = Path(os.path.expanduser(form.test_data)) if form.test_data else test if "train" in parts else None
-    roots = [parts.get("train", folder), *[test] * bool(test)]
+    roots = [parts.get("train", folder), *([test] if test else [])]
     if test and test.resolve() == roots[0].resolve():
         raise InputError(f"{test} holds the training images, and evaluation has no noise. Give other images.")
     classes = {fold(path.name): path.name for path in _listed(roots[0]) if path.is_dir()}
     if len(classes) < 2:
         raise InputError(f"{roots[0]} has fewer than two classes. Put each class's images in a folder of its own.")
-    found, numbers = [find_images(root) for root in roots if root], {name: n for n, name in enumerate(classes)}
+    found, numbers = [find_images(root) for root in roots], {name: n for n, name in enumerate(classes)}
     paths = [path for images, _ in found for path in images]
     shape = _shape(paths, form.image_size)
     splits = [
-        Split(read_images(images, shape, form.image_size), np.int32([_class(root, path, numbers) for path in images]))
+        Split(
+            read_images(images, shape, form.image_size), np.array([_class(root, x, numbers) for x in images], np.int32)
+        )
         for root, (images, _) in zip(roots, found, strict=True)
-        if root
     ]
     notes = tuple(note for _, skipped in found for note in skipped)
     dataset = Dataset(splits[0], splits[-1], len(classes), classes=tuple(classes.values()), notes=notes)

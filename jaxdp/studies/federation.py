@@ -110,14 +110,14 @@ class Study:
             done = share
         if isinstance(simulation, Simulation):
             guarantee = simulation.terms.guarantee_after(simulation.settings.rounds)
-            ledger = guarantee and simulation.terms.ledger(guarantee)
+            ledger = simulation.terms.ledger(guarantee) if guarantee else None
             traffic: dict[str, Any] = {
                 "bytes_per_message": simulation.terms.bytes_sent,
                 "aborted_rounds": self._aborted,
             }
         else:
             guarantee, sent = simulation.ledgers.guarantee(), simulation.ledgers.sent.tolist()
-            ledger = guarantee and of_like_steps(guarantee)
+            ledger = of_like_steps(guarantee) if guarantee else None
             traffic = {"bytes_per_message": 4 * optax.tree.size(params), **simulation.traffic, "sent_by_client": sent}
         if guarantee:
             public = (*guarantee.not_covered, *self._dataset.public_facts())

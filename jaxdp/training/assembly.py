@@ -51,7 +51,9 @@ def build_model(settings: Settings, dataset: Dataset) -> Model:
 
 def assemble(settings: Settings, shapes: Shapes, backbone: tuple[Backbone, Any, int] | None) -> Model:
     options: dict[str, Any] = {"dtype": settings.dtype, "scan": settings.scan_layers, "remat": settings.remat}
-    build = functools.partial(catalog.build, str(settings.model), num_classes=shapes.num_classes, **options)
+    build: Callable[..., Model] = functools.partial(
+        catalog.build, str(settings.model), num_classes=shapes.num_classes, **options
+    )
     if shapes.ruler_lengths:
         rulers = Rulers(shapes.ruler_lengths)
         return dataclasses.replace(build((rulers.width,), is_text=False), rulers=rulers)

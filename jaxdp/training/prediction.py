@@ -81,7 +81,7 @@ class FinishedRun:
     def _model(self) -> tuple[Model, Any]:
         flat, data = saved.read_weights("run", self._source), self._data
         with self._read_as_written():
-            params = flat if names_code(self._settings.model) else traverse_util.unflatten_dict(flat, sep="/")
+            params: Any = flat if names_code(self._settings.model) else traverse_util.unflatten_dict(flat, sep="/")
             fixed = {
                 name: params.pop(name) for name in ("features", "whitening") if name in params and params is not flat
             }

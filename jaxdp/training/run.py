@@ -233,7 +233,11 @@ class Run:
         return Point(step, self.plan.guarantee_after(step).epsilon if self.plan else None, accuracy, loss)
 
     def _save(self, checkpoints: Checkpoints, state: State, history: History) -> None:
-        record = {"settings": vars(self.settings), "curve": history.curve, "plan": self.plan and self.plan.snapshot()}
+        record: dict[str, Any] = {
+            "settings": vars(self.settings),
+            "curve": history.curve,
+            "plan": self.plan and self.plan.snapshot(),
+        }
         record["generators"] = [random.bit_generator.state for random in self._generators]
         checkpoints.save(history.steps, record, named_arrays(state) | {"totals": history.totals()})
 

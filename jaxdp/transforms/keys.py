@@ -88,7 +88,7 @@ def guarded_key(key: Key | None, stream: Stream) -> jax.Array:
         return stream_key(key, stream)
     if key.source is None or isinstance(key.source, Secret):
         return jnp.asarray(_derived(key.source or Secret.new(), stream))
-    return jnp.resize(stream_key(key.source, stream), KEY_WORDS)  # a seed has no more secrecy to give
+    return jnp.resize(stream_key(key.source, stream), (KEY_WORDS,))  # a seed has no more secrecy to give
 
 
 def sampling_key(key: Key | None) -> tuple[int, ...]:

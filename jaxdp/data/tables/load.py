@@ -125,18 +125,22 @@ def _contents(sheet: Sheet, schema: Schema, rows: Split) -> np.ndarray:
             else:
                 values = sheet.years(index) if field.kind == "date" else sheet.numbers(index)
                 words = np.nan_to_num(values + 0.0, nan=np.pi).view(np.uint64)
-            for _ in range(2):
-                total, words = (total ^ total >> 32 ^ words) * _ODD, np.uint64(0)
+            total = _mixed(_mixed(total ^ words))
     return total
+
+
+def _mixed(words: np.ndarray) -> np.ndarray:
+    return (words ^ words >> 32) * _ODD
 
 
 def _notes(sheet: Sheet, schema: Schema, lacks_users: bool) -> list[str]:
     kinds, target = [field.kind for field in schema.fields], schema.target
     task = f"{len(target.values):,} classes" if target.values else "a number to predict"
     header = "a header" if sheet.names else "no header"
+    categories = sum(field.kind == "category" for field in schema.inputs)
     notes = [
         f"{sheet.path}: {len(sheet.lines):,} rows and {header}. The label is column '{target.name}': {task}. "
-        f"Of {len(schema.inputs):,} inputs, {sum(field.kind == 'category' for field in schema.inputs):,} are categories."
+        f"Of {len(schema.inputs):,} inputs, {categories:,} are categories."
     ]
     for field, column in zip(schema.fields, sheet.columns, strict=True):
         if lacks_users and field is not target and names_a_person(field.name):

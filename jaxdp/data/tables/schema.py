@@ -37,7 +37,9 @@ class Schema:
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Schema":
         """Undoes `dataclasses.asdict`."""
-        entries = ({key: tuple(x) if isinstance(x, list) else x for key, x in one.items()} for one in content["fields"])
+        entries: Any = (
+            {key: tuple(x) if isinstance(x, list) else x for key, x in one.items()} for one in content["fields"]
+        )
         return cls(tuple(Field(**entry) for entry in entries), content["label"])
 
 

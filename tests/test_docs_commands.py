@@ -1,0 +1,96 @@
+"""Runs every `jaxdp` command that the manual prints, on small stand-ins for the files that it names."""
+
+import json
+import re
+import shlex
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from jaxdp.cli.main import main
+from tests.models.checkpoints import write_checkpoint
+
+ROOT = Path(__file__).parent.parent
+PAGES = {path.name: path.read_text("utf-8") for path in sorted(ROOT.glob("docs/*.md"))}
+# They come first, so a flag that the manual gives wins.
+SHORTER = {
+    "train": ["--epochs=1"],
+    "score": ["--epochs=1"],
+    "defend": ["--epochs=1", "--num_shadows=0"],
+    "federate": ["--rounds=2"],
+}
+TRANSFORM = "import jaxdp\nmechanism = jaxdp.dp_aggregate(1.0, 4.0, 16)\n"
+
+
+def blocks(page):
+    return re.findall(r"```(\w+)\n(.*?)```", PAGES[page], re.DOTALL)
+
+
+def lines(page):
+    return [line for kind, block in blocks(page) if kind == "sh" for line in block.splitlines()]
+
+
+def write_stand_ins():
+    random = np.random.default_rng(0)
+    x, y = random.integers(256, size=(1000, 16, 16), dtype=np.uint8), np.arange(1000) % 2
+    arrays = {"x_train": x, "y_train": y, "x_test": x[:20, ::-1], "y_test": y[:20]}
+    np.savez("mine.npz", **arrays)
+    Path("mnist").mkdir()
+    Path("MNIST_FOLDER").symlink_to("mnist")
+    for name, array in arrays.items():
+        np.save(f"mnist/{name}.npy", array)
+    texts = [f"note {number} says hello" for number in range(40)]
+    Path("notes.txt").write_text("\n".join(texts))
+    Path("records.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in texts))
+    Path("plays.txt").write_text("\n\n".join(f"ACTOR {number}:\n{text}" for number, text in enumerate(texts)))
+    Path("mine.py").write_text(TRANSFORM)
+    for name, family in ("distilbert/distilgpt2", "gpt2"), ("NAME", "gpt2"), ("HuggingFaceTB/SmolLM2-135M", "llama"):
+        write_checkpoint(Path(name), family)  # a folder comes before the Hub
+
+
+@pytest.mark.slow
+def test_the_first_tutorial_runs_as_printed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for kind, block in blocks("tutorial-flags.md"):
+        if file := re.match(r"# (\w+\.py)", block):
+            Path(file[1]).write_text(block)
+        elif kind == "python":
+            exec(block, {})
+        for line in block.splitlines() * (kind == "sh"):
+            name, *arguments = shlex.split(line, comments=True)
+            assert (main(arguments) if name == "jaxdp" else subprocess.call(line, shell=True)) == 0
+    for run in "first", "final", "own":
+        assert json.loads(Path(run, "result.json").read_text())["test_accuracy"] > 0.8
+    assert len(Path("own.csv").read_text().splitlines()) == 3001
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "page", [x for x in PAGES if "\njaxdp " in "\n".join(["", *lines(x)]) and x != "tutorial-flags.md"]
+)
+def test_a_pages_commands_run(tmp_path, monkeypatch, page):
+    monkeypatch.chdir(tmp_path)
+    write_stand_ins()
+    for line in filter(lambda line: line.startswith("jaxdp "), lines(page)):
+        _, command, *flags = shlex.split(line, comments=True)
+        shorter = (
+            SHORTER.get(command, []) + ["--max_length=16"] * ("hf:" in line) + ["--mean_runs=1.1"] * ("--tune" in line)
+        )
+        shorter += (
+            ["--epochs=2", "--num_canaries=200"] if "--canaries" in line else ["--trials=500"] * (command == "audit")
+        )
+        assert main([command, *shorter, *flags, *shorter[-1:] * ("--tune" in line)]) == ("refut" in line), line
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_a_pages_scripts_and_links_exist(page):
+    for script in re.findall(r"python (\S+\.py)", "\n".join(lines(page))):
+        assert list(ROOT.glob(script.replace("NAME", "*"))), script
+    for target, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", PAGES[page]):
+        path = ROOT / "docs" / (target or page)
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", re.sub(r"\]\(.*?\)", "", path.read_text("utf-8")), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w\- ]", "", one.lower()).replace(" ", "-") for one in headings], anchor
