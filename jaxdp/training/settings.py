@@ -36,7 +36,7 @@ _PRIVATE = {
     "lora": Recipe(64, 2, "adam", 3e-3),
     "custom": Recipe(1024, 20, "adam", 1e-2),
 }
-# A table's features are few at a time and large, so they take other settings than pixels.
+# A table's features are each seen seldom, so they take longer steps than pixels do.
 _TABLE, _TABLE_NORM = Recipe(1024, 20, "adam", 3e-2), 1.0
 _ADAM_TUNING_STEPS = 80
 _ORDINARY = Recipe(128, 20, "adam", 3e-3)
@@ -220,7 +220,8 @@ class Settings:
         kind = "lora" if self.lora_rank else "pretrained" if self.is_pretrained else model
         kind = "custom" if names_code(model) else kind
         recipe = (_PRIVATE if self.is_private else _NOT_PRIVATE).get(kind, _ORDINARY)
-        recipe = _TABLE if is_table and self.is_private else recipe
+        if is_table:
+            recipe = _TABLE if self.is_private else _ORDINARY._replace(learning_rate=_TABLE.learning_rate)
         if (self.optimizer or recipe.optimizer) != recipe.optimizer and self.learning_rate is None:
             raise InputError(f"optimizer={self.optimizer} has no default rate for this model. Give learning_rate=RATE.")
         defaults: dict[str, Any] = recipe._asdict() | {"model": model}

@@ -147,7 +147,8 @@ def test_predictions_repeat_the_runs_own_accuracy(capsys, flags):
 def test_a_text_run_continues_prompts(capsys):
     Path("a.txt").write_text("red apples are sweet\ngreen limes taste sour\n" * 100)
     Path("b.txt").write_text("Green limes\nred\n")
-    result_of(capsys, "train", "--data=a.txt", "--model=lstm", "--mechanism=none", "--max_length=6")
+    Path("c.txt").write_text("red apples are sweet green limes taste sour")
+    result_of(capsys, "train", "--data=a.txt", "--test_data=c.txt", "--model=lstm", "--mechanism=none", "--max_length=6")
     assert predictions(capsys, "--data=b.txt", "--num_tokens=5") == ["taste sour", "apples are sweet"]
 
 
