@@ -26,7 +26,7 @@ setup(
         "numpy>=2",
         "optax>=0.2.6",
         "orbax-checkpoint>=0.11.20",
-        "pillow>=10",
+        "pillow>=10.1",
         "pyarrow>=18",
         "randomgen>=2.1",
         "safetensors>=0.4",

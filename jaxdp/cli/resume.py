@@ -43,6 +43,8 @@ def last_checkpoint(values: flags.FlagValues) -> "Checkpoint | None":
     from jaxdp.training.checkpoints import read_latest
 
     found = read_latest(_folder(values))
+    if found is None:
+        print(f"{values.out} has no checkpoint, so a new run starts.", file=sys.stderr)
     require_same(str(found and found.record["step"]), "The processes see different checkpoints. Share one --out.")
     stored = {name: values[name].default for name in values} | found.record["job"]["flags"] if found else {}
     for name in stored.keys() & set(values) - set(_OF_THIS_CALL):

@@ -140,17 +140,24 @@ class Dataset:
         return row_digests(*self.in_memory().train) if self.contents is None else self.contents
 
     def without_duplicates(self) -> "Dataset":
-        return self._keeping(np.sort(np.unique(self.digests(), return_index=True)[1]))
+        """In both splits, since noisy evaluation takes each held-out row as a unit too."""
+        kept, shown = (
+            np.sort(np.unique(x, return_index=True)[1]) for x in (self.digests(), row_digests(*self.held_out))
+        )
+        return dataclasses.replace(self._keeping(kept), held_out=Split(*(column[shown] for column in self.held_out)))
 
     def public_facts(self) -> tuple[str, ...]:
         """What was read from the data without noise, beside the number of rows or users."""
         if self.table:
-            return ("the columns' names and types", *["the set of labels"] * (not self.is_regression))
+            return ("the columns' names, types and notation", *["the set of labels"] * (not self.is_regression))
         return (f"{'the set of labels' if self.classes else 'the number of classes'} and the inputs' shape",)
 
     def fingerprint(self) -> str:
         """Of all that a run reads. It is not private."""
-        digest = hashlib.sha256(repr((self.num_classes, self.classes, self.table and self.table.lengths)).encode())
+        bounds = self.table and self.table.schema.target.bounds  # the rest of a schema shows in the rows
+        digest = hashlib.sha256(
+            repr((self.num_classes, self.classes, bounds, self.table and self.table.lengths)).encode()
+        )
         for column in (*self.train, *self.held_out, *([] if self.users is None else [self.users])):
             digest.update(repr((column.shape, column.dtype.str)).encode())
             step = max(1, _VALUES_AT_ONCE // column[:1].size)

@@ -27,8 +27,9 @@ def holds_images(folder: Path) -> bool:
 def load_images(folder: Path, form: Form) -> Dataset:
     """`folder` holds the classes, or else `train` and perhaps `test`, which hold them."""
     parts = {path.name.lower(): path for path in _listed(folder) if path.is_dir()}
+    parts = parts if "train" in parts and any(path.is_dir() for path in _listed(parts["train"])) else {}  # or a class
     test = next((parts[name] for name in ("test", "val", "valid", "validation") if name in parts), None)
-    test = Path(os.path.expanduser(form.test_data)) if form.test_data else test if "train" in parts else None
+    test = Path(os.path.expanduser(form.test_data)) if form.test_data else test
     roots = [parts.get("train", folder), *([test] if test else [])]
     if test and test.resolve() == roots[0].resolve():
         raise InputError(f"{test} holds the training images, and evaluation has no noise. Give other images.")
@@ -45,6 +46,7 @@ def load_images(folder: Path, form: Form) -> Dataset:
         for root, (images, _) in zip(roots, found, strict=True)
     ]
     notes = tuple(note for _, skipped in found for note in skipped)
+    notes += tuple(f"{path} is not used." for path in parts.values() if path not in roots)
     dataset = Dataset(splits[0], splits[-1], len(classes), classes=tuple(classes.values()), notes=notes)
     dataset = dataclasses.replace(dataset, form=form)
     return dataset if test else dataset.holding_out(hold_out(str(folder), row_digests(*splits[0]), True))
@@ -73,6 +75,8 @@ def read_images(paths: list[Path], shape: tuple[int, ...], image_size: int | Non
         image = _open(path, decode=True)
         if image.mode.startswith("I"):  # 16 bits, which a conversion would clip
             image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
+        if image.has_transparency_data:  # on white, as a viewer shows it
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         image = image.convert("L" if len(shape) == 2 else "RGB")
         image = ImageOps.fit(image, (image_size, image_size)) if image_size else image
         if image.size[::-1] != shape[:2]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import flax.linen as nn
@@ -63,6 +63,8 @@ def load_custom(source: str, shape: tuple[int, ...], num_classes: int, is_text: 
     leaves, structure = jax.tree.flatten_with_path(params)
     if not leaves or not all(jnp.issubdtype(getattr(leaf, "dtype", int), jnp.floating) for _, leaf in leaves):
         raise InputError(f"model={source} has no parameters, or some that are not arrays of floats. Give only those.")
+    with told_in_one_line("model", source, "Make it differentiable with jax.grad."):
+        jax.eval_shape(jax.grad(lambda params: forward(params, batch).sum()), params)
     names = tuple(jax.tree_util.keystr(path, simple=True, separator="/") or "params" for path, _ in leaves)
     return CustomModule(make, forward, structure, names, shape)
 
@@ -71,14 +73,17 @@ def _named_by(function: Callable[..., Any], offered: dict[str, Any]) -> dict[str
     return {name: value for name, value in offered.items() if name in inspect.signature(function).parameters}
 
 
-def _refuse_batch_norm() -> None:
-    raise InputError("The model has batch norm, whose statistics mix examples and are not noised. Use group norm.")
+def _refuse_batch_norm(path: Sequence[Any]) -> None:
+    layer = "/".join(map(str, path))
+    raise InputError(
+        f"Layer '{layer}' is a batch norm, whose statistics mix examples and have no noise. Use group norm."
+    )
 
 
 def _from_linen(module: nn.Module, key: jax.Array, batch: jax.Array) -> Pair:
     def intercept(method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], context: Any) -> Any:
         if isinstance(context.module, nn.BatchNorm):
-            _refuse_batch_norm()
+            _refuse_batch_norm(context.module.path)
         is_dropout = isinstance(context.module, nn.Dropout) and context.method_name == "__call__"
         return args[0] if is_dropout else method(*args, **kwargs)
 
@@ -94,8 +99,9 @@ def _from_linen(module: nn.Module, key: jax.Array, batch: jax.Array) -> Pair:
 def _from_nnx(module: Any) -> Pair:
     from flax import nnx
 
-    if jax.tree.leaves(nnx.state(module, nnx.BatchStat)):
-        _refuse_batch_norm()
+    for path, node in nnx.iter_graph(module):
+        if isinstance(node, nnx.BatchStat):
+            _refuse_batch_norm(path[:-1])
     module.eval()
     parts: Any = nnx.split(module, nnx.Param, ...)
     graph, params, rest = parts

@@ -144,7 +144,7 @@ def write_weights(folder: Path, model: Model, params: Any, dataset: Dataset) -> 
         return
     if isinstance(model, OnFeatures):
         params = params | serialization.to_state_dict(model.fixed)
-    weights = traverse_util.flatten_dict(jax.tree.map(np.ascontiguousarray, params), sep="/")
+    weights = traverse_util.flatten_dict(jax.tree.map(lambda leaf: np.asarray(leaf, order="C"), params), sep="/")
     (folder / "weights.safetensors").write_bytes(safetensors.save(weights, {"format_version": str(FORMAT_VERSION)}))
 
 

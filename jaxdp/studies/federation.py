@@ -120,7 +120,7 @@ class Study:
             ledger = of_like_steps(guarantee) if guarantee else None
             traffic = {"bytes_per_message": 4 * optax.tree.size(params), **simulation.traffic, "sent_by_client": sent}
         if guarantee:
-            public = (*guarantee.not_covered, *self._dataset.public_facts())
+            public = (*guarantee.not_covered, *self._dataset.public_facts(), *self._server.brought_in)
             public += ("how the rows were dealt to made-up clients",) * (self._dataset.users is None)
             guarantee = dataclasses.replace(guarantee, not_covered=public)
         settings = self._settings | {"num_clients": self._count}

@@ -1,6 +1,7 @@
 """What a run has seen so far, and its state as named arrays for a checkpoint."""
 
 import dataclasses
+import hashlib
 from typing import Any
 
 import jax
@@ -43,6 +44,13 @@ class History:
 def named_arrays(state: State) -> dict[str, np.ndarray]:
     leaves = jax.tree.leaves_with_path(on_every_host(state))
     return {jax.tree_util.keystr(path, simple=True, separator="/"): np.asarray(leaf) for path, leaf in leaves}
+
+
+def digest_of(tree: Any) -> str:
+    digest = hashlib.sha256()
+    for leaf in jax.tree.leaves(tree):
+        digest.update(np.asarray(on_every_host(leaf)).tobytes())
+    return digest.hexdigest()
 
 
 def refilled(state: State, arrays: dict[str, np.ndarray]) -> State:

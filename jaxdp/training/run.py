@@ -30,7 +30,7 @@ from jaxdp.sampling.samplers import ShuffleSampler
 from jaxdp.training import assembly, views
 from jaxdp.training.checkpoints import Checkpoint, Checkpoints
 from jaxdp.training.evaluation import NoisyEvaluation, evaluate
-from jaxdp.training.history import History, named_arrays, refilled
+from jaxdp.training.history import History, digest_of, named_arrays, refilled
 from jaxdp.training.loop import fit
 from jaxdp.training.mechanisms import make_plan, make_shuffling
 from jaxdp.training.optimizers import build_optimizer
@@ -40,7 +40,6 @@ from jaxdp.training.settings import Settings
 from jaxdp.training.step import State, Step, StepInfo, make_microbatch_step, make_ordinary_step, make_step, mean_loss
 from jaxdp.transforms.averaging import average_weights, averaged_weights
 from jaxdp.transforms.keys import Key, Stream, host_generator, sampling_key, secured, stream_key
-from jaxdp.user_code import names_code
 
 
 class DivergedError(InputError):
@@ -121,6 +120,7 @@ class Run:
     ) -> Outcome:
         """A run that is `resumed` must have the settings, data and key of the one that saved."""
         started, self.steps_before = time.perf_counter(), resumed.record["step"] if resumed else 0
+        self._frozen_digest = digest_of(self.model.frozen) if checkpoints else None
         step, state, batches = self.start()
         state, history = self._restored(state, resumed) if resumed else (state, History([self._evaluate(0, state)]))
         if checkpoints and not resumed:  # so that the key is kept before anything that depends on it is shown
@@ -238,10 +238,13 @@ class Run:
             "curve": history.curve,
             "plan": self.plan and self.plan.snapshot(),
         }
+        record["frozen"] = self._frozen_digest
         record["generators"] = [random.bit_generator.state for random in self._generators]
         checkpoints.save(history.steps, record, named_arrays(state) | {"totals": history.totals()})
 
     def _restored(self, state: State, saved: Checkpoint) -> tuple[State, History]:
+        if saved.record["frozen"] != self._frozen_digest:
+            raise InputError("The pretrained weights have changed since the checkpoint. Restore them, or start anew.")
         if self.plan:
             self.plan.restore(saved.record["plan"])
         for random, position in zip(self._generators, saved.record["generators"], strict=True):
@@ -256,9 +259,7 @@ class Run:
             guarantee = self.plan.guarantee(state[1])
             covered = {EVALUATION: "the number of evaluation rows"} if settings.private_evaluation else {}
             public = (*(covered.get(item, item) for item in guarantee.not_covered), *self.dataset.public_facts())
-            public += ("the data that the model was pretrained on",) * bool(settings.is_pretrained or settings.features)
-            public += ("whatever the model's own code holds or reads",) * names_code(settings.model)
-            guarantee = dataclasses.replace(guarantee, not_covered=public)
+            guarantee = dataclasses.replace(guarantee, not_covered=public + settings.brought_in)
         if stated := guarantee or claim:
             settings = dataclasses.replace(settings, delta=stated.delta)
         private = {"seed": self._given_seed, "seconds": seconds} | history.statistics() | self.dataset.truncation()

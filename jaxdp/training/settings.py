@@ -197,6 +197,12 @@ class Settings:
         return str(self.model).startswith("hf:")
 
     @property
+    def brought_in(self) -> tuple[str, ...]:
+        """What the model holds before training, which no ε covers."""
+        pretrained = ("the data that the model was pretrained on",) * bool(self.is_pretrained or self.features)
+        return pretrained + ("whatever the model's own code holds or reads",) * names_code(self.model)
+
+    @property
     def _sets_epsilon(self) -> str:
         return "noise_multiplier" if self.is_private else "block_size"
 

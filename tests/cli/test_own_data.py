@@ -26,7 +26,7 @@ def in_nnx(input_shape, num_classes, rngs):
     return nnx.Sequential(nnx.Linear(input_shape[0], num_classes, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
 
 def plain(input_shape, num_classes):
-    return [jnp.zeros((*input_shape, num_classes))], lambda params, x: x @ params[0]
+    return [jnp.zeros((*input_shape, num_classes)), jnp.ones(())], lambda params, x: x @ params[0] * params[1]
 
 def too_wide():
     return nn.Dense(7)
@@ -36,6 +36,9 @@ def normed():
 
 def broken():
     return 1 / 0
+
+def looping():
+    return jnp.ones(10), lambda w, x: jax.lax.while_loop(lambda y: y.sum() < 99, jnp.square, w * 2)[None]
 """
 
 
@@ -51,7 +54,7 @@ def test_a_table_trains_predicts_new_rows_and_leaks_nothing_outside_private(caps
     notes, (folder,) = capsys.readouterr().err, Path("runs").iterdir()
     assert all(part in notes for part in ("exact duplicates", "--drop_duplicates", "--private_evaluation"))
     result = json.loads((folder / "result.json").read_text())
-    assert result["treated_as_public"][1:] == ["the columns' names and types", "the set of labels"]
+    assert result["treated_as_public"][1:] == ["the columns' names, types and notation", "the set of labels"]
     assert "fails against anyone who knows" in (folder / "privacy.md").read_text("utf-8")
     public = b"".join(x.read_bytes() for x in folder.rglob("*") if x.is_file() and "private" not in x.parts)
     assert [word for word in (b"987654321", b"Paris", b"train/loss", b"test/accuracy") if word in public] == [
@@ -91,6 +94,7 @@ def test_the_users_model_trains_and_runs_again_only_when_it_is_named(capsys, nam
         ("too_wide", "Make it give (1, 10)"),
         ("normed", "group norm"),
         ("broken", "line 24 with Zero"),
+        ("looping", "differentiable"),
         ("x", "KeyError"),
     ],
 )
@@ -148,7 +152,9 @@ def test_a_text_run_continues_prompts(capsys):
     Path("a.txt").write_text("red apples are sweet\ngreen limes taste sour\n" * 100)
     Path("b.txt").write_text("Green limes\nred\n")
     Path("c.txt").write_text("red apples are sweet green limes taste sour")
-    result_of(capsys, "train", "--data=a.txt", "--test_data=c.txt", "--model=lstm", "--mechanism=none", "--max_length=6")
+    result_of(
+        capsys, "train", "--data=a.txt", "--test_data=c.txt", "--model=lstm", "--mechanism=none", "--max_length=6"
+    )
     assert predictions(capsys, "--data=b.txt", "--num_tokens=5") == ["taste sour", "apples are sweet"]
 
 

@@ -39,3 +39,11 @@ def test_images_of_mixed_sizes_need_a_size_and_a_damaged_one_is_named(tmp_path):
     (tmp_path / "cat/wide.png").write_bytes(b"\x89PNG")
     with pytest.raises(InputError, match=r"wide\.png is damaged"):
         load(folder)
+
+
+def test_a_class_may_be_named_train_and_a_clear_background_is_white(tmp_path):
+    def drawn(pixels):
+        return Image.fromarray(np.dstack([0 * pixels, 255 - pixels]))
+
+    dataset = load(write_images(tmp_path, ("bus", "train"), drawn))
+    np.testing.assert_array_equal(dataset.train.inputs, PIXELS[dataset.source_rows])

@@ -51,6 +51,7 @@ SAVED = {
     "blank rows": ([part for row in ROWS for part in (row, [""] * 5, [])], {}),
     "empty columns": ([[*row, "", ""] for row in ROWS], {"names": [*NAMES, "", ""]}),
     "pandas's index": ([[n, *row] for n, row in enumerate(ROWS)], {"names": ["", *NAMES]}),
+    "R's row names": ([[n + 1, *row] for n, row in enumerate(ROWS)], {"delimiter": "\t"}),
     "no header": (ROWS, {"names": None}),
     "no header, decimal commas": (changed(2, german), {"names": None, "delimiter": ";"}),
     **{style: (dated(style), {}) for style in ("%d.%m.%Y", "%m/%d/%Y", "%d/%m/%y", "%B %d, %Y", "%Y-%m-%d 00:00:00")},
@@ -112,6 +113,7 @@ def with_cell(column, cell):
         (with_cell(4, " "), {}, "line 10, .* no label"),
         (changed(3, lambda _: "01/02/2020"), {}, "day and month are ambiguous"),
         (changed(2, lambda _: "1,234"), {}, "decimal=point or decimal=comma"),
+        ([[*row[:2], "7.468" if n else "1,5", *row[3:]] for n, row in enumerate(ROWS)], {}, "decimal=point or"),
         (changed(4, lambda _: "Yes"), {}, "one label or none"),
         ([[*row[:4], f"note {n}"] for n, row in enumerate(ROWS)], {}, "too many labels"),
         (ROWS, {"label": "sold"}, "label=sold names no column .* age, city"),
@@ -203,4 +205,49 @@ def test_a_users_rows_are_pointed_out_and_then_stay_together():
 def test_dropping_duplicates_keeps_no_copy_of_a_training_row_on_either_side():
     dataset = load(write("a.csv", ROWS * 3), Form(drop_duplicates=True))
     train, held_out = ({row.tobytes() for row in split.inputs} for split in (dataset.train, dataset.held_out))
-    assert (len(dataset.train.labels), len(train | held_out), train & held_out) == (len(train), len(ROWS), set())
+    assert (len(dataset.train.labels), len(dataset.held_out.labels)) == (len(train), len(held_out))
+    assert (len(train | held_out), train & held_out) == (len(ROWS), set())
+
+
+def test_a_table_of_text_alone_must_say_whether_it_has_a_header():
+    path = write("a.csv", [row[1::3] for row in ROWS], ["Oslo", "HIV"])
+    with pytest.raises(InputError, match="--header or --noheader"):
+        load(path)
+    assert load(path, Form(label="hiv")).classes == ("No", "Yes")
+    with pytest.raises(InputError, match="names no column"):
+        load(write("b.csv", ROWS, None), Form(label="Yes"))
+    test = write("c.csv", [["Rome", "HIV"], ["Köln", "No"]], None)
+    assert len(load(path, Form(header=False, test_data=test)).held_out.labels) == 2
+
+
+def test_pandass_numbered_columns_are_a_header():
+    rows = [[n, *row, n % 2] for n, row in enumerate(prices(60))]
+    assert [x.name for x in load(write("a.csv", rows, ["", "0", "1", "y"])).table.schema.inputs] == ["0", "1"]
+
+
+def test_two_stray_quotes_swallow_no_rows():
+    lines = [f"{n}\tpipe\t{n % 2}" for n in range(100)]
+    lines[10], lines[60] = '10\t"big one\t0', '60\tpipe 12"\t0'
+    Path("a.tsv").write_text("\n".join(lines))
+    with pytest.raises(InputError, match="line 11, has a stray quote"):
+        load("a.tsv")
+
+
+def test_after_decimal_commas_a_lone_point_is_not_guessed_at():
+    path, test = write("a.tsv", changed(2, german), delimiter="\t"), write("b.csv", changed(2, lambda _: "7.468"))
+    with pytest.raises(InputError, match="decimal=point or decimal=comma"):
+        load(path, Form(test_data=test))
+
+
+def test_one_more_user_moves_no_other_users_rows():
+    rows, names = [[n % 30, *row] for n, row in enumerate(ROWS)], ["who", *NAMES]
+    before, after = (load(write("a.csv", x, names), users="who") for x in (rows, [*rows, ["guest", *ROWS[0]]]))
+    assert set(after.source_rows) - {len(ROWS)} == set(before.source_rows)
+
+
+def test_a_labels_bounds_are_in_the_fingerprint():
+    def fingerprint(high):
+        Path("s.json").write_text(json.dumps({"price": [0, high]}))
+        return load(write("a.csv", prices(60), ["size", "price"]), Form(schema="s.json")).fingerprint()
+
+    assert fingerprint(1) == fingerprint(1) != fingerprint(2)

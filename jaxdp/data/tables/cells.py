@@ -10,6 +10,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from jaxdp.data.identity import fold
+
 BLANKS = ("", "?", "na", "n/a", "#n/a", "nan", "null")
 _NO_VALUE = (*BLANKS, "none", "-", ".")  # which can still name a class
 _NUMBER = r"^[+-]?(((\d+|[1-9]\d{0,2}([G '’]\d{3})+)(D\d*)?|D\d+)(e[+-]?\d{1,3})?|inf|infinity)$"
@@ -22,6 +24,8 @@ _MONTH_FIRST = ("%m %d %Y", "%m %d %y")
 
 class Column:
     """Each distinct cell is kept, and read, once. Its arrays have an entry for each, and `codes` one for each row."""
+
+    is_typed = False  # whether its cells were numbers in the file, and not text
 
     def __init__(self, cells: pa.Array | pa.ChunkedArray) -> None:
         coded = pc.dictionary_encode(cells)
@@ -85,7 +89,7 @@ class Column:
         mark, other = _MARKS[decimal]
         cells = pc.replace_substring_regex(pc.if_else(self.fits[decimal], self._bare, "nan"), f"[{other} '’]|^[+]", "")
         values = pc.cast(pc.replace_substring(cells, mark, "."), pa.float64()).to_numpy()
-        return values / np.where(_flags(pc.ends_with(self.folded, "%")), 100, 1)
+        return values / np.where(self.holds(r"%\)?$"), 100, 1)
 
     @functools.cached_property
     def is_date(self) -> np.ndarray:
@@ -100,6 +104,14 @@ class Column:
         fewest = min(np.isnan(reading).sum() for reading in readings)
         best = {reading.tobytes(): reading for reading in readings if np.isnan(reading).sum() == fewest}
         return [reading[days.codes] for reading in best.values()]
+
+
+def key_of(cell: str) -> str:
+    """For a class or a user. 1, 1.0 and 1,0 are one, and so are two that differ by a last full stop, as UCI's do."""
+    text = fold(cell)
+    if whole := re.fullmatch(r"([+-]?\d{1,18})([.,]0{1,2})?", text):
+        return str(int(whole[1]))
+    return text.replace(",", ".") if re.fullmatch(r"-?\d+,\d+", text) else text.removesuffix(".")
 
 
 def _flags(found: pa.Array) -> np.ndarray:

@@ -29,7 +29,8 @@ def read_delimited(path: Path, form: Form, expected: Collection[str] = ()) -> Sh
         declared = re.fullmatch(r"sep=(.)\s*", head[0], re.IGNORECASE) if head else None
         head[: bool(declared)] = ["\n"] * bool(declared)
         separator = declared[1] if declared else max(_SEPARATORS, key=lambda one: _evenness(head, one))
-        rows = _rows(path, itertools.chain(head, lines), separator)
+        spanning: list[int] = []
+        rows = _rows(path, itertools.chain(head, lines), separator, spanning)
         sample = list(itertools.islice(rows, _SAMPLED_LINES))
         if not sample:
             raise InputError(f"{path} holds no rows. Give a table with a row for each example.")
@@ -46,6 +47,8 @@ def read_delimited(path: Path, form: Form, expected: Collection[str] = ()) -> Sh
     notes = tuple(
         f"{path}: skipped line {line} as a title: {' '.join(cells).strip()[:60]}" for line, cells in sample[:start]
     )
+    if spanning:
+        notes += (f"{path}: {len(spanning):,} rows have a quoted cell of several lines, from line {spanning[0]}.",)
     names = names and [names[n] for n in kept]
     return Sheet(path, names, [columns[n] for n in kept], numbers, form.decimal, notes, separator != ";")
 
@@ -58,10 +61,16 @@ def _evenness(lines: list[str], separator: str) -> int:
     return max((count for width, count in widths.items() if width > 1), default=-(separator != ","))
 
 
-def _rows(path: Path, lines: Iterable[str], separator: str) -> Iterator[Row]:
+def _rows(path: Path, lines: Iterable[str], separator: str, spanning: list[int]) -> Iterator[Row]:
+    """`spanning` gets each line where a row starts that runs over several."""
     reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True), 1
     try:
         for cells in reader:
+            if reader.line_num > line:
+                spanning.append(line)
+                inner = (part for cell in cells for part in cell.split("\n")[1:-1])
+                if len(cells) > 1 + (separator == ",") and any(x.count(separator) == len(cells) - 1 for x in inner):
+                    raise csv.Error("a cell holds whole rows")
             if any(map(str.strip, cells)):
                 yield line, cells
             line = reader.line_num + 1
@@ -91,19 +100,28 @@ def _find_header(
     """How many rows are titles, and the names in the row after them if it is a header."""
     rows = [cells for _, cells in sample]
 
-    def header_at(start: int) -> tuple[int, list[str]]:
-        names = [name.strip() for name in rows[start]]
-        return start, (names + [""] * width)[: max(width, *(n + 1 for n, name in enumerate(names) if name))]
+    def below(start: int) -> list[list[str]]:
+        return [cells for cells in rows[start + 1 :] if len(cells) == width]
+
+    def names_at(start: int) -> list[str]:
+        names, body = [name.strip() for name in rows[start]], below(start)
+        if len(names) == width - 1 and len({cells[0] for cells in body if cells[-1].strip()}) == len(body):
+            return ["", *names]  # R writes no name above its rows' numbers
+        return (names + [""] * width)[: max(width, *(n + 1 for n, name in enumerate(names) if name))]
+
+    def holds_expected(start: int) -> bool:
+        places = {fold(name): n for n, name in enumerate(names_at(start)[:width]) if fold(name) in expected}
+        recurs = any(fold(cells[n]) == name for cells in below(start) for name, n in places.items())
+        return bool(expected) and set(places) == expected and not recurs
 
     usual = sorted(map(_filled, rows))[len(rows) // 2]
     full = [n for n, cells in enumerate(rows[:_MOST_TITLES]) if _filled(cells) > max(0.6 * usual, min(usual - 1, 1))]
     if stated is not False:
-        for start in full:
-            if expected and expected <= set(map(fold, rows[start])):
-                return header_at(start)
-        start = next((n for n in full if len(rows[n]) >= usual), 0)
-        if stated or _is_header(path, sample[start], [cells for cells in rows[start + 1 :] if len(cells) == width]):
-            return header_at(start)
+        if (start := next(filter(holds_expected, full), None)) is not None:
+            return start, names_at(start)
+        start = next((n for n in full if len(rows[n]) >= usual or names_at(n)[0] == ""), 0)
+        if stated or _is_header(path, (sample[start][0], names_at(start)), below(start)):
+            return start, names_at(start)
     # With no header to mark their end, only lines of one cell are titles.
     return next((n for n, cells in enumerate(rows) if usual < 2 or _filled(cells[1:])), 0), None
 
@@ -111,7 +129,12 @@ def _find_header(
 def _is_header(path: Path, first: Row, below: list[list[str]]) -> bool:
     """A mistake here would publish a private row as the columns' names, so doubt is an error."""
     line, cells = first
-    if [cell.strip() for cell in cells[:-1]] == list(map(str, range(len(cells) - 1))) and len(cells) > 3:
+    counted = cells[cells[0] == "" : -1]
+    if (
+        counted == list(map(str, range(len(counted))))
+        and len(counted) + (cells[0] == "") > 2
+        and _counts_alone(counted, below)
+    ):
         return True  # as pandas names an array's columns
     top, for_header, against, is_last_new = Column.of(cells), 0, 0, False
     for cell, code, rest in zip(cells, top.codes, zip(*below, strict=True), strict=False):
@@ -123,10 +146,18 @@ def _is_header(path: Path, first: Row, below: list[list[str]]) -> bool:
         else:
             is_last_new = fold(cell) not in set(map(fold, rest))
             against += not is_last_new
-    if not against and (for_header or is_last_new):
+    if for_header and not against:
         return True
     if against and not for_header and not (is_last_new and len({row[-1] for row in below}) < len(below) / 10):
         return False
     if not below:
         return not (top.is_number | top.is_date).any()
-    raise InputError(f"{path}, line {line}, could be the columns' names or a row of data. Give --header or --noheader.")
+    raise InputError(
+        f"{path}, line {line}, could be the columns' names or a row of data. "
+        "Give --header or --noheader, or the label's name as label=NAME."
+    )
+
+
+def _counts_alone(counted: list[str], below: list[list[str]]) -> bool:
+    """Among small whole numbers, a row of data could also read 0, 1, 2."""
+    return not all(cell.strip().isdecimal() and int(cell) < 100 for row in below for cell in row[1 : len(counted)])

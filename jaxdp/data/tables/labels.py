@@ -4,8 +4,7 @@ import re
 
 import numpy as np
 
-from jaxdp.data.identity import fold
-from jaxdp.data.tables.cells import BLANKS
+from jaxdp.data.tables.cells import BLANKS, key_of
 from jaxdp.data.tables.schema import Field
 from jaxdp.data.tables.sheet import Sheet
 from jaxdp.errors import InputError
@@ -35,22 +34,14 @@ def read_labels(sheet: Sheet, index: int, field: Field) -> np.ndarray:
         sheet.refuse(index, huge, "which is past 1e12. Correct it, or use a larger unit.")
         return values.astype(np.float32)
     numbers, keys = (
-        {_key(value): n for n, value in enumerate(field.values or ())},
-        [*map(_key, column.cells.to_pylist())],
+        {key_of(value): n for n, value in enumerate(field.values or ())},
+        [*map(key_of, column.cells.to_pylist())],
     )
     labels = np.array([numbers.get(key, -1) for key in keys], np.int32)
     sheet.refuse(index, (labels < 0) & np.isin(keys, BLANKS), f"so the row has no label. {fix}")
     known = ", ".join((field.values or ())[:8])[:200]
     sheet.refuse(index, labels < 0, f"and the classes are {known}. Correct it, or list them all with schema=FILE.")
     return labels[column.codes]
-
-
-def _key(cell: str) -> str:
-    """1, 1.0 and 1,0 are one class. So are two that differ by a last full stop, as in UCI's files."""
-    text = fold(cell)
-    if whole := re.fullmatch(r"([+-]?\d{1,18})([.,]0{1,2})?", text):
-        return str(int(whole[1]))
-    return text.replace(",", ".") if re.fullmatch(r"-?\d+,\d+", text) else text.removesuffix(".")
 
 
 def _usual_kind(sheet: Sheet, index: int) -> str:
@@ -74,7 +65,7 @@ def _classes(sheet: Sheet, index: int) -> tuple[str, ...]:
     column, spellings = sheet.columns[index], dict[str, str]()
     for code in np.argsort(-np.bincount(column.codes), kind="stable")[: 10 * _MOST_CLASSES]:
         cell = " ".join(column.cells[code].as_py().split())
-        spellings.setdefault(_key(cell), _key(cell) if column.is_number[code] else cell)
+        spellings.setdefault(key_of(cell), key_of(cell) if column.is_number[code] else cell)
     keys = sorted(
         spellings.keys() - set(BLANKS),
         key=lambda key: (0, int(key), "") if re.fullmatch(r"-?\d{1,18}", key) else (1, 0, key),

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from jaxdp.data.dataset import Dataset, Split, Table
 from jaxdp.data.form import Form
 from jaxdp.data.identity import digests, fold, hold_out, names_a_person, note_on_users
-from jaxdp.data.tables.cells import Column
+from jaxdp.data.tables.cells import Column, key_of
 from jaxdp.data.tables.encoding import encode, ruler_lengths
 from jaxdp.data.tables.labels import describe_label, read_labels
 from jaxdp.data.tables.schema import Field, Schema, read_fields
@@ -18,12 +19,13 @@ from jaxdp.data.tables.sources import read_sheet
 from jaxdp.errors import InputError
 
 _MOSTLY = 0.8  # of a column's values make its type, and the rest are then errors
+_PLACE = re.compile(r"(?!19\d\d$|20\d\d$)-?\d+")  # a year is more likely a name
 _ODD = np.uint64(0xD6E8FEB86659FD93)
 
 
 def load_table(path: Path, test_path: Path | None, form: Form, users: str | None) -> Dataset:
     """Without a test file, about a fifth of the rows or users is held out."""
-    named = [name for name in (form.label, users) if name and not name.strip().removeprefix("-").isdecimal()]
+    named = [name for name in (form.label, users) if name and not _PLACE.fullmatch(name.strip())]
     sheet = read_sheet(path, form, named)
     owner = None if users is None else sheet.find(f"users={users}", users)
     schema = _describe(sheet, form, owner)
@@ -60,7 +62,9 @@ def read_like(
     """The inputs, any labels, and notes. Columns are matched by name, or without a header by place."""
     names = [field.name for field in schema.fields]
     is_named = names != list(map(str, range(len(names))))
+    form = form if schema.has_header or form.header else dataclasses.replace(form, header=False)
     sheet = read_sheet(path, form, [field.name for field in schema.inputs] * is_named)
+    sheet = dataclasses.replace(sheet, usually_points=sheet.usually_points and not schema.has_decimal_commas)
     titles = sheet.titles
     if sheet.names is None or not is_named:
         titles = names if len(titles) == len(names) else names[: schema.label] + names[schema.label + 1 :]
@@ -93,7 +97,8 @@ def _describe(sheet: Sheet, form: Form, owner: int | None) -> Schema:
             return Field(name, "ignore")
         return field or Field(name, _kind(sheet.columns[index]))
 
-    return Schema(tuple(describe(index, name) for index, name in enumerate(sheet.titles)), label)
+    fields = tuple(describe(index, name) for index, name in enumerate(sheet.titles))
+    return Schema(fields, label, sheet.names is not None, "comma" in sheet.marks)
 
 
 def _kind(column: Column) -> str:
@@ -109,9 +114,7 @@ def _digests(column: Column) -> np.ndarray:
 def _owners(sheet: Sheet, index: int) -> np.ndarray:
     column = sheet.columns[index]
     sheet.refuse(index, ~column.holds("."), "so the row has no user. Give each row's user.")
-    if column.is_number.all() and np.abs(numbers := sheet.numbers(index)).max() < 2**53:  # 7, 07 and 7.0 are one
-        return digests(number.tobytes() for number in numbers + 0.0)
-    return _digests(column)
+    return digests(key_of(name).encode() for name in column.cells.to_pylist())[column.codes]
 
 
 def _contents(sheet: Sheet, schema: Schema, rows: Split) -> np.ndarray:
@@ -145,6 +148,9 @@ def _notes(sheet: Sheet, schema: Schema, lacks_users: bool) -> list[str]:
     for field, column in zip(schema.fields, sheet.columns, strict=True):
         if lacks_users and field is not target and names_a_person(field.name):
             notes += note_on_users(field.name, _digests(column)[~column.is_missing[column.codes]])
+        if field.kind == "category" and not field.values and 0.3 < column.share(column.is_number) < 1:
+            word = column.at(column.first_row(~column.is_number & ~column.is_missing))[:40]
+            notes.append(f"Column '{field.name}' is read as categories, and not numbers, since it holds '{word}'.")
         if field.kind == "category" and len(column.cells) > max(len(column.codes) / 2, 64):
             notes.append(
                 f"Column '{field.name}' seldom repeats a value, so it adds only noise. --schema can ignore it."

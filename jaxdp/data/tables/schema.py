@@ -25,6 +25,8 @@ class Field:
 class Schema:
     fields: tuple[Field, ...]  # one for each column of the training file, in its order
     label: int
+    has_header: bool
+    has_decimal_commas: bool
 
     @property
     def target(self) -> Field:
@@ -40,7 +42,12 @@ class Schema:
         entries: Any = (
             {key: tuple(x) if isinstance(x, list) else x for key, x in one.items()} for one in content["fields"]
         )
-        return cls(tuple(Field(**entry) for entry in entries), content["label"])
+        return cls(
+            tuple(Field(**entry) for entry in entries),
+            content["label"],
+            content["has_header"],
+            content["has_decimal_commas"],
+        )
 
 
 def read_fields(source: str) -> list[Field]:

@@ -38,7 +38,8 @@ class Sheet:
     @functools.cached_property
     def titles(self) -> list[str]:
         """A column without a name goes by its number, from 0."""
-        return [name or str(number) for number, name in enumerate(self.names or [""] * len(self.columns))]
+        names = self.names or [""] * len(self.columns)
+        return [name or f"{'Unnamed: ' * (str(number) in names)}{number}" for number, name in enumerate(names)]
 
     def find(self, setting: str, name: str) -> int:
         folded, count = [fold(title) for title in self.titles], len(self.columns)
@@ -46,7 +47,11 @@ class Sheet:
             return folded.index(fold(name))
         if name.strip().removeprefix("-").isdecimal() and -count <= int(name) < count:
             return int(name) % count
-        known = f"one of: {', '.join(self.names[:40])[:500]}" if self.names else f"0 to {count - 1}: it has no header"
+        known = (
+            f"one of: {', '.join(self.names[:40])[:500]}"
+            if self.names
+            else f"0 to {count - 1}, or if it has a header, --header"
+        )
         raise InputError(f"{setting} names no column of {self.path}. Use {known}.")
 
     def refuse(self, index: int, marked: np.ndarray, fault: str) -> None:
@@ -61,7 +66,7 @@ class Sheet:
     def numbers(self, index: int) -> np.ndarray:
         """A value for each row, or NaN where it is missing."""
         column = self.columns[index]
-        values = column.numbers(self.decimal or next(iter(column.proven_marks), None) or self._shared_mark(index))
+        values = column.numbers("point" if column.is_typed else self.decimal or self._mark(index))
         fix = "Correct it, or make the column a category with schema=FILE."
         self.refuse(index, np.isnan(values) & ~column.is_missing, f"which is not a number like the others. {fix}")
         return values[column.codes]
@@ -75,21 +80,27 @@ class Sheet:
             self.refuse(index, (first != other) & ~column.is_missing, f"where day and month are ambiguous. {fix}")
         return first[column.codes]
 
-    def _shared_mark(self, index: int) -> str:
-        """For a column with no proof of its own, such as one of 1,234 and 5,678."""
+    def _mark(self, index: int) -> str:
+        """By the column's own cells, or for one of 1,234 and 5,678, by the other columns'."""
         column = self.columns[index]
-        unclear = column.is_number & column.holds("[.,]")
+        unclear, own = column.fits["point"] & column.fits["comma"] & column.holds("[.,]"), column.proven_marks[:1]
         if not unclear.any():
+            return (*own, "point")[0]
+        marks, has_commas = set(own) or self.marks, (unclear & column.holds(",")).any()
+        if marks <= {"point"} and (marks or self.usually_points) and not has_commas:
             return "point"
-        if len(self._marks) == 1:
-            return next(iter(self._marks))
-        if not self.usually_points or self._marks or (unclear & column.holds(",")).any():
+        # One odd cell must not multiply all the others by a thousand.
+        if len(marks) != 1 or (
+            own and column.share(column.fits["point"] ^ column.fits["comma"]) < column.share(unclear) / 20
+        ):
             self.refuse(index, unclear, "whose decimal mark is ambiguous. Give decimal=point or decimal=comma.")
-        return "point"
+        return next(iter(marks))
 
     @functools.cached_property
-    def _marks(self) -> set[str]:
-        return {mark for column in self.columns if column.share(column.is_number) == 1 for mark in column.proven_marks}
+    def marks(self) -> set[str]:
+        """The decimal marks that are stated, or that its columns of numbers prove."""
+        written = (x for x in self.columns if not x.is_typed and x.share(x.is_number) == 1)
+        return {self.decimal} if self.decimal else {mark for column in written for mark in column.proven_marks}
 
 
 def check_shape(path: Path, rows: int, columns: int) -> None:

@@ -27,11 +27,11 @@ def read_sheet(path: Path, form: Form, expected: Collection[str] = ()) -> Sheet:
         raise InputError(f"{path} is not a file that exists. Give a table, such as a .csv or a .parquet file.")
     check_size(str(path), path.stat().st_size, _MOST_BYTES)
     if path.suffix.lower() in PARQUET:
-        return _read_parquet(path)
+        return _read_parquet(path, form)
     return _read_json(path, form) if path.suffix.lower() in JSON_LINES else read_delimited(path, form, expected)
 
 
-def _read_parquet(path: Path) -> Sheet:
+def _read_parquet(path: Path, form: Form) -> Sheet:
     try:
         facts = parquet.read_metadata(path)
         check_shape(path, facts.num_rows, facts.num_columns)
@@ -48,7 +48,7 @@ def _read_parquet(path: Path) -> Sheet:
         raise InputError(
             f"{path} is damaged, or is no Parquet table of text and numbers ({error}). Save it again."
         ) from error
-    return Sheet(path, [name.strip() for name in names], columns, 1 + np.arange(facts.num_rows), "point")
+    return Sheet(path, [name.strip() for name in names], columns, 1 + np.arange(facts.num_rows), form.decimal)
 
 
 def _as_text(values: pa.ChunkedArray) -> Column:
@@ -57,7 +57,7 @@ def _as_text(values: pa.ChunkedArray) -> Column:
     cells = pa.concat_arrays([coded.dictionary.cast(pa.large_string()), pa.array([""], pa.large_string())])
     used, codes = np.unique(coded.indices.cast(pa.int32()).fill_null(len(cells) - 1).to_numpy(), return_inverse=True)
     column = Column(cells.take(used))
-    column.codes = column.codes[codes]
+    column.codes, column.is_typed = column.codes[codes], coded.dictionary.type not in (pa.string(), pa.large_string())
     return column
 
 
