@@ -11,17 +11,14 @@ import time
 from pathlib import Path
 
 import numpy as np
-from absl import app, flags
+from absl import flags
 
-from jaxdp.reports.experiment import save
+from jaxdp.cli import experiment
 from jaxdp.reports.tables import Row
 
 SEEDS = {"smoke": 1, "cpu": 3, "paper": 5}
 
-SIZE = flags.DEFINE_enum("size", "smoke", list(SEEDS), "smoke: one epoch of one seed; cpu: 3 seeds; paper: 5.")
-DATA = flags.DEFINE_string("data", "digits", "As for `jaxdp train`.")
 MODELS = flags.DEFINE_list("model", "linear", "One or more models.")
-OUT = flags.DEFINE_string("out", "runs/experiments", "The folder for the results.")
 
 
 def run(size: str, data: str, model: str) -> Row:
@@ -49,11 +46,11 @@ def run(size: str, data: str, model: str) -> Row:
     }
 
 
-def main(_: list[str]) -> None:
-    rows = [run(SIZE.value, DATA.value, model) for model in MODELS.value]
-    stem = Path(OUT.value) / f"accuracy_{Path(DATA.value).stem}"
-    print(save(stem, rows, panels="data", labels=["model"], bars="test_accuracy"))
+def main() -> None:
+    for data in experiment.DATA.value:
+        rows = [run(experiment.SIZE.value, data, model) for model in MODELS.value]
+        experiment.write(f"accuracy_{Path(data).stem}", rows, panels="data", labels=["model"], bars="test_accuracy")
 
 
 if __name__ == "__main__":
-    app.run(main)
+    experiment.start(main)

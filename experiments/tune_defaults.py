@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from absl import app, flags
+from absl import flags
 
+from jaxdp.cli import experiment
 from jaxdp.data.dataset import Dataset, Split
 from jaxdp.data.load import load
-from jaxdp.reports.experiment import save
 from jaxdp.reports.tables import Row
 from jaxdp.training.run import Run
 from jaxdp.training.settings import Settings
@@ -29,10 +29,7 @@ STUDIES = {
 }
 SEEDS = {"smoke": 1, "cpu": 1, "paper": 5}
 
-SIZE = flags.DEFINE_enum("size", "smoke", list(SEEDS), "smoke: one epoch of one candidate; paper: five seeds.")
-STUDY = flags.DEFINE_enum("study", "dense", list(STUDIES), "Which models to tune.")
-DATA = flags.DEFINE_list("data", "digits", "Values of `jaxdp train --data`, or a .txt file for the gpt study.")
-OUT = flags.DEFINE_string("out", "runs/experiments", "The folder for the results.")
+STUDY = flags.DEFINE_enum("study", "dense", list(STUDIES), "Which models to tune. For gpt, --data is a .txt file.")
 
 
 def characters(path: Path, rows: int = 2400, length: int = 32) -> Dataset:
@@ -60,11 +57,13 @@ def run(size: str, study: str, sources: list[str]) -> list[Row]:
     return rows
 
 
-def main(_: list[str]) -> None:
-    rows = run(SIZE.value, STUDY.value, DATA.value)
-    stem = Path(OUT.value) / "_".join(["tune", STUDY.value, *(Path(source).stem for source in DATA.value)])
-    print(save(stem, rows, panels="data", labels=("model", "schedule", "learning_rate"), bars="validation_accuracy"))
+def main() -> None:
+    rows = run(experiment.SIZE.value, STUDY.value, experiment.DATA.value)
+    name = "_".join(["tune", STUDY.value, *(Path(source).stem for source in experiment.DATA.value)])
+    experiment.write(
+        name, rows, panels="data", labels=("model", "schedule", "learning_rate"), bars="validation_accuracy"
+    )
 
 
 if __name__ == "__main__":
-    app.run(main)
+    experiment.start(main)

@@ -45,8 +45,13 @@ def with_paths(arguments: Iterable[str]) -> list[str]:
     return [re.sub(r"\{(\w+)\}", path, argument) for argument in arguments]
 
 
-def is_chosen(names: Iterable[str]) -> bool:
-    return any(fnmatch.fnmatch(name, pattern.lower()) for name in names for pattern in ONLY.value)
+def matches(names: Iterable[str], pattern: str) -> bool:
+    """A result's name may hold a * too."""
+    return any(fnmatch.fnmatch(name, pattern.lower()) or fnmatch.fnmatch(pattern.lower(), name) for name in names)
+
+
+def is_chosen(names: list[str]) -> bool:
+    return any(matches(names, pattern) for pattern in ONLY.value)
 
 
 def script_jobs(out: Path) -> list[Job]:
@@ -66,7 +71,7 @@ def main(arguments: list[str]) -> list[Job]:
         raise InputError(f"'{arguments[0]}' is not a flag. Choose experiments with --only.")
     out, names = Path(OUT.value or f"runs/{SIZE.value}").expanduser(), [*PRESETS] * (SIZE.value == "paper")
     known = [*names, *(name for script in SCRIPTS for name in script.results.split())]
-    if unknown := [pattern for pattern in ONLY.value if not fnmatch.filter(known, pattern.lower())]:
+    if unknown := [pattern for pattern in ONLY.value if not matches(known, pattern)]:
         raise InputError(f"--only={unknown[0]} matches nothing at this size. --dry_run without it lists the names.")
     grids = {
         name: dataclasses.replace(PRESETS[name], arguments=with_paths(PRESETS[name].arguments))

@@ -11,21 +11,20 @@ import contenders
 import jax
 import numpy as np
 import workloads
-from absl import app, flags
+from absl import flags
 from contenders import Contender
 from microbatch_search import best_microbatch_size
 from race import race
 from workloads import Workload
 
+from jaxdp.cli import experiment
 from jaxdp.reports.experiment import save
 from jaxdp.reports.tables import Row
 
 ROUNDS = {"smoke": 2, "cpu": 12, "paper": 60}
 
-SIZE = flags.DEFINE_enum("size", "smoke", list(ROUNDS), "smoke: miniature models; paper: more rounds.")
 WORKLOADS = flags.DEFINE_list("workloads", list(workloads.NAMES), "Which workloads to run.")
 PEERS = flags.DEFINE_bool("peers", True, "Whether to time the other libraries, which takes most of the run.")
-OUT = flags.DEFINE_string("out", "runs/experiments", "The folder for the results.")
 flags.register_validator(WORKLOADS, lambda names: set(names) <= set(workloads.NAMES), f"Use {workloads.NAMES}.")
 
 
@@ -35,7 +34,7 @@ def gather(work: Workload) -> dict[str, Contender]:
         return found
     found["optax.contrib"] = contenders.optax_contrib(work)
     if importlib.util.find_spec("jax_privacy"):
-        size = None if SIZE.value == "smoke" else best_microbatch_size(work.name, work.batch_size)
+        size = None if experiment.SIZE.value == "smoke" else best_microbatch_size(work.name, work.batch_size)
         found["jax_privacy"] = contenders.jax_privacy(work, size)
     try:
         from opacus_contender import opacus
@@ -52,13 +51,13 @@ def speedup(rows: list[Row]) -> float:
     return float(min(times[name] for name in times if not name.startswith(("plain", "jaxdp"))) / times["jaxdp"])
 
 
-def main(_: list[str]) -> None:
+def main() -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the GPU is shared with PyTorch and the search
     version = "_".join(jax.__version__.split(".")[:2])
-    stem = Path(OUT.value) / f"step_{'' if PEERS.value else 'no_peers_'}{jax.default_backend()}_jax{version}"
+    stem = Path(experiment.OUT.value) / f"step_{'' if PEERS.value else 'no_peers_'}{jax.default_backend()}_jax{version}"
     results, table = {}, ""
     for name in WORKLOADS.value:  # saving as it goes, so that a peer's crash loses one workload
-        results[name] = race(name, ROUNDS[SIZE.value], gather, SIZE.value == "smoke")
+        results[name] = race(name, ROUNDS[experiment.SIZE.value], gather, experiment.SIZE.value == "smoke")
         rows = [row for rows in results.values() for row in rows]
         table = save(stem, rows, panels="workload", labels=["contender"], bars="ratio_to_plain")
     print(table)
@@ -70,4 +69,4 @@ def main(_: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    app.run(main)
+    experiment.start(main)

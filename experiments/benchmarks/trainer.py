@@ -8,10 +8,9 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from absl import app, flags
 
+from jaxdp.cli import experiment
 from jaxdp.data.load import load
-from jaxdp.reports.experiment import save
 from jaxdp.reports.tables import Row
 from jaxdp.training.outcome import Progress
 from jaxdp.training.pieces import rows_per_piece
@@ -20,10 +19,6 @@ from jaxdp.training.settings import Settings
 
 RUNS = {"smoke": [("linear", 4)], "cpu": [("cnn", 10), ("mlp", 40)], "paper": [("cnn", 40), ("mlp", 40)]}
 PAUSES = 40
-
-SIZE = flags.DEFINE_enum("size", "smoke", list(RUNS), "Which models, and for how many epochs.")
-DATA = flags.DEFINE_string("data", "digits", "As for `jaxdp train`.")
-OUT = flags.DEFINE_string("out", "runs/experiments", "The folder for the results.")
 
 
 def run(data: str, model: str, epochs: int) -> Row:
@@ -67,10 +62,10 @@ def run(data: str, model: str, epochs: int) -> Row:
     }
 
 
-def main(_: list[str]) -> None:
-    rows = [run(DATA.value, model, epochs) for model, epochs in RUNS[SIZE.value]]
-    print(save(Path(OUT.value) / "trainer", rows, panels="data", labels=["model"], bars="whole_run_share"))
+def main() -> None:
+    rows = [run(data, model, epochs) for data in experiment.DATA.value for model, epochs in RUNS[experiment.SIZE.value]]
+    experiment.write("trainer", rows, panels="data", labels=["model"], bars="whole_run_share")
 
 
 if __name__ == "__main__":
-    app.run(main)
+    experiment.start(main)

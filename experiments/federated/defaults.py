@@ -1,6 +1,6 @@
 """Compares the server's rates for each model, on validation rows only, with every other setting at its default.
 
-python experiments/federated/defaults.py --size=cpu --data=digits,MNIST_FOLDER --plays=FILE
+python experiments/federated/defaults.py --size=cpu --data=digits,MNIST_FOLDER --shakespeare=FILE
 """
 
 from collections.abc import Iterator

@@ -2,7 +2,7 @@
 
 A last attack plants a word by coin flip, and reads it from the server's view of a distributed round.
 
-python experiments/federated/keyboard.py --size=cpu --plays=FILE
+python experiments/federated/keyboard.py --size=cpu --shakespeare=FILE
 """
 
 from collections.abc import Iterator

@@ -4,16 +4,12 @@ import functools
 import tempfile
 from pathlib import Path
 
-from absl import flags
-
 from jaxdp.cli import experiment
 from jaxdp.data.dataset import Dataset
 from jaxdp.data.form import Form
 from jaxdp.data.load import load
 from jaxdp.errors import InputError
 from jaxdp.models import catalog
-
-PLAYS = flags.DEFINE_string("plays", None, "Tiny Shakespeare's input.txt. Unused at the smoke size.")
 
 
 def speakers() -> Dataset:
@@ -22,9 +18,9 @@ def speakers() -> Dataset:
             path = Path(folder) / "play.txt"
             path.write_text("".join(f"S{n}:\nw{n % 9} and w{n % 7}\n\n" for n in range(40)))
             return _load(str(path))
-    if PLAYS.value is None:
-        raise InputError("This experiment needs Tiny Shakespeare. Give --plays=FILE, from karpathy/char-rnn.")
-    return _load(PLAYS.value)
+    if experiment.SHAKESPEARE.value is None:
+        raise InputError("This experiment needs Tiny Shakespeare. Give --shakespeare=FILE, from karpathy/char-rnn.")
+    return _load(experiment.SHAKESPEARE.value)
 
 
 def _load(path: str) -> Dataset:

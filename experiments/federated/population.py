@@ -19,7 +19,8 @@ from jaxdp.data.load import load
 from jaxdp.models import catalog
 from jaxdp.reports.experiment import over_seeds
 from jaxdp.reports.tables import Row
-from jaxdp.studies.exposure import FitOf, build_learner
+from jaxdp.studies.fit import FitOf
+from jaxdp.studies.learners import build_learner
 from jaxdp.training.learner import measure
 from jaxdp.training.settings import Settings
 

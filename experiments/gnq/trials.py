@@ -21,7 +21,8 @@ from jaxdp.data.load import load
 from jaxdp.models import catalog
 from jaxdp.models.classifiers import MLP
 from jaxdp.models.model import Model
-from jaxdp.studies.exposure import Fit, FitOf, build_learner
+from jaxdp.studies.fit import Fit, FitOf
+from jaxdp.studies.learners import build_learner
 from jaxdp.studies.scorer import Scorer
 from jaxdp.studies.settings import Scoring
 from jaxdp.studies.shadows import Shadows, run_shadows
@@ -88,8 +89,8 @@ class Trial:
         norms = measure(GradientNorm(self.model), trained.params, self.learner.pool)
         return {"final loss": self.fit(trained).loss, "gradient norm": norms}
 
-    def scorer(self, visits: int = 0) -> Scorer:
-        return Scorer(self.learner, Scoring(), visits)
+    def scorer(self) -> Scorer:
+        return Scorer(self.learner, Scoring())
 
     def drop(
         self,

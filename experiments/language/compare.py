@@ -22,7 +22,7 @@ from jaxdp.data.dataset import Dataset, Split
 from jaxdp.models.pretrained.language_model import LanguageModel
 from jaxdp.reports.experiment import over_seeds
 from jaxdp.reports.tables import Row
-from jaxdp.studies.exposure import build_learner
+from jaxdp.studies.learners import build_learner
 from jaxdp.studies.search import walk_to_least
 from jaxdp.training.learner import Learner
 from jaxdp.training.run import Run

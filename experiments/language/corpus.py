@@ -22,11 +22,10 @@ from jaxdp.models.model import Model
 from jaxdp.models.pretrained.families import FAMILIES
 from jaxdp.models.pretrained.language_model import LanguageModel
 from jaxdp.models.tokenizer import Tokenizer
-from jaxdp.studies.exposure import build_learner
+from jaxdp.studies.learners import build_learner
 from jaxdp.training.settings import Settings
 
 GSM8K = flags.DEFINE_string("gsm8k", None, "The folder of GSM8K's train.jsonl and test.jsonl.")
-SHAKESPEARE = flags.DEFINE_string("shakespeare", None, "Tiny Shakespeare's input.txt.")
 
 
 class Size(NamedTuple):
@@ -73,9 +72,9 @@ def gsm8k(count: int = 1000) -> Corpus:
 def shakespeare() -> Corpus:
     if experiment.is_smoke():
         return _made_up()
-    if SHAKESPEARE.value is None:
+    if experiment.SHAKESPEARE.value is None:
         raise InputError("This experiment needs Tiny Shakespeare. Give --shakespeare=FILE, from karpathy/char-rnn.")
-    speeches = read_records(Path(SHAKESPEARE.value), Form(records="paragraphs"))
+    speeches = read_records(Path(experiment.SHAKESPEARE.value), Form(records="paragraphs"))
     mixed = [str(speeches[row]) for row in np.random.default_rng(0).permutation(len(speeches))]
     return Corpus("Shakespeare, 2,000", mixed[:2000], mixed[2000:3500], mixed[-500:-300], mixed[-300:])
 

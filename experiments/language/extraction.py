@@ -18,7 +18,7 @@ from jaxdp.data.dataset import Split
 from jaxdp.models.pretrained.language_model import LanguageModel
 from jaxdp.reports.experiment import over_seeds
 from jaxdp.reports.tables import Row
-from jaxdp.studies.exposure import build_learner
+from jaxdp.studies.learners import build_learner
 from jaxdp.training.settings import Settings
 
 RECORDS, BATCH_SIZE, CHECKPOINTS, QUANTILES = 500, 8, 11, 5

@@ -18,7 +18,7 @@ from jaxdp import attacks
 from jaxdp.cli import experiment
 from jaxdp.models.pretrained.language_model import LanguageModel
 from jaxdp.reports.tables import Row
-from jaxdp.studies.exposure import build_learner
+from jaxdp.studies.learners import build_learner
 from jaxdp.training.settings import Settings
 
 BATCH_SIZE, RATE = 16, 5e-5

@@ -13,7 +13,7 @@ from jaxdp.cli import experiment
 from jaxdp.data.dataset import Split
 from jaxdp.models.pretrained.language_model import LanguageModel
 from jaxdp.studies.audit_settings import Trials
-from jaxdp.studies.exposure import FitOf
+from jaxdp.studies.fit import FitOf
 from jaxdp.studies.mechanism_audit import audit_mechanism
 from jaxdp.training.evaluation import evaluate, rows_at_once
 from jaxdp.training.learner import measure

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import optimize, signal, special
 
-MOST_STEPS, MOST_BANDS, MOST_BUFFERS = 10**5, 1024, 8
+MOST_CORRELATED_STEPS, MOST_BANDS, MOST_BUFFERS = 10**5, 1024, 8
 _SEARCH = {"ftol": 1e-12, "gtol": 1e-8, "maxiter": 500}
 
 

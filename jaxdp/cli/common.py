@@ -42,8 +42,8 @@ class Definer:
 
 def define_shared_flags(define: Definer) -> None:
     define.number("delta", None, "δ, under 1/N. Default: 1e-5, or 1/(10N) from 100,000 examples up.")
-    sampling = "How batches are drawn; each way has its own accounting. Default: poisson."
-    define.choice("sampling", None, list(SAMPLINGS), sampling)
+    sampling = "How batches are drawn; each way has its own accounting, and federate refuses fixed."
+    define.choice("sampling", None, list(SAMPLINGS), f"{sampling} Default: poisson, or shuffle with --buffers.")
     define.switch("json", False, "Print only the result, as JSON.")
 
 

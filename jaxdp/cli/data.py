@@ -1,6 +1,7 @@
 """The flags that name the data, and what a user is told of how it was read."""
 
 import functools
+import os
 import sys
 from typing import TYPE_CHECKING
 
@@ -9,6 +10,7 @@ from absl import flags
 from jaxdp.accounting.guarantee import EVALUATION, Guarantee
 from jaxdp.cli.common import Definer, from_flags
 from jaxdp.data.form import DECIMALS, DEFAULT_LENGTH, RECORDS, TASKS, Form
+from jaxdp.errors import InputError
 
 if TYPE_CHECKING:
     from jaxdp.data.dataset import Dataset
@@ -44,14 +46,22 @@ def define_users(define: Definer, effect: str) -> None:
 def open_data(values: flags.FlagValues, text_model: str = "gpt", streams: bool = False) -> "Dataset":
     from jaxdp.data.load import load
     from jaxdp.models.catalog import tokenizer_for
-    from jaxdp.models.saved import check_other_data
 
     if getattr(values, "features", None) and values.mechanism != "none":
-        check_other_data(values.features, values.data)
+        _check_other_data(values.features, values.data)
     vocabulary, users = functools.partial(tokenizer_for, values.model or text_model), getattr(values, "users", None)
     dataset = load(values.data, from_flags(Form, values), vocabulary, users)
     dataset = dataset if streams else dataset.in_memory()
     return dataset if values.validation_size is None else dataset.with_validation(values.validation_size)
+
+
+def _check_other_data(source: str, data: str) -> None:
+    """The frozen layers are published with the head, and its ε does not cover what they learnt."""
+    from jaxdp.models.saved import read_result
+
+    trained_on = str(read_result("features", source).get("settings", {}).get("data"))
+    if len({os.path.realpath(os.path.expanduser(name)) for name in (trained_on, data)}) == 1:
+        raise InputError(f"features={source} was trained on data={data}, so no ε would hold. Train it on public data.")
 
 
 def tell_how_read(dataset: "Dataset") -> None:
@@ -65,7 +75,7 @@ def tell_how_read(dataset: "Dataset") -> None:
     if dataset.users is None and not dataset.is_streamed and (copies := count - len(set(dataset.digests().tolist()))):
         notes.append(
             f"{copies:,} training rows are exact duplicates of others, and ε is for one row. "
-            "If they are one person's, give --drop_duplicates or --users."
+            "If they are one person's, give --drop_duplicates."
         )
     for note in notes:
         print(f"Not private: {note}", file=sys.stderr)

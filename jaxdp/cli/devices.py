@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 _SILENCE_SECONDS = 30  # after which a process counts as lost
 PLACE = ("coordinator", "num_processes", "process_id")
 _OWN = ("process_id", "coordinator", "out", "data", "test_data", "features", "compilation_cache", "json", "profile")
-_FIRST_PROFILED, _PROFILED_STEPS = 3, 5
 
 
 def define_device_flags(define: "Definer") -> None:
@@ -106,20 +105,3 @@ def require_same_job(values: flags.FlagValues, dataset: "Dataset") -> None:
     rows = np.linspace(0, len(dataset.train.labels) - 1, 16).astype(int)
     seen = [(column.shape, zlib.crc32(column[rows].tobytes())) for column in dataset.train]
     require_same(str(seen), "The processes read different data. Give each all of it, in the same order.")
-
-
-@contextlib.contextmanager
-def profiling(folder: Path | None, steps: int) -> Iterator[Callable[[int], None]]:
-    """Gives a function to call with the steps done, which traces a few of them, after the first have compiled."""
-    import jax
-
-    first = max(1, min(_FIRST_PROFILED, steps - 1))
-    with contextlib.ExitStack() as tracing:
-
-        def after(step: int) -> None:
-            if folder and step == first:
-                tracing.enter_context(jax.profiler.trace(folder, create_perfetto_trace=True))
-            if step == first + _PROFILED_STEPS:
-                tracing.close()
-
-        yield after

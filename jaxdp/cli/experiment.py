@@ -14,6 +14,7 @@ from jaxdp.reports.tables import Row
 _SIZES = "smoke: seconds, in part; cpu: two cores; paper: an accelerator."
 SIZE = flags.DEFINE_enum("size", "smoke", ["smoke", "cpu", "paper"], _SIZES)
 DATA = flags.DEFINE_list("data", "digits", "Image data sets, as for `jaxdp train`.")
+SHAKESPEARE = flags.DEFINE_string("shakespeare", None, "Tiny Shakespeare's input.txt, for the scripts on text.")
 OUT = flags.DEFINE_string("out", "runs/experiments", "The folder for the results.")
 
 

@@ -104,7 +104,7 @@ def _help(name: str, command: ModuleType, values: flags.FlagValues) -> str:
     lines = [f"usage: jaxdp {name} [--flag=value ...] [--flagfile=FILE]", "", str(command.__doc__), ""]
     for flag in map(values.__getitem__, values):
         default = f" Default: {flag.default}." if flag.default else ""
-        lines.append(flags.text_wrap(f"--{flag.name:<18}{flag.help}{default}", 100, " " * 22, "  "))
+        lines.append(flags.text_wrap(f"--{flag.name:<17} {flag.help}{default}", 100, " " * 22, "  "))
     return "\n".join(lines)
 
 

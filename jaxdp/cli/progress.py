@@ -1,7 +1,10 @@
-"""Progress bars, on standard error."""
+"""What watches a run as it goes: progress bars on standard error, and the profiler."""
 
+import contextlib
 import sys
 import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tqdm import tqdm
@@ -11,6 +14,8 @@ from jaxdp.accounting.guarantee import round_up
 if TYPE_CHECKING:
     from jaxdp.data.dataset import Dataset
     from jaxdp.training.outcome import Progress
+
+_FIRST_PROFILED, _PROFILED_STEPS = 3, 5
 
 
 def _interval() -> float:
@@ -45,3 +50,20 @@ class ProgressBar(tqdm):
             status = f"ε ≤ {round_up(guarantee.epsilon, 3)} at δ = {round_up(guarantee.delta)}, {status}"
         self.set_postfix_str(status, refresh=False)
         self.update(progress.step - self.n)
+
+
+@contextlib.contextmanager
+def profiling(folder: Path | None, steps: int) -> Iterator[Callable[[int], None]]:
+    """Gives a function to call with the steps done, which traces a few of them, after the first have compiled."""
+    import jax
+
+    first = max(1, min(_FIRST_PROFILED, steps - 1))
+    with contextlib.ExitStack() as tracing:
+
+        def after(step: int) -> None:
+            if folder and step == first:
+                tracing.enter_context(jax.profiler.trace(folder, create_perfetto_trace=True))
+            if step == first + _PROFILED_STEPS:
+                tracing.close()
+
+        yield after

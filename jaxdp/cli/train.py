@@ -11,7 +11,7 @@ from absl import flags
 from jaxdp.cli import devices, resume
 from jaxdp.cli.common import Definer, define_microbatches, define_training_flags, from_flags, new_folder
 from jaxdp.cli.data import define_data_flags, define_users, note_held_out, open_data, tell_how_read
-from jaxdp.cli.progress import ProgressBar
+from jaxdp.cli.progress import ProgressBar, profiling
 from jaxdp.errors import InputError
 from jaxdp.training.settings import Settings
 
@@ -31,7 +31,8 @@ def define_flags(define: Definer) -> None:
     define.switch("profile", False, "Trace five steps into private/profile, for Perfetto or XProf.")
     define_users(define, "ε is then for a whole user, and --batch_size and --epochs count users.")
     define.count("rows_per_user", None, "The most rows of a user in one step, drawn afresh each time. Default: 16.")
-    define.texts("tune", None, "NAME=A,B,…: search these values of a flag, all within --epsilon. It may be repeated.")
+    search = "NAME=A,B,…: search these values of a flag, all within --epsilon. It may be repeated."
+    define.texts("tune", None, f"{search} NAME is one of: {', '.join(_TUNABLE)}.")
     define.number("mean_runs", 10, "For --tune, the expected number of runs. Their actual number is random and secret.")
     define.choice("distribution", "geometric", ["geometric", "logarithmic"], "For --tune, the law of that number.")
     define.count("discriminator_steps", None, "For gan, the private steps between the generator's. Default: 1.")
@@ -65,7 +66,7 @@ def _watched(training: Any, folder: Path, values: flags.FlagValues, checkpoints:
     with (
         streaming(folder, training.dataset, done) if values.tensorboard else contextlib.nullcontext(id) as log,
         ProgressBar(training.steps, training.dataset, done) as bar,
-        devices.profiling(profile, training.steps - done) as after,
+        profiling(profile, training.steps - done) as after,
     ):
 
         def report(progress: Any) -> None:
@@ -115,7 +116,8 @@ def run(values: flags.FlagValues) -> None:
         result = run_folder.write(folder, values.data, dataset, outcome)
     if outcome.private["nonfinite_gradients"]:
         print(f"Some gradients were not finite and were dropped: see {folder / 'private'}.", file=sys.stderr)
-    note_held_out(dataset, outcome.guarantee, " --private_evaluation covers them.")
+    coverable = settings.model != "gan" and not settings.reads_held_out_rows
+    note_held_out(dataset, outcome.guarantee, " --private_evaluation covers them." * coverable)
     print(f"Wrote {folder}", file=sys.stderr)
     print(json.dumps(result) if values.json else _summary(dataset, outcome, result))
 

@@ -1,1 +1,1 @@
-"""Data sets, read whole into memory."""
+"""Reads users' files into data sets, in memory or streamed from disk."""

@@ -51,5 +51,5 @@ def names_a_person(name: str) -> bool:
 def note_on_users(name: str, values: np.ndarray) -> tuple[str, ...]:
     """For a column that `names_a_person`."""
     most = np.unique(values, return_counts=True)[1].max(initial=0)
-    note = f"Up to {most:,} rows share one '{name}', and ε is for one row. To protect them all, give --users={name}."
+    note = f"Up to {most:,} rows share one '{name}', and ε is for one row. To cover them, train with --users={name}."
     return (note,) * int(most > 1)

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxdp.data.dataset import Dataset, Split
-from jaxdp.data.limits import check_size
+from jaxdp.data.limits import OR_STREAM, check_size
 from jaxdp.errors import InputError
 
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
@@ -47,7 +47,7 @@ def _read(path: Path) -> np.ndarray:
                 raise InputError(f"{path} is not an IDX file. If it is compressed, end its name in .gz.")
             shape = struct.unpack(f">{rank}I", file.read(4 * rank))
             size = math.prod(shape) * np.dtype(_DTYPES[code]).itemsize
-            check_size(str(path), size)
+            check_size(str(path), size, fix=OR_STREAM)
             content = file.read(size + 1)
     except (gzip.BadGzipFile, EOFError, zlib.error, struct.error) as error:
         raise InputError(f"{path} is truncated or damaged ({error}). Download it again.") from error

@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 from jaxdp.data.dataset import Dataset, Split
 from jaxdp.data.form import Form
 from jaxdp.data.identity import fold, hold_out, row_digests
-from jaxdp.data.limits import check_size
+from jaxdp.data.limits import OR_STREAM, check_size
 from jaxdp.errors import InputError, require_count
 
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
@@ -69,7 +69,7 @@ def find_images(folder: Path) -> tuple[list[Path], tuple[str, ...]]:
 
 def read_images(paths: list[Path], shape: tuple[int, ...], image_size: int | None) -> np.ndarray:
     """uint8 pixels. With an `image_size`, each image is cut to its middle square and scaled."""
-    check_size("The data, as pixels,", len(paths) * int(np.prod(shape)))
+    check_size("The data, as pixels,", len(paths) * int(np.prod(shape)), fix=OR_STREAM)
     pixels = np.empty((len(paths), *shape), np.uint8)
     for row, path in enumerate(paths):
         image = _open(path, decode=True)

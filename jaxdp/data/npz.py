@@ -1,5 +1,6 @@
 """An `.npz` archive of x_train, y_train, x_test and y_test."""
 
+import contextlib
 import dataclasses
 import zipfile
 from pathlib import Path
@@ -8,7 +9,7 @@ import numpy as np
 
 from jaxdp.data.dataset import ARRAY_NAMES, Dataset, Split
 from jaxdp.data.identity import fold, names_a_person, note_on_users
-from jaxdp.data.limits import check_size
+from jaxdp.data.limits import OR_STREAM, check_size
 from jaxdp.errors import InputError
 
 
@@ -18,8 +19,11 @@ def load_npz(path: Path, users: str | None = None) -> Dataset:
             stems = (Path(name).stem.lower() for name in archive.namelist())
             owners = [users.lower()] if users is not None else [*filter(names_a_person, stems)][:1]
             members = [_member(path, archive, name) for name in (*ARRAY_NAMES, *owners)]
-            check_size(str(path), sum(member.file_size for member in members))
-            arrays = [_read(archive, member) for member in members]
+            check_size(str(path), sum(member.file_size for member in members), fix=OR_STREAM)
+            arrays = [_read(archive, member) for member in members[:4]]
+            # A name that only looks like users must not spoil the file.
+            with contextlib.suppress(*[ValueError] * (users is None)):
+                arrays += [_read(archive, member) for member in members[4:]]
     except (InputError, PermissionError):
         raise
     except Exception as error:  # zipfile, zlib and numpy's header parser raise a dozen kinds between them
@@ -28,7 +32,7 @@ def load_npz(path: Path, users: str | None = None) -> Dataset:
         ) from error
     dataset = Dataset.checked(str(path), Split(*arrays[:2]), Split(*arrays[2:4]))
     if users is None:
-        return dataclasses.replace(dataset, notes=note_on_users(owners[0], arrays[4])) if owners else dataset
+        return dataclasses.replace(dataset, notes=note_on_users(owners[0], arrays[4])) if arrays[4:] else dataset
     return dataclasses.replace(dataset, users=_users(path, arrays[4], len(arrays[0])))
 
 

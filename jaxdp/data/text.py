@@ -52,7 +52,11 @@ def load_text(
         unseen = _hold_out(path, records, owners, form.drop_duplicates)
         numbers, held_out = np.flatnonzero(~unseen), [records[row] for row in np.flatnonzero(unseen)]
         records, owners = [records[row] for row in numbers], owners and [owners[row] for row in numbers]
-    check_size(f"{path}, at max_length={length},", 8 * length * (len(records) + len(held_out)))
+    check_size(
+        f"{path}, at max_length={length},",
+        8 * length * (len(records) + len(held_out)),
+        fix="Use a subset, or a lower length",
+    )
     words = vocabulary(held_out)
     (inputs, labels, truncated), (test_inputs, test_labels, _) = (words.rows(x, length) for x in (records, held_out))
     if labels.max() < 0 or test_labels.max() < 0:

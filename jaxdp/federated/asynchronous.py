@@ -63,7 +63,11 @@ class AsynchronousSimulation:
         key: Key | None = None,
     ) -> None:
         _check(settings, clipping)
-        check_size(f"A model for each of {len(clients):,} clients", 8 * len(clients) * optax.tree.size(params))
+        check_size(
+            f"A model for each of {len(clients):,} clients",
+            8 * len(clients) * optax.tree.size(params),
+            fix="Use fewer clients",
+        )
         self.settings = settings = settings.resolve(len(clients))
         self.ledgers, self.traffic = Ledgers(settings, clients.sizes, key is not None), collections.Counter[str]()
         self._clients, self._network, self._params, self._random = clients, network, params, host_generator(key)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxdp.accounting import budget
-from jaxdp.accounting.guarantee import SEEDED, Guarantee
+from jaxdp.accounting.guarantee import EVALUATION, SEEDED, TUNING, Guarantee
 from jaxdp.accounting.skellam import Grid, TooFewBitsError, finest_grid
 from jaxdp.errors import InputError
 from jaxdp.federated.secure_sum import Layout
@@ -17,7 +17,7 @@ from jaxdp.plan.ledger import Ledger, of_like_steps
 from jaxdp.sampling.samplers import EvenShuffleSampler, PoissonSampler
 
 EVERYONE = "everyone, the server included"
-NOT_COVERED = ("the number of clients", "evaluation data", "hyperparameter tuning")
+NOT_COVERED = ("the number of clients", EVALUATION, TUNING)
 SIZES = "each client's number of examples"
 
 

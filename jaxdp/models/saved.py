@@ -15,6 +15,7 @@ from jaxdp.errors import InputError
 from jaxdp.models import catalog
 from jaxdp.models.features import Backbone
 
+FORMAT_VERSION = 1  # of the files in any command's folder
 _WITH_HIDDEN_LAYERS = ("mlp", *catalog.IMAGE_MODELS)
 
 
@@ -25,8 +26,10 @@ def read_result(setting: str, source: str, name: str = "result.json") -> dict[st
         version = result["format_version"]
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise InputError(f"{setting}={source} is not a whole run ({error}). Name a folder that train wrote.") from error
-    if version != 1:
-        raise InputError(f"{setting}={source} has format version {version!r}, and this jaxdp reads 1. Upgrade it.")
+    if version != FORMAT_VERSION:
+        raise InputError(
+            f"{setting}={source} has format version {version!r}, and this jaxdp reads {FORMAT_VERSION}. Upgrade it."
+        )
     return result
 
 
@@ -35,13 +38,6 @@ def read_weights(setting: str, source: str) -> dict[str, np.ndarray]:
         return safetensors.load_file(Path(os.path.expanduser(source)) / "weights.safetensors")
     except (OSError, SafetensorError) as error:
         raise InputError(f"{setting}={source} is not a whole run ({error}). Name a folder that train wrote.") from error
-
-
-def check_other_data(source: str, data: str) -> None:
-    """The frozen layers are published with the head, and its ε does not cover what they learnt."""
-    trained_on = str(read_result("features", source).get("settings", {}).get("data"))
-    if len({os.path.realpath(os.path.expanduser(name)) for name in (trained_on, data)}) == 1:
-        raise InputError(f"features={source} was trained on data={data}, so no ε would hold. Train it on public data.")
 
 
 def read_backbone(source: str, shape: tuple[int, ...]) -> tuple[Backbone, Any, int]:

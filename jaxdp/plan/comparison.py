@@ -20,7 +20,7 @@ class Option(NamedTuple):
 def compare(design_of: Callable[..., Design], epsilon: float) -> list[Option]:
     """From the least error to the most. `design_of` takes an option's settings."""
     candidates: list[dict[str, Any]] = [{}]
-    if design_of(sampling="shuffle").steps <= strategies.MOST_STEPS:
+    if design_of(sampling="shuffle").steps <= strategies.MOST_CORRELATED_STEPS:
         most, unamplified = (min(design_of(sampling=name).most_bands, _MOST_BANDS) for name in ("poisson", "shuffle"))
         counts = {min(2**power, most) for power in range(1, most.bit_length() + 1)} - {1}
         candidates += [{"bands": bands} for bands in sorted(counts)] + [{"buffers": _BUFFERS, "sampling": "shuffle"}]

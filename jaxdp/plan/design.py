@@ -174,8 +174,10 @@ class Design:
             raise InputError(
                 f"{name}={count} has no accounting for sampling={self.sampling}. Use {' or '.join(allowed)}."
             )
-        if self.steps > strategies.MOST_STEPS:
-            raise InputError(f"{name}={count} is for up to {strategies.MOST_STEPS:,} steps. Use larger batches.")
+        if self.steps > strategies.MOST_CORRELATED_STEPS:
+            raise InputError(
+                f"{name}={count} is for up to {strategies.MOST_CORRELATED_STEPS:,} steps. Use larger batches."
+            )
         most = self.most_bands if name == "bands" else strategies.MOST_BUFFERS
         if int(count or 0) > most:
             fix = f"Use at most {most}" if most > 1 else "Use smaller batches, more steps, or buffers"

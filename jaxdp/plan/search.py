@@ -20,7 +20,12 @@ Result = TypeVar("Result")
 Attempt: TypeAlias = Callable[[int, float, int | None], tuple[float, Result]]
 
 _MOST_DESIGNS = 16
-_PLAN_ARGUMENTS = {*inspect.signature(Plan).parameters, *inspect.signature(make_design).parameters}
+_PLAN_ARGUMENTS = {
+    name
+    for taker in (Plan, make_design)
+    for name, given in inspect.signature(taker).parameters.items()
+    if given.kind != given.VAR_KEYWORD
+}
 
 
 class Search:

@@ -6,10 +6,9 @@ from typing import Any
 
 from jaxdp.accounting.blogs import WHY_NOT_PRIVATE
 from jaxdp.accounting.guarantee import round_down, round_up
+from jaxdp.models.saved import FORMAT_VERSION
 from jaxdp.reports import pages, run_folder
 from jaxdp.studies.verdict import Audited
-
-FORMAT_VERSION = 1
 
 
 def write(folder: Path, audited: Audited, seed: int | None) -> dict[str, Any]:

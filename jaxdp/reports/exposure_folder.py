@@ -9,13 +9,12 @@ import numpy as np
 from scipy import stats
 
 from jaxdp.data.dataset import Dataset
+from jaxdp.models.saved import FORMAT_VERSION
 from jaxdp.reports import pages, run_folder
 from jaxdp.reports.exposure_page import render
 from jaxdp.reports.sheets import write_csv
 from jaxdp.reports.statement import write_statement
 from jaxdp.studies.exposure import Exposure, Scored
-
-FORMAT_VERSION = 1
 
 
 def write(folder: Path, data: str, dataset: Dataset, exposure: Exposure, seed: int | None) -> dict[str, Any]:

@@ -7,11 +7,10 @@ from typing import Any
 
 from jaxdp.accounting.guarantee import round_up
 from jaxdp.data.dataset import Dataset
+from jaxdp.models.saved import FORMAT_VERSION
 from jaxdp.reports import pages, run_folder
 from jaxdp.reports.statement import write_statement
 from jaxdp.studies.federation import Trained
-
-FORMAT_VERSION = 1
 
 
 def write(

@@ -24,12 +24,12 @@ from jaxdp.models.features import Backbone, OnFeatures
 from jaxdp.models.lstm import LSTM
 from jaxdp.models.model import Model
 from jaxdp.models.pretrained.language_model import LanguageModel
+from jaxdp.models.saved import FORMAT_VERSION
 from jaxdp.reports.figures import plot_accuracy
 from jaxdp.reports.samples import write_samples
 from jaxdp.reports.statement import write_statement
 from jaxdp.training.outcome import Outcome
 
-FORMAT_VERSION = 1
 _STARTED = ("private", "tensorboard")  # what a run leaves if it is killed
 
 

@@ -6,14 +6,13 @@ import math
 from pathlib import Path
 from typing import Any
 
-from jaxdp.accounting.guarantee import SEEDED, Guarantee, round_up
+from jaxdp.accounting.guarantee import EVALUATION, SEEDED, Guarantee, round_up
 from jaxdp.data.dataset import Dataset
 from jaxdp.errors import InputError
-from jaxdp.models.saved import read_result
+from jaxdp.models.saved import FORMAT_VERSION, read_result
 from jaxdp.plan.ledger import ACCOUNTED, Ledger, Recomputed, recompute
 from jaxdp.reports import pages
 
-FORMAT_VERSION = 1
 _FALSE_POSITIVE_RATES = (0.001, 0.01, 0.1)
 
 
@@ -31,6 +30,7 @@ def write_statement(
             ],
             "accuracy": round_up(100 * curve.best_accuracy(), 3),
             "is_seeded": SEEDED in guarantee.not_covered,
+            "evaluation": EVALUATION,
         }
     text = pages.render("statement.md", guarantee=guarantee, dataset=dataset, secure=secure, round_up=round_up, **facts)
     (folder / "privacy.md").write_text(text, encoding="utf-8")

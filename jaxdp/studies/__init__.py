@@ -1,1 +1,1 @@
-"""Whatever trains in order to measure: scoring a run, shadow models, the defence."""
+"""Whatever trains in order to measure or choose: exposure, audits, searches and federated comparisons."""

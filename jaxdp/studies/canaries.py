@@ -99,6 +99,7 @@ def _joined(dataset: Dataset, real: Split, canaries: Split) -> Dataset:
         dataset.held_out,
         dataset.num_classes,
         dataset.held_out_name,
+        validation_size=dataset.validation_size,
         table=dataset.table,
         classes=dataset.classes,
     )

@@ -5,12 +5,9 @@ import functools
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
 
 from jaxdp import attacks
-from jaxdp.accounting.schedule import count_steps
 from jaxdp.attacks.metrics import ROC
 from jaxdp.data.dataset import Dataset, Split
 from jaxdp.disclosure.tracking import TrackedGNQ, tracked_gnq
@@ -18,28 +15,17 @@ from jaxdp.errors import InputError
 from jaxdp.models.model import Model
 from jaxdp.studies.arguments import seeded
 from jaxdp.studies.defence import check_defence
+from jaxdp.studies.fit import Fit, FitOf
+from jaxdp.studies.learners import build_learner
 from jaxdp.studies.scorer import Scorer
 from jaxdp.studies.settings import Defence, Scoring
 from jaxdp.studies.shadows import Shadows, check_num_shadows, run_shadows
 from jaxdp.training.assembly import build_model, with_scale
 from jaxdp.training.evaluation import r_squared, rows_at_once
-from jaxdp.training.learner import Learner, Report, Trained, measure
-from jaxdp.training.mechanisms import make_plan, make_shuffling
-from jaxdp.training.optimizers import build_optimizer
+from jaxdp.training.learner import Report, Trained, measure
 from jaxdp.training.settings import Settings
-from jaxdp.transforms.aggregate import dp_aggregate, mean_over_examples
 
 AWARE = "LiRA, aware of the defence"
-
-
-class Fit(NamedTuple):
-    """How a model fits each example. For text, these are over the row's tokens."""
-
-    log_odds: Any
-    loss: Any
-    predicted: Any
-    correct: Any
-    labelled: Any
 
 
 class Scored(NamedTuple):
@@ -78,44 +64,6 @@ class Exposure:
     @property
     def final(self) -> Scored:
         return self.after or self.before
-
-
-@dataclasses.dataclass(frozen=True)
-class FitOf:
-    """A statistic for `measure`. Equal models share its compilation."""
-
-    model: Model
-
-    def __call__(self, params: Any, example: Any, *frozen: Any) -> Fit:
-        inputs, labels = example
-        logits, counted = self.model.logits(params, inputs, *frozen), labels >= 0
-        if self.model.scale:  # the log of an error is about as normal as a class's log odds
-            error = jnp.abs(logits[0] - labels)
-            return Fit(-jnp.log(error / self.model.scale[1] + 1e-6), jnp.square(error), logits[0], 0, 1)
-        odds, predicted = attacks.log_odds(logits, jnp.maximum(labels, 0)), logits.argmax(axis=-1)
-        # The training loss rounds to 0 when the model is sure, and ties would weaken the loss threshold.
-        odds, loss = (x.sum(where=counted) / jnp.maximum(counted.sum(), 1) for x in (odds, jax.nn.softplus(-odds)))
-        return Fit(odds, loss, predicted, (predicted == labels).sum(), counted.sum())
-
-
-def build_learner(model: Model, settings: Settings, pool: Split, num_members: int) -> Learner:
-    """A learner with resolved `settings`. Any noise or shuffle is that of a run on `num_members` examples."""
-    aggregate, init = mean_over_examples(), functools.partial(model.init, inputs=jnp.asarray(pool.inputs[:1]))
-    if plan := make_plan(settings, num_members, None):
-        aggregate = dp_aggregate(plan.max_norm, plan.noise_multiplier, plan.batch_size, clipping=plan.clipping)
-    length = count_steps(num_members, settings.batch_size or 0, settings.epochs, None, settings.sampling or "shuffle")
-    shapes, promised = jax.eval_shape(init, jax.random.key(0)), plan.guarantee_after(length) if plan else None
-    shuffle = make_shuffling(settings, shapes, length, num_members, promised).transform
-    return Learner(
-        init=init,
-        loss=model.loss,
-        optimizer=lambda steps: optax.chain(aggregate, shuffle, build_optimizer(settings, steps, plan)),
-        pool=jax.device_put(pool),
-        batch_size=int(settings.batch_size or 0),
-        epochs=float(settings.epochs or 0),
-        sampling=settings.sampling or "shuffle",
-        shared=model.frozen,
-    )
 
 
 class Study:

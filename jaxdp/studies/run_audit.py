@@ -17,7 +17,7 @@ from jaxdp.models.model import Model
 from jaxdp.studies import canaries
 from jaxdp.studies.arguments import seeded
 from jaxdp.studies.audit_settings import OneRun
-from jaxdp.studies.exposure import FitOf
+from jaxdp.studies.fit import FitOf
 from jaxdp.studies.verdict import Audited, Finding, Verdict
 from jaxdp.training.evaluation import rows_at_once
 from jaxdp.training.gan import GAN, GANRun
@@ -152,5 +152,5 @@ def _resolve(audit: OneRun, dataset: Dataset) -> OneRun:
             f"num_canaries={count} with num_guesses={made} is out of range. "
             f"Use at most {most:,} canaries, and no more guesses than canaries."
         )
-    check_size(f"num_canaries={count}", count * dataset.train.inputs[0].nbytes)
+    check_size(f"num_canaries={count}", count * dataset.train.inputs[0].nbytes, fix="Use fewer")
     return dataclasses.replace(audit, num_canaries=count, num_guesses=made)

@@ -17,9 +17,9 @@ from jaxdp.training.learner import Learner, Report, Trained
 class Scorer:
     """Arguments and results have an entry for each row of the learner's pool."""
 
-    def __init__(self, learner: Learner, scoring: Scoring, visits: int = 0) -> None:
+    def __init__(self, learner: Learner, scoring: Scoring) -> None:
         check_batch_size(learner.batch_size)
-        tracker = track_gnq(scoring.ridge, count_rows(learner.pool, "the pool"), visits=visits)
+        tracker = track_gnq(scoring.ridge, count_rows(learner.pool, "the pool"))
         self.plain, self._field = learner, AGGREGATIONS[scoring.aggregation]
         self.tracking = dataclasses.replace(learner, optimizer=lambda n: optax.chain(tracker, learner.optimizer(n)))
 

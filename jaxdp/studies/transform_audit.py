@@ -17,6 +17,7 @@ from jaxdp.errors import InputError, require_count, require_non_negative, requir
 from jaxdp.studies.arguments import seeded
 from jaxdp.studies.audit_settings import NEIGHBOURINGS
 from jaxdp.studies.verdict import Finding, Verdict
+from jaxdp.transforms.chacha import KEY_WORDS
 
 Mechanism: TypeAlias = optax.GradientTransformation | Callable[[jax.Array], optax.GradientTransformation]
 
@@ -174,7 +175,7 @@ def _with_new_keys(state: Any, key: jax.Array) -> Any:
         if jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
             words = jax.random.bits(key, jax.random.key_data(leaf).shape, jnp.uint32)
             return jax.random.wrap_key_data(words, impl=jax.random.key_impl(leaf))
-        is_raw_key = (leaf.dtype, leaf.shape[-1:]) == (jnp.uint32, (2,))
+        is_raw_key = leaf.dtype == jnp.uint32 and leaf.shape[-1:] in ((2,), (KEY_WORDS,))
         return jax.random.bits(key, leaf.shape, jnp.uint32) if is_raw_key else leaf
 
     leaves, structure = jax.tree.flatten(state)

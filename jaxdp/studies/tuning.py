@@ -51,8 +51,9 @@ class Tuning:
                 outcome = make_run(settings, self._dataset, seed, extracted=extracted).train()
             except DivergedError:
                 outcome = None
-            tried.append(self._choices[index] | {"validation_accuracy": outcome and outcome.curve[-1].accuracy})
-            return outcome.curve[-1].accuracy if outcome else -1, outcome
+            score = outcome.curve[-1].accuracy if outcome else None
+            tried.append(self._choices[index] | {f"validation_{self._dataset.metric_key}": score})
+            return -math.inf if score is None else score, outcome
 
         best = self._search.best(attempt)[2]
         if best is None or best.guarantee is None or best.ledger is None:

@@ -78,7 +78,8 @@ class GANRun(Run):
             raise InputError("model=gan makes arrays of numbers, and no table. Give an .npz file or images.")
         if prior and (len(prior) != classes or not all(0 <= share < np.inf for share in prior) or not any(prior)):
             raise InputError(f"label_prior does not fit. Give {classes} weights of 0 or more, one for each class.")
-        check_size(f"num_samples={self.settings.num_samples}", (self.settings.num_samples or 0) * inputs[0].nbytes)
+        samples = self.settings.num_samples or 0
+        check_size(f"num_samples={samples}", samples * inputs[0].nbytes, fix="Ask for fewer")
         weights = np.array(prior or [1] * classes, float)
         generator = Generator(classes, inputs.shape[1:], inputs.dtype == np.uint8)
         return GAN(generator, discriminator=Discriminator(classes), prior=tuple((weights / weights.sum()).tolist()))

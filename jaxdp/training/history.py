@@ -1,16 +1,13 @@
-"""What a run has seen so far, and its state as named arrays for a checkpoint."""
+"""What a run has seen so far."""
 
 import dataclasses
-import hashlib
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxdp.devices.hosts import on_every_host
-from jaxdp.errors import InputError
 from jaxdp.training.outcome import Point
-from jaxdp.training.step import State, StepInfo
+from jaxdp.training.step import StepInfo
 
 
 @dataclasses.dataclass
@@ -39,29 +36,3 @@ class History:
             "batch_sizes": examples.astype(int).tolist(),
             "nonfinite_gradients": int(nonfinite.sum()),
         }
-
-
-def named_arrays(state: State) -> dict[str, np.ndarray]:
-    leaves = jax.tree.leaves_with_path(on_every_host(state))
-    return {jax.tree_util.keystr(path, simple=True, separator="/"): np.asarray(leaf) for path, leaf in leaves}
-
-
-def digest_of(tree: Any) -> str:
-    digest = hashlib.sha256()
-    for leaf in jax.tree.leaves(tree):
-        digest.update(np.asarray(on_every_host(leaf)).tobytes())
-    return digest.hexdigest()
-
-
-def refilled(state: State, arrays: dict[str, np.ndarray]) -> State:
-    """A state like `state`, on the same devices, with the values that `named_arrays` gave."""
-
-    def refill(path: Any, like: jax.Array) -> jax.Array:
-        name = jax.tree_util.keystr(path, simple=True, separator="/")
-        if name not in arrays or (arrays[name].shape, arrays[name].dtype) != (like.shape, like.dtype):
-            raise InputError(f"The checkpoint does not fit this model or optimizer, at {name}. Restore the old one.")
-        if like.is_fully_addressable:
-            return jax.device_put(arrays[name], like.sharding if like.committed else None, may_alias=False)
-        return jax.make_array_from_callback(like.shape, like.sharding, arrays[name].__getitem__)
-
-    return jax.tree.map_with_path(refill, state)

@@ -27,7 +27,6 @@ class Point(NamedTuple):
 
 class Progress(NamedTuple):
     step: int
-    steps: int
     guarantee: Guarantee | None  # holds up to the next evaluation
     latest: Point
     info: StepInfo

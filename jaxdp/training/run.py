@@ -30,7 +30,7 @@ from jaxdp.sampling.samplers import ShuffleSampler
 from jaxdp.training import assembly, views
 from jaxdp.training.checkpoints import Checkpoint, Checkpoints
 from jaxdp.training.evaluation import NoisyEvaluation, evaluate
-from jaxdp.training.history import History, digest_of, named_arrays, refilled
+from jaxdp.training.history import History
 from jaxdp.training.loop import fit
 from jaxdp.training.mechanisms import make_plan, make_shuffling
 from jaxdp.training.optimizers import build_optimizer
@@ -38,6 +38,7 @@ from jaxdp.training.outcome import Outcome, Point, Progress
 from jaxdp.training.pieces import fitting_rows, memory_limit, rows_per_piece
 from jaxdp.training.settings import Settings
 from jaxdp.training.step import State, Step, StepInfo, make_microbatch_step, make_ordinary_step, make_step, mean_loss
+from jaxdp.training.stored_state import digest_of, named_arrays, refilled
 from jaxdp.transforms.averaging import average_weights, averaged_weights
 from jaxdp.transforms.keys import Key, Stream, host_generator, sampling_key, secured, stream_key
 
@@ -136,7 +137,7 @@ class Run:
                 history.curve.append(self._evaluate(history.steps, state))
             if checkpoints and checkpoints.is_due(history.steps):
                 self._save(checkpoints, state, history)
-            report(Progress(history.steps, self.steps, bound, history.curve[-1], info))
+            report(Progress(history.steps, bound, history.curve[-1], info))
 
         for stop in (stop for stop in stops if stop >= self.steps_before):
             # Accounting takes a moment, so between evaluations show the next one's ε.

@@ -160,7 +160,7 @@ class Settings:
             raise InputError("features= names no folder. Give that of a run on public data, or drop it.")
         if "views" in given and not self.augment:
             raise InputError(f"views={self.views} would all be alike. Give augment=shift.")
-        if self.private_evaluation and (self.users or self.noise_decay or self.model in ("lstm", "tied_lstm")):
+        if self.private_evaluation and self.reads_held_out_rows:
             raise InputError(
                 "--private_evaluation protects single rows, of which nothing else is read. "
                 "It takes no --users, --noise_decay or vocabulary of words. Drop one of them."
@@ -195,6 +195,11 @@ class Settings:
     @property
     def is_pretrained(self) -> bool:
         return str(self.model).startswith("hf:")
+
+    @property
+    def reads_held_out_rows(self) -> bool:
+        """For more than the final metrics of single rows, which is all that noisy evaluation covers."""
+        return bool(self.users or self.noise_decay or self.model in ("lstm", "tied_lstm"))
 
     @property
     def brought_in(self) -> tuple[str, ...]:

@@ -12,7 +12,8 @@ from jaxdp.cli.common import from_flags
 from jaxdp.cli.main import parse
 from jaxdp.data.dataset import Dataset, Split
 from jaxdp.models.model import Model
-from jaxdp.studies.exposure import Study, build_learner
+from jaxdp.studies.exposure import Study
+from jaxdp.studies.learners import build_learner
 from jaxdp.studies.scorer import Scorer
 from jaxdp.studies.settings import Defence, Scoring
 from jaxdp.training import assembly
