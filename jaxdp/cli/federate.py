@@ -20,7 +20,7 @@ _OF_NETWORK = (*vars(Network()), "clipping")
 def define_flags(define: Definer) -> None:
     protections = f"One of {', '.join(PROTECTIONS)}; several, with commas; or all."
     define.text("protection", None, f"{protections} Default: central, or local_example if asynchronous.")
-    define.text("model", None, "As for train, but for scatternet, gan and hf:NAME. Default: linear, or lstm for text.")
+    define.text("model", None, "As for train, except scatternet, gan and hf:NAME. Default: linear, or lstm for text.")
     define_users(define, "Each user is a client.")
     define.count(
         "num_clients", None, "Deal the rows to this many clients. Default: a quarter of the rows, up to 1,000."

@@ -19,7 +19,8 @@ def test_the_default_run_is_private_and_keeps_raw_statistics_apart(tmp_path, cap
     assert "ε ≤" in err
     (folder,) = (tmp_path / "runs").iterdir()
     files = {str(path.relative_to(folder)) for path in folder.rglob("*.*")}
-    assert files == {"result.json", "weights.safetensors", "accuracy.png", "private/training.json"}
+    public = {"result.json", "weights.safetensors", "accuracy.png", "privacy.md", "ledger.json"}
+    assert files == {*public, "private/training.json"}
     text = (folder / "result.json").read_text()
     assert not any(secret in text for secret in ("987654", "train_loss", "batch_sizes", "seconds"))
     result, private = json.loads(text), json.loads((folder / "private/training.json").read_text())
@@ -110,7 +111,7 @@ def test_rules_of_thumb_are_labelled_and_kept_apart(capsys):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("fit", "Use one of: train, epsilon"),
+        ("fit", "Use one of: train, predict"),
         ("train --epsilom=3", "Use --epsilon."),
         ("train digits", "--name=value"),
         ("train --epsilon=three", "--epsilon=three"),
@@ -169,4 +170,4 @@ def test_a_truncated_file_gets_one_line_from_the_real_process(tmp_path):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_help_lists_the_flags(capsys, command):
     assert main([command, "--help"]) == 0
-    assert "--noise_multiplier" in capsys.readouterr().out
+    assert ("--run" if command == "predict" else "--noise_multiplier") in capsys.readouterr().out

@@ -81,7 +81,7 @@ def test_a_run_with_other_secrets_compiles_nothing_that_the_cache_holds():
         ("--coordinator=127.0.0.1:1 --num_processes=2 --process_id=2", "Use 0 to 1"),
         ("--max_memory=1 --microbatch_size=8", "Give one"),
         ("--scan_layers", "no stack"),
-        ("--profile --tune=epochs=1,2", "Drop one"),
+        ("--profile --tune=epochs=1,2", "Drop them, or --tune"),
     ],
 )
 def test_a_bad_flag_names_its_fix(capsys, arguments, message):

@@ -98,9 +98,9 @@ def test_train_protects_a_user_however_many_rows_they_have(capsys):
         ("--latency=1", "needs --asynchronous"),
         ("--asynchronous --protection=central", "is for rounds"),
         ("--asynchronous --local_steps=2", "no effect on asynchronous"),
-        ("--users=name", "is for .npz"),
+        ("--users=name", "is for tables"),
         ("--data=chat.jsonl --users=name --num_clients=3", "users are the clients"),
-        ("--data=chat.jsonl --dirichlet=1", "text has none"),
+        ("--data=chat.jsonl --dirichlet=1", "this data has none"),
     ],
 )
 def test_bad_input_gets_one_line(capsys, arguments, message):

@@ -81,7 +81,7 @@ def test_score_ranks_text_records(capsys):
         ("--data=a.jsonl --model=hf:./no/such/folder", "is not a folder"),
         ("--data=a.jsonl --records=paragraphs", "no effect on a .jsonl"),
         ("--data=a.jsonl --test_data=a.jsonl", "holds the training records"),
-        ("--max_length=8", "is for .txt and .jsonl"),
+        ("--max_length=8", "is for text"),
         ("--block_size=8", "no effect with --mechanism=dpsgd"),
         ("--mechanism=blogs --max_norm=1 --epsilon=8", "Use --max_norm="),
         ("--mechanism=blogs --block_size=4 --epsilon=8", "each fix the other"),

@@ -107,8 +107,8 @@ def test_cells_stay_text_in_every_report_and_csv(capsys):
     script, formula = "<script>alert(1)</script>", "=SUM(A1)"
     rows = [[n, (script, "$x^$")[n % 2], (formula, script + "$^$")[n % 2]] for n in range(80)]
     data = f"--data={write('a.csv', rows, ['n', script, formula])}"
-    result_of(capsys, "score", data, f"--label={formula}", "--epochs=2", "--out=r")
-    assert main(["predict", "--run=r", data, "--out=p.csv"]) == 0
+    result_of(capsys, "score", data, "--header", f"--label={formula}", "--epochs=2", "--out=r")
+    assert main(["predict", "--run=r", data, "--header", "--out=p.csv"]) == 0
     page = Path("r/report.html").read_text("utf-8")
     assert ("<script" in page, "&lt;script&gt;" in page) == (False, True)
     for name in "r/scores.csv", "p.csv":
