@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 import os
 
 import jax
@@ -9,10 +10,14 @@ from jaxdp.gradients import chunking, routes
 # The tests spend their time compiling. Unoptimised machine code takes half as long to make, and so
 # does the older code generator that jax 0.10 still has. Set XLA_FLAGS, even to nothing, for the real one.
 OLDER_GENERATOR = "--xla_cpu_use_fusion_emitters=false" * jax.__version__.startswith("0.10.")
-os.environ.setdefault("XLA_FLAGS", f"--xla_backend_optimization_level=0 {OLDER_GENERATOR}")
+ONE_THREAD = "--xla_cpu_parallel_codegen_split_count=1 --xla_cpu_multi_thread_eigen=false"  # each worker has a core
+os.environ.setdefault("XLA_FLAGS", f"--xla_backend_optimization_level=0 {OLDER_GENERATOR} {ONE_THREAD}")
+# Tracing makes many objects, and records pytest's deep stack with each operation.
+gc.set_threshold(200_000, 30, 100)
+jax.config.update("jax_include_full_tracebacks_in_locations", False)
 
 
-@pytest.fixture(params=["factored", "chunked", "formed"])
+@pytest.fixture(params=["factored", *(pytest.param(x, marks=pytest.mark.slow) for x in ("chunked", "formed"))])
 def forced_route(request, monkeypatch):
     """Sends every leaf that has factors down one route, in chunks of a few examples."""
     choose, route = routes.choose, routes.Route(request.param)

@@ -49,6 +49,7 @@ RECIPES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("heading", RECIPES)
 def test_a_recipe_trains_privately_with_dropout_and_frozen_weights(heading):
     names = run_recipe(heading)
@@ -99,6 +100,7 @@ def test_the_federated_page_trains_privately():
     assert (names["guarantee"].unit, 2.9 < names["guarantee"].epsilon <= 3) == ("user", True)
 
 
+@pytest.mark.slow
 def test_the_mechanisms_page_trains_under_each_plan():
     names = {}
     exec(python_blocks((ROOT / "docs/mechanisms.md").read_text()), names)
@@ -123,11 +125,13 @@ def test_the_scale_page_trains_on_a_mesh():
     assert 2.9 < names["plan"].guarantee(names["state"]).epsilon <= 3
 
 
+@pytest.mark.slow
 def test_the_audit_pages_five_lines_refute_a_false_claim(capsys):
     exec(python_blocks((ROOT / "docs/audits.md").read_text()), {})
     assert "is REFUTED" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_language_page_tunes_and_exports_a_model(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_checkpoint(Path("distilbert/distilgpt2"), "gpt2")  # a folder comes before the Hub

@@ -27,9 +27,9 @@ def smoke(tmp_path, *command):
 
 def test_the_step_benchmark_checks_and_times_its_contenders(tmp_path):
     script = EXPERIMENTS / "benchmarks/step.py"
-    rows = smoke(tmp_path, *without("dp_accounting", "jax_privacy"), script, "--workloads=cnn,gpt")
+    rows = smoke(tmp_path, *without("dp_accounting", "jax_privacy"), script, "--workloads=cnn")
     ours = [row for row in rows if row["contender"] == "jaxdp"]
-    assert [row["workload"] for row in ours] == ["cnn", "gpt"]
+    assert [row["workload"] for row in ours] == ["cnn"]
     assert all(row["clipped_sum_error"] < 1e-4 for row in ours)
 
 

@@ -24,12 +24,14 @@ def refutation_of(capsys, *arguments):
     return result
 
 
+@pytest.mark.long
 def test_the_claim_of_blogs_is_refuted(capsys):
     result = refutation_of(capsys, "--mechanism=blogs", "--trials=5000")
     assert 0.95 < result["claimed_epsilon"] <= 1
     assert result["epsilon_lower_bound"] > 5
 
 
+@pytest.mark.long
 def test_a_users_own_transform_is_audited(capsys):
     Path("own.py").write_text(OWN)
     result = refutation_of(capsys, "--transform=own.py:weak", "--epsilon=2", "--delta=0", "--trials=2000")

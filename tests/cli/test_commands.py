@@ -50,6 +50,7 @@ def test_a_run_without_a_mechanism_claims_nothing_and_is_never_overwritten(tmp_p
     assert json.loads((tmp_path / "run/result.json").read_text()) == result
 
 
+@pytest.mark.long
 def test_tokens_train_a_gpt(tmp_path, capsys):
     counting = (np.arange(64)[:, None] + np.arange(6)) % 9
     data = write_npz(

@@ -23,6 +23,7 @@ def weights(folder):
     return flat(load_file(f"{folder}/weights.safetensors"))
 
 
+@pytest.mark.long
 def test_streaming_and_a_memory_limit_change_no_weight_and_a_profile_is_private(capsys):
     data = load("digits")
     Path("arrays").mkdir()
@@ -57,7 +58,7 @@ def test_bfloat16_learns_as_float32_does_and_keeps_float32_weights(capsys):
     assert {array.dtype.name for array in load_file("bfloat16/weights.safetensors").values()} == {"float32"}
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_run_with_other_secrets_compiles_nothing_that_the_cache_holds():
     def cached_after_a_run(out):
         arguments = "--epochs=1", "--noise_multiplier=1", "--sampling=fixed", "--compilation_cache=cache"

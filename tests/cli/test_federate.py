@@ -49,6 +49,7 @@ def test_a_private_run_keeps_what_the_attacks_found_apart(capsys):
     assert (set(words[2:]), len(load_file("run/weights.safetensors")["Embed_0/embedding"])) == (set(WORDS), 152)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("flags", "unit"), [("", "user"), ("--asynchronous --num_clients=4 --message_loss=0.3", "example")]
 )

@@ -24,6 +24,7 @@ def files(in_a_scratch_folder):
     Path("b.jsonl").write_text(json.dumps(records[0]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags", ["--epsilon=8 --microbatch_size=32", "--mechanism=none --lora_rank=4 --dtype=bfloat16"]
 )
@@ -50,6 +51,7 @@ def test_blogs_claims_and_guarantees_nothing(capsys):
     assert 1.5 < result["claimed_epsilon"] == jaxdp.blogs_claimed_epsilon(sizes, result["block_sizes"], **run) <= 2
 
 
+@pytest.mark.long
 def test_a_shuffle_after_the_noise_keeps_dpsgds_guarantee(capsys):
     flags = "train", "--noise_multiplier=2", "--epochs=10", "--seed=0"
     plain, whole, shuffled = (

@@ -116,7 +116,7 @@ def test_cells_stay_text_in_every_report_and_csv(capsys):
         assert (f"'{formula}" in cells, formula in cells) == (True, False)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     "command",
     [
@@ -133,7 +133,7 @@ def test_every_command_takes_a_regression(capsys, command):
     assert result["test_r2"] > 0.7
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("flags", [["--model=scatternet"], ["--features=public"]])
 def test_predictions_repeat_the_runs_own_accuracy(capsys, flags):
     from jaxdp.data.load import load
@@ -147,7 +147,7 @@ def test_predictions_repeat_the_runs_own_accuracy(capsys, flags):
     assert np.mean(predictions(capsys, "--data=a.npz") == digits.held_out.labels) == pytest.approx(accuracy)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_text_run_continues_prompts(capsys):
     Path("a.txt").write_text("red apples are sweet\ngreen limes taste sour\n" * 100)
     Path("b.txt").write_text("Green limes\nred\n")

@@ -36,7 +36,7 @@ def test_each_recipe_learns_and_charges_its_statistics(capsys, stripes, flags):
     assert bool(result["privacy"]["statistics_noise"]) == ("norm_cnn" not in flags)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_head_on_frozen_features_leaves_them_as_they_were(capsys):
     (x, y), (x_test, y_test) = load("digits").train, load("digits").held_out
     np.savez("other.npz", x_train=x[::2], y_train=y[::2], x_test=x_test, y_test=y_test)
@@ -54,7 +54,7 @@ def test_a_head_on_frozen_features_leaves_them_as_they_were(capsys):
     assert "do not fit" in error_of(capsys, "train", "--features=public")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_search_publishes_only_its_best_run(capsys):
     search = "--tune=learning_rate=0.001,8", "--mean_runs=6", "--validation_size=300", "--sampling=shuffle"
     assert main(["train", *search, "--epsilon=8", "--epochs=3", "--seed=2", "--out=run"]) == 0
@@ -68,7 +68,7 @@ def test_a_search_publishes_only_its_best_run(capsys):
     assert 7.9 < result["privacy"]["epsilon"] <= 8
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_gans_samples_follow_the_prior_and_are_a_data_set(capsys, stripes):
     flags = "--model=gan --noise_multiplier=0.5 --sampling=shuffle --epochs=100 --discriminator_steps=2 --seed=0"
     assert main(["train", stripes, *flags.split(), "--label_prior=2,1,1", "--num_samples=2000", "--out=gan"]) == 0
@@ -80,7 +80,7 @@ def test_a_gans_samples_follow_the_prior_and_are_a_data_set(capsys, stripes):
     assert np.square(made[:, None] - real).sum((2, 3)).argmin(1).tolist() == [0, 1, 2]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     "flags",
     [

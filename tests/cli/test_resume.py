@@ -45,7 +45,7 @@ def assert_same_run(first, second):
     [
         [NOISE, "--sampling=shuffle", "--secure", "--augment=shift", "--private_evaluation"],
         *(
-            pytest.param(flags, marks=pytest.mark.slow)
+            pytest.param(flags, marks=pytest.mark.long)
             for flags in (
                 [NOISE, "--mechanism=dpftrl", "--bands=2", "--clip_rule=adaptive", "--whiten", "--microbatch_size=200"],
                 ["--noise_decay=0.8", "--validation_size=100", "--learning_rate=300", "--ema_decay=0.5"],

@@ -36,6 +36,7 @@ def test_wrong_labels_rank_near_the_top_under_their_own_row_numbers(tmp_path, ca
     assert (tmp_path / "run").stat().st_mode & 0o077 == 0
 
 
+@pytest.mark.long
 def test_defend_drops_the_top_and_saves_the_retrained_model(tmp_path, capsys, mislabelled):
     flags = "--model=mlp", "--learning_rate=0.02", "--epochs=60", "--rounds=2", "--balance_classes", "--num_shadows=6"
     result = result_of(capsys, "defend", mislabelled, "--out=run", "--seed=0", *flags)

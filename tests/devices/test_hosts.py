@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -57,6 +58,22 @@ def test_two_processes_train_the_same_model_and_one_writes_it(start, tmp_path):
     assert not (tmp_path / "run1").exists()
 
 
+@pytest.mark.long
+def test_two_processes_resume_from_their_checkpoint(start, tmp_path):
+    def train(*flags):
+        for process in start(*command("train", "--mesh=fsdp", *flags)):
+            errors = process.communicate(timeout=200)[1]
+            assert process.returncode == 0, errors
+
+    train("--model=mlp", "--batch_size=144", "--epochs=1", "--checkpoint_every=4", "--out=whole")
+    earlier = min((tmp_path / "whole/private/checkpoints").iterdir(), key=lambda path: int(path.name))
+    shutil.copytree(earlier, tmp_path / "broken/private/checkpoints" / earlier.name)
+    train("--resume", "--out=broken")
+    whole, resumed = (load_file(tmp_path / out / "weights.safetensors") for out in ("whole", "broken"))
+    np.testing.assert_array_equal(flat(resumed), flat(whole))
+
+
+@pytest.mark.long
 def test_the_library_agrees_on_one_secret_and_each_host_reads_its_share(start):
     from tests.devices import on_each_host
 
@@ -72,12 +89,14 @@ def test_the_library_agrees_on_one_secret_and_each_host_reads_its_share(start):
     assert ["no mesh" in first["refused"][0], "different plans" in first["refused"][1]] == [True, True]
 
 
+@pytest.mark.long
 def test_processes_with_different_flags_are_refused(start):
     for process in start(*command("train", "--epsilon=1{index}")):
         assert "different flags" in process.communicate(timeout=200)[1]
         assert process.returncode == 2
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_killed_process_ends_the_job_with_an_error(start, tmp_path, victim):
     processes = start(*command(*TRAIN, "--epochs=10000", "--mechanism=none", "--out=run"))

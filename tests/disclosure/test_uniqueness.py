@@ -31,6 +31,7 @@ def test_the_brute_force_is_the_formula():
     np.testing.assert_allclose(definition.exact(rows), literal, rtol=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ZOO)
 def test_scores_match_the_definition_on_the_zoo(name):
     loss, params, batch, _ = ZOO[name]()

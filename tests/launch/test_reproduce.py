@@ -19,7 +19,7 @@ def test_every_committed_result_has_one_command_and_every_script_a_result():
     assert runnable == {EXPERIMENTS / f"{script.path}.py" for script in SCRIPTS}
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_one_command_runs_an_experiment_once(launch):
     for expected in "Running 1 of 1", "Running 0 of 1":
         ended = launch("reproduce", "--only=gnq_regress*")

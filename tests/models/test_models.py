@@ -36,6 +36,7 @@ def test_standardised_weights_have_no_scale_or_offset():
     assert_close(logits(moved, images), logits(params, images))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in catalog.NAMES if name != "wide_resnet"])  # a larger resnet
 def test_an_examples_logits_do_not_depend_on_its_batch(name):
     is_text = name in ("gpt", *catalog.WORD_MODELS)

@@ -49,6 +49,7 @@ def test_pieces_change_nothing_and_one_example_moves_the_sum_by_one_norm(name):
         plan_of(name, key=1).guarantee(state)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in MECHANISMS if name != "flat"])
 def test_the_auditor_sees_the_example_and_no_more_than_is_stated(name):
     # The auditor's example is in every batch, so the accounting must allow for that.

@@ -30,13 +30,14 @@ def test_a_planted_bug_is_refuted(bug, found_by):
     ("mechanism", "options"),
     [
         (dp_sgd(None), {}),
-        (
+        pytest.param(
             optax.chain(jaxdp.dp_aggregate(1.0, NOISE, 16, key=0), jaxdp.block_shuffle(256), optax.sgd(0.1, 0.9)),
             {"params": None},
+            marks=pytest.mark.long,
         ),
         (optax.contrib.differentially_private_aggregate(1.0, NOISE, 0), {"neighbouring": "zero_out"}),
         (jaxdp.dp_aggregate(1.0, 3.3, 16), {"steps": 2, "sampling_rate": 0.5}),
-        (jaxdp.dp_aggregate(1.0, NOISE, 16, secure=True), {}),
+        pytest.param(jaxdp.dp_aggregate(1.0, NOISE, 16, secure=True), {}, marks=pytest.mark.slow),
     ],
     ids=["by hand", "a chain with a seed", "a public batch size", "subsampled", "secure"],
 )
@@ -55,6 +56,7 @@ def test_clipping_each_leaf_apart_is_refuted():
     assert jaxdp.audit(mechanism, trials=5000, **CLAIM | {"params": [jnp.zeros(1)] * 25}).refuted
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("looks_for", ["noise that tensors share", "a tensor without noise"])
 def test_a_fault_between_tensors_is_refuted(looks_for):
     def update(sums, key, params):

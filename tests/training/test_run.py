@@ -38,6 +38,7 @@ def test_evaluation_matches_numpy_across_uneven_batches():
     assert found == pytest.approx((np.mean(logits.argmax(1) == labels), loss), rel=1e-5)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("model", ["mlp", "cnn", "resnet"])
 def test_each_kind_of_model_learns(model):
     settings = Settings(
