@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from jaxdp.errors import InputError, require_count
 from jaxdp.gradients.per_example import count_rows
+from jaxdp.transforms.keys import host_generator
 
 
 def on_device(data: Any) -> tuple[Any, int]:
@@ -24,6 +25,7 @@ def row_flags(name: str, flags: ArrayLike, size: int) -> np.ndarray:
 
 
 def seeded(seed: int | None) -> np.random.Generator:
-    if seed is not None:
-        require_count(0, seed=seed)
-    return np.random.default_rng(None if seed is None else int(seed))
+    if seed is None:
+        return host_generator(None)  # the same on every host
+    require_count(0, seed=seed)
+    return np.random.default_rng(int(seed))

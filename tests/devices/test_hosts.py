@@ -34,7 +34,7 @@ def start(tmp_path):
             command = [sys.executable, *(word.format(place=place, index=index) for word in arguments)]
             pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
             started.append(subprocess.Popen(command, cwd=tmp_path, env=environment, **pipes))
-        return started
+        return started[-2:]
 
     yield both
     for process in started:
