@@ -17,7 +17,9 @@ gc.set_threshold(200_000, 30, 100)
 jax.config.update("jax_include_full_tracebacks_in_locations", False)
 
 
-@pytest.fixture(params=["factored", *(pytest.param(x, marks=pytest.mark.slow) for x in ("chunked", "formed"))])
+@pytest.fixture(
+    params=["factored", pytest.param("formed", marks=pytest.mark.slow), pytest.param("chunked", marks=pytest.mark.long)]
+)
 def forced_route(request, monkeypatch):
     """Sends every leaf that has factors down one route, in chunks of a few examples."""
     choose, route = routes.choose, routes.Route(request.param)

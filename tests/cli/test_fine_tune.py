@@ -24,7 +24,7 @@ def files(in_a_scratch_folder):
     Path("b.jsonl").write_text(json.dumps(records[0]))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     "flags", ["--epsilon=8 --microbatch_size=32", "--mechanism=none --lora_rank=4 --dtype=bfloat16"]
 )

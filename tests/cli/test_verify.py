@@ -24,7 +24,7 @@ def edit(path, change):
     Path(path).write_text(json.dumps(content))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("kind", RUNS)
 def test_each_kind_of_ledger_gives_the_stated_epsilon_again(capsys, kind):
     stated = result_of(capsys, *RUNS[kind], "--out=r")["privacy"]

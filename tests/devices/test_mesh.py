@@ -61,7 +61,13 @@ def train(name, mesh):
 
 
 @pytest.mark.parametrize(
-    ("name", "mesh"), [("mlp", "data=2"), ("mlp", "data=8"), ("mlp", "data=2,fsdp=4"), ("gpt", "fsdp")]
+    ("name", "mesh"),
+    [
+        ("mlp", "data=2"),
+        ("mlp", "data=8"),
+        ("mlp", "data=2,fsdp=4"),
+        pytest.param("gpt", "fsdp", marks=pytest.mark.long),
+    ],
 )
 def test_a_mesh_changes_no_parameter_score_or_epsilon(name, mesh):
     (params, scores, guarantee), (alone, own_scores, own_guarantee) = train(name, mesh), train(name, None)
@@ -103,6 +109,7 @@ def test_each_device_draws_only_its_part_of_the_same_noise(shape):
     assert f"[{','.join(map(str, shape))}]" not in compiled.as_text()
 
 
+@pytest.mark.long
 def test_shadow_models_and_checkpoint_scores_ignore_the_mesh():
     def study(mesh):
         with on(mesh):
@@ -130,6 +137,7 @@ def test_federated_cohorts_ignore_the_mesh(protection, local_steps):
     assert found.guarantee == expected.guarantee
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "command",
     [

@@ -56,7 +56,7 @@ def random_program(seed):
     return loss, params, (normal(size, 3, WIDTH, seed=seed), tokens(WIDTH, size, 3))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("seed", range(20))
 def test_the_chosen_routes_match_brute_force(seed):
     assert_matches_brute_force(*random_program(seed))
