@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from absl import flags
+from absl import flags, logging
 
 from jaxdp.cli import devices
 from jaxdp.cli.common import Definer
@@ -35,6 +35,9 @@ def last_checkpoint(values: flags.FlagValues) -> "Checkpoint | None":
         require_count(1, checkpoint_every=values.checkpoint_every)
     if values.tune and (values.resume or values.checkpoint_every):
         raise InputError("A search keeps no checkpoints. Drop --tune, or --checkpoint_every and --resume.")
+    if values.resume or values.checkpoint_every:
+        logging.get_absl_logger().addFilter(_is_not_orbaxs)
+        sys.unraisablehook = _ignore_late_writes
     if not values.resume:
         return None
     if values.out is None:
@@ -85,6 +88,17 @@ def open_checkpoints(
         print(f"Resuming from step {last.record['step']:,}.", file=sys.stderr)
     store = Checkpoints(_folder(values), values.checkpoint_every, job, devices.is_writer())
     return secret if values.seed is None else values.seed, store
+
+
+def _is_not_orbaxs(record: Any) -> bool:
+    """Orbax's threads log a traceback for each failure, which it also raises."""
+    return "orbax" not in Path(record.pathname).parts
+
+
+def _ignore_late_writes(unraisable: Any) -> None:
+    """After one write has failed, the others report to an event loop that orbax has closed."""
+    if str(unraisable.exc_value) != "Event loop is closed":
+        sys.__unraisablehook__(unraisable)
 
 
 def _from_json(value: Any) -> Any:

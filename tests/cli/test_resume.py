@@ -1,6 +1,7 @@
 import json
 import os
 import resource
+import shlex
 import shutil
 import signal
 import subprocess
@@ -98,6 +99,14 @@ def test_resuming_refuses_what_would_void_the_ledger_and_survives_damage(capsys,
     shutil.rmtree("r/private/checkpoints/5")
     assert result_of(capsys, *resume) == result_of(capsys, *resume)
     assert_same_run("whole", "r")
+
+
+@pytest.mark.slow
+def test_a_full_disk_gets_no_traceback_from_the_real_process():
+    command = f"ulimit -f 2; {shlex.quote(sys.executable)} -m jaxdp {shlex.join([*TRAIN, *QUICK[:2]])} --model=mlp"
+    ended = subprocess.run(["bash", "-c", command], capture_output=True, text=True)
+    assert (ended.returncode, "Traceback" in ended.stderr, "ERROR" in ended.stderr) == (2, False, False)
+    assert "No checkpoint could be written" in ended.stderr.splitlines()[-1]
 
 
 def test_what_format_1_stored_still_resumes_predicts_and_verifies(capsys):
