@@ -47,7 +47,7 @@ def run(values: flags.FlagValues) -> int:
         values["delta"].unparse()
     settings, folder = from_flags(Settings, values), new_folder(values)
 
-    from jaxdp.reports import audit_folder, run_folder
+    from jaxdp.reports import audit_folder, folders
     from jaxdp.studies.mechanism_audit import audit_mechanism
     from jaxdp.studies.run_audit import RunAudit
 
@@ -55,16 +55,14 @@ def run(values: flags.FlagValues) -> int:
         dataset = open_data(values)
         study = RunAudit(settings, dataset, from_flags(OneRun, values), values.confidence, values.seed)
         tell_how_read(dataset)
-    with run_folder.claimed(folder):
+    with folders.claimed(folder):
         if values.canaries:
             with ProgressBar(study.training.steps, dataset) as bar:
                 audited = study.run(bar.show)
             audited.details["settings"] |= {"data": values.data} | dataclasses.asdict(from_flags(Form, values))
-            if study.reads_real_rows:
-                folder.chmod(0o700)
         else:
             audited = audit_mechanism(settings, from_flags(Trials, values), values.confidence, values.seed, pure=pure)
-        result = audit_folder.write(folder, audited, values.seed)
+        result = audit_folder.write(folder, audited, values.seed, bool(values.canaries) and study.reads_real_rows)
     print(f"Wrote {folder}", file=sys.stderr)
     print(json.dumps(result) if values.json else f"{audited.verdict}\nReport: {folder / 'report.html'}")
     return REFUTED if audited.verdict.refuted else 0

@@ -129,10 +129,12 @@ def from_flags(kind: type[Fields], values: flags.FlagValues) -> Fields:
     return kind(**{field.name: values[field.name].value for field in dataclasses.fields(kind) if field.name in values})
 
 
-def new_folder(values: flags.FlagValues, resumes: bool = False) -> Path:
+def new_folder(values: flags.FlagValues) -> Path:
     """The unused folder that the run will fill. `--out` is set to it."""
-    from jaxdp.reports.run_folder import check_unused
+    from jaxdp.reports.folders import check_unused, finish_publishing, is_publishing
 
     values["out"].value = os.path.expanduser(values.out or f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
-    check_unused(Path(values.out), resumes)
+    if is_publishing(Path(values.out)):
+        finish_publishing(Path(values.out))
+    check_unused(Path(values.out))
     return Path(values.out)

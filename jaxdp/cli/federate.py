@@ -62,14 +62,14 @@ def run(values: flags.FlagValues) -> None:
     )
     folder, dataset = new_folder(values), open_data(values, text_model="lstm")
 
-    from jaxdp.reports import federation_folder, run_folder
+    from jaxdp.reports import federation_folder, folders
     from jaxdp.studies.federation import Study, make_clients
 
     clients = make_clients(dataset, values.num_clients, values.dirichlet, values.seed)
     studies = [Study(dataset, clients, server, one, values.seed, network, values.clipping) for one in federations]
     given = {name: values[name].value for name in ("data", "users", "dirichlet", "validation_size", "asynchronous")}
     tell_how_read(dataset)
-    with run_folder.claimed(folder):
+    with folders.claimed(folder):
         with RunsBar(len(studies)) as bar:
             runs = [study.run(bar.advance) for study in studies]
         result = federation_folder.write(folder, given | vars(from_flags(Form, values)), dataset, runs, values.seed)

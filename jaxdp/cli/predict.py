@@ -31,7 +31,7 @@ def run(values: flags.FlagValues) -> None:
 
     import numpy as np
 
-    from jaxdp.reports.run_folder import replacing
+    from jaxdp.reports.folders import replacing
     from jaxdp.reports.sheets import write_csv
     from jaxdp.training.prediction import FinishedRun
 
@@ -41,7 +41,10 @@ def run(values: flags.FlagValues) -> None:
     columns, notes = finished.predict(values.data or "digits", from_flags(Form, values), values.num_tokens)
     print(*notes, f"Applied {source} to {len(columns['index']):,} rows.", sep="\n", file=sys.stderr)
     if out:
-        with replacing(out) as partial, partial.open("w", newline="", encoding="utf-8", errors="replace") as file:
+        with (
+            replacing(out, mode=0o600) as partial,
+            partial.open("w", newline="", encoding="utf-8", errors="replace") as file,
+        ):
             write_csv(file, columns)
     if values.json:
         listed = {

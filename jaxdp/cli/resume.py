@@ -29,8 +29,20 @@ def define_flags(define: Definer) -> None:
     define.switch("resume", False, "Go on from the last checkpoint in --out, with its flags; or start, if it has none.")
 
 
+def finished_result(values: flags.FlagValues) -> Path | None:
+    """Under `--resume`, the result.json of a run that needs nothing more."""
+    if not values.resume or values.out is None:
+        return None
+    from jaxdp.reports import folders
+
+    folder = Path(values.out).expanduser()
+    if folders.is_publishing(folder) and devices.is_writer():
+        folders.finish_publishing(folder)
+    return folder / "result.json" if folders.is_finished(folder) else None
+
+
 def last_checkpoint(values: flags.FlagValues) -> "Checkpoint | None":
-    """Under `--resume`, it also fills in the flags that were not given again."""
+    """The one to go on from. `--resume` fills in the flags that were not given again; without it, all must be."""
     if values.checkpoint_every is not None:
         require_count(1, checkpoint_every=values.checkpoint_every)
     if values.tune and (values.resume or values.checkpoint_every):
@@ -38,20 +50,23 @@ def last_checkpoint(values: flags.FlagValues) -> "Checkpoint | None":
     if values.resume or values.checkpoint_every:
         logging.get_absl_logger().addFilter(_is_not_orbaxs)
         sys.unraisablehook = _ignore_late_writes
-    if not values.resume:
-        return None
-    if values.out is None:
+    if values.resume and values.out is None:
         raise InputError("--resume needs the run to go on with. Give out=FOLDER.")
+    if not values.resume and not (values.checkpoint_every and values.out):
+        return None
     from jaxdp.devices.hosts import require_same
+    from jaxdp.reports.folders import is_finished
     from jaxdp.training.checkpoints import read_latest
 
-    found = read_latest(_folder(values))
-    if found is None:
+    found = None if is_finished(Path(values.out).expanduser()) else read_latest(_folder(values))
+    if found is None and values.resume:
         print(f"{values.out} has no checkpoint, so a new run starts.", file=sys.stderr)
     require_same(str(found and found.record["step"]), "The processes see different checkpoints. Share one --out.")
     stored = {name: values[name].default for name in values} | found.record["job"]["flags"] if found else {}
     for name in stored.keys() & set(values) - set(_OF_THIS_CALL):
         was = _from_json(stored[name])
+        if not values.resume and values[name].value != was:
+            return None  # another command, which may not have the folder
         if not values[name].present and name != "mesh":  # which is set before a checkpoint can be read
             values[name].value = was
         elif values[name].value != was and name not in _MAY_CHANGE:

@@ -24,12 +24,12 @@ def run(values: flags.FlagValues, defence: Defence | None = None) -> None:
     settings = from_flags(Settings, values)
     folder, dataset = new_folder(values), open_data(values)
 
-    from jaxdp.reports import exposure_folder, run_folder
+    from jaxdp.reports import exposure_folder, folders
     from jaxdp.studies.exposure import Study
 
     study = Study(settings, dataset, from_flags(Scoring, values), defence, values.seed)
     tell_how_read(dataset)
-    with run_folder.claimed(folder):
+    with folders.claimed(folder):
         with RunsBar(study.num_runs) as bar:
             exposure = study.run(bar.advance)
         result = exposure_folder.write(folder, values.data, dataset, exposure, values.seed)

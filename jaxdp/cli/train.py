@@ -78,26 +78,25 @@ def _watched(training: Any, folder: Path, values: flags.FlagValues, checkpoints:
 
 
 def run(values: flags.FlagValues) -> None:
-    grid, last = _grid(values), resume.last_checkpoint(values)
+    grid = _grid(values)
+    if result_file := resume.finished_result(values):
+        print(f"The run in {result_file.parent} has finished already.", file=sys.stderr)
+        print(result_file.read_text("utf-8") * values.json, end="")
+        return
+    last = resume.last_checkpoint(values)
     settings = resume.settings_of(last) if last else from_flags(Settings, values)
     if grid and (values.profile or values.tensorboard):
         raise InputError("--profile and --tensorboard follow one run, and a search has many. Drop them, or --tune.")
-    folder = (
-        Path(values.out).expanduser() if last else new_folder(values, values.resume) if devices.is_writer() else None
-    )
+    folder = Path(values.out).expanduser() if last else new_folder(values) if devices.is_writer() else None
     dataset = open_data(values, streams=True)
     devices.require_same_job(values, dataset)
 
     from jaxdp.accounting.selection import RunCount
-    from jaxdp.reports import events, run_folder
+    from jaxdp.reports import events, folders, run_folder
     from jaxdp.studies.tuning import Tuning
     from jaxdp.training.gan import make_run
 
     key, checkpoints = resume.open_checkpoints(values, dataset, last)
-    if last and folder and (folder / "result.json").exists():
-        print(f"The run in {folder} has finished already.", file=sys.stderr)
-        print((folder / "result.json").read_text("utf-8") * values.json, end="")
-        return
     if values.tensorboard:
         events.writer_class()
     training: Any
@@ -108,12 +107,12 @@ def run(values: flags.FlagValues) -> None:
     if folder is None or not devices.is_writer():
         training.train(**{} if grid else {"checkpoints": checkpoints, "resumed": last})
         return
-    with run_folder.claimed(folder, values.resume):
+    with folders.claimed(folder, resumes=last is not None):
         tell_how_read(dataset)
         if grid:
             print("Searching. The number of runs is secret, so no progress is shown.", file=sys.stderr)
         outcome = training.train() if grid else _watched(training, folder, values, checkpoints, last)
-        result = run_folder.write(folder, values.data, dataset, outcome)
+        result = run_folder.write(folder, values.data, dataset, outcome, values.tensorboard)
     if outcome.private["nonfinite_gradients"]:
         print(f"Some gradients were not finite and were dropped: see {folder / 'private'}.", file=sys.stderr)
     coverable = settings.model != "gan" and not settings.reads_held_out_rows

@@ -8,13 +8,14 @@ from jaxdp.accounting.blogs import WHY_NOT_PRIVATE
 from jaxdp.accounting.guarantee import round_down, round_up
 from jaxdp.models.saved import FORMAT_VERSION
 from jaxdp.reports import pages, run_folder
+from jaxdp.reports.folders import publishing, write_json
 from jaxdp.studies.verdict import Audited
 
 
-def write(folder: Path, audited: Audited, seed: int | None) -> dict[str, Any]:
-    """Fills a claimed folder. result.json comes last, so that it marks a finished audit."""
+def write(folder: Path, audited: Audited, seed: int | None, sensitive: bool = False) -> dict[str, Any]:
+    """Fills a claimed folder. An audit is `sensitive` if its figures come from real rows."""
     verdict, guarantee, claim, details = audited
-    run_folder.write_json(folder / "private" / "training.json", {"format_version": FORMAT_VERSION, "seed": seed})
+    write_json(folder / "private" / "training.json", {"format_version": FORMAT_VERSION, "seed": seed})
     page = pages.render(
         "audit.html",
         verdict=verdict,
@@ -25,7 +26,6 @@ def write(folder: Path, audited: Audited, seed: int | None) -> dict[str, Any]:
         round_up=round_up,
         round_down=round_down,
     )
-    pages.save(folder, page)
     result = {
         "format_version": FORMAT_VERSION,
         "refuted": verdict.refuted,
@@ -41,5 +41,7 @@ def write(folder: Path, audited: Audited, seed: int | None) -> dict[str, Any]:
         **details,
         **run_folder.environment(),
     }
-    run_folder.write_json(folder / "result.json", result, 2)
+    with publishing(folder, sensitive=sensitive) as outbox:
+        pages.save(outbox, page)
+        write_json(outbox / "result.json", result, 2)
     return result

@@ -1,13 +1,14 @@
 """Streams a run's metrics to TensorBoard."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from jaxdp.accounting.guarantee import Guarantee
 from jaxdp.data.dataset import Dataset
 from jaxdp.errors import InputError
-from jaxdp.training.outcome import Progress
+from jaxdp.training.outcome import Point, Progress
 
 
 def writer_class() -> Any:
@@ -20,28 +21,36 @@ def writer_class() -> Any:
 
 @contextlib.contextmanager
 def streaming(folder: Path, dataset: Dataset, done: int) -> Iterator[Callable[[Progress], None]]:
-    """What has no noise goes under `private/`. A resumed run replaces the events after its `done` steps."""
+    """For the owner, under `private/`. A resumed run replaces the events after its `done` steps."""
     options = {"purge_step": done + 1 if done else None, "flush_secs": 5}
-    with (
-        writer_class()(str(folder / "tensorboard"), **options) as public,
-        writer_class()(str(folder / "private" / "tensorboard"), **options) as private,
-    ):
+    with writer_class()(str(folder / "private" / "tensorboard"), **options) as writer:
         last: Progress | None = None
 
         def log_training() -> None:
             if last and (count := int(last.info.examples) - int(last.info.nonfinite)):
-                private.add_scalar("train/loss", float(last.info.loss) / count, last.step)
+                writer.add_scalar("train/loss", float(last.info.loss) / count, last.step)
 
         def log(progress: Progress) -> None:
             nonlocal last
-            if (point := progress.latest).step >= done and not (last and last.latest is point):
-                public.add_scalar(f"{dataset.held_out_name}/{dataset.metric_key}", point.accuracy, point.step)
-                public.add_scalar(f"{dataset.held_out_name}/loss", point.loss, point.step)
-                if point.epsilon is not None and (promised := progress.guarantee):
-                    name = f"privacy/epsilon_at_delta_{promised.delta:g}_per_{promised.unit}_{promised.neighbouring}"
-                    public.add_scalar(name, point.epsilon, point.step)
+            if progress.latest.step >= done and not (last and last.latest is progress.latest):
+                _add_point(writer, dataset, progress.latest, progress.guarantee)
             log_training()  # a step late, so that the device is not waited for
             last = progress
 
         yield log
         log_training()
+
+
+def write_events(folder: Path, dataset: Dataset, curve: Sequence[Point], guarantee: Guarantee | None) -> None:
+    """The curve that a finished run publishes."""
+    with writer_class()(str(folder / "tensorboard")) as writer:
+        for point in curve:
+            _add_point(writer, dataset, point, guarantee)
+
+
+def _add_point(writer: Any, dataset: Dataset, point: Point, guarantee: Guarantee | None) -> None:
+    writer.add_scalar(f"{dataset.held_out_name}/{dataset.metric_key}", point.accuracy, point.step)
+    writer.add_scalar(f"{dataset.held_out_name}/loss", point.loss, point.step)
+    if point.epsilon is not None and guarantee:
+        name = f"privacy/epsilon_at_delta_{guarantee.delta:g}_per_{guarantee.unit}_{guarantee.neighbouring}"
+        writer.add_scalar(name, point.epsilon, point.step)

@@ -12,23 +12,24 @@ from jaxdp.data.dataset import Dataset
 from jaxdp.models.saved import FORMAT_VERSION
 from jaxdp.reports import pages, run_folder
 from jaxdp.reports.exposure_page import render
+from jaxdp.reports.folders import publishing, write_json
 from jaxdp.reports.sheets import write_csv
 from jaxdp.reports.statement import write_statement
 from jaxdp.studies.exposure import Exposure, Scored
 
 
 def write(folder: Path, data: str, dataset: Dataset, exposure: Exposure, seed: int | None) -> dict[str, Any]:
-    """Fills a claimed folder. result.json comes last, so that it marks a finished run."""
-    folder.chmod(0o700)
-    run_folder.write_weights(folder, exposure.model, exposure.final.params, dataset)
+    """Fills a claimed folder."""
     private = {"format_version": FORMAT_VERSION, "seed": seed} | dataset.truncation()
-    run_folder.write_json(folder / "private" / "training.json", private)
-    write_statement(folder, None, None, dataset)
-    with (folder / "scores.csv").open("w", newline="", encoding="utf-8") as file:
-        write_csv(file, _columns(dataset, exposure))
-    pages.save(folder, render(Path(data).name, dataset, exposure))
-    result = _summarize(data, dataset, exposure)
-    run_folder.write_json(folder / "result.json", result, 2)
+    write_json(folder / "private" / "training.json", private)
+    with publishing(folder, sensitive=True) as outbox:
+        run_folder.write_weights(outbox, exposure.model, exposure.final.params, dataset)
+        write_statement(outbox, None, None, dataset)
+        with (outbox / "scores.csv").open("w", newline="", encoding="utf-8") as file:
+            write_csv(file, _columns(dataset, exposure))
+        pages.save(outbox, render(Path(data).name, dataset, exposure))
+        result = _summarize(data, dataset, exposure)
+        write_json(outbox / "result.json", result, 2)
     return result
 
 

@@ -9,6 +9,7 @@ from jaxdp.accounting.guarantee import round_up
 from jaxdp.data.dataset import Dataset
 from jaxdp.models.saved import FORMAT_VERSION
 from jaxdp.reports import pages, run_folder
+from jaxdp.reports.folders import publishing, write_json
 from jaxdp.reports.statement import write_statement
 from jaxdp.studies.federation import Trained
 
@@ -16,11 +17,11 @@ from jaxdp.studies.federation import Trained
 def write(
     folder: Path, given: dict[str, Any], dataset: Dataset, runs: Sequence[Trained], seed: int | None
 ) -> dict[str, Any]:
-    """Fills a claimed folder. `given` names the data. result.json comes last, so that it marks a finished run."""
+    """Fills a claimed folder. `given` names the data."""
     results = [_summarize(dataset, run, given) for run in runs]
     leaks = {run.settings["protection"]: [found._asdict() for found in run.recoveries] for run in runs}
     private = {"format_version": FORMAT_VERSION, "seed": seed, "words": leaks} | dataset.truncation()
-    run_folder.write_json(folder / "private" / "training.json", private)
+    write_json(folder / "private" / "training.json", private)
 
     def page(shows_leaks: bool) -> str:
         shown = {
@@ -32,17 +33,16 @@ def write(
         return pages.render("federation.html", **shown, shows_leaks=shows_leaks, round_up=round_up)
 
     result = {"format_version": FORMAT_VERSION} | (results[0] if len(runs) == 1 else {"privacy": None, "runs": results})
-    if len(runs) == 1:
-        run_folder.write_weights(folder, runs[0].model, runs[0].params, dataset)
-        write_statement(folder, runs[0].guarantee, runs[0].ledger, dataset)
-        result |= run_folder.describe(given["data"], dataset, runs[0].model, results[0]["settings"])
-    if result["privacy"] is None:
-        folder.chmod(0o700)
-    elif runs[0].recoveries:
+    if result["privacy"] and runs[0].recoveries:
         pages.save(folder / "private", page(shows_leaks=True))
-    pages.save(folder, page(shows_leaks=result["privacy"] is None))
-    result |= run_folder.environment()
-    run_folder.write_json(folder / "result.json", result, 2)
+    with publishing(folder, sensitive=result["privacy"] is None) as outbox:
+        if len(runs) == 1:
+            run_folder.write_weights(outbox, runs[0].model, runs[0].params, dataset)
+            write_statement(outbox, runs[0].guarantee, runs[0].ledger, dataset)
+            result |= run_folder.describe(given["data"], dataset, runs[0].model, results[0]["settings"])
+        pages.save(outbox, page(shows_leaks=result["privacy"] is None))
+        result |= run_folder.environment()
+        write_json(outbox / "result.json", result, 2)
     return result
 
 

@@ -58,11 +58,12 @@ def assert_same_run(first, second):
     ],
     ids=" ".join,
 )
-def test_an_unseeded_run_goes_on_from_its_checkpoint_as_if_unbroken(capsys, flags):
+def test_an_unseeded_run_goes_on_from_its_checkpoint_as_if_unbroken(capsys, monkeypatch, flags):
     write("a.csv", people(300))
-    result_of(capsys, *TRAIN, *flags, "--out=whole")
+    interrupted(capsys, monkeypatch, *TRAIN, *flags, "--out=whole")
     earlier = min(Path("whole/private/checkpoints").iterdir(), key=lambda path: int(path.name))
     shutil.copytree(earlier, Path("broken/private/checkpoints", earlier.name))
+    result_of(capsys, *TRAIN, *flags, "--out=whole")
     result_of(capsys, "train", "--resume", "--out=broken")
     assert_same_run("whole", "broken")
 
@@ -74,7 +75,7 @@ def test_resuming_refuses_what_would_void_the_ledger_and_survives_damage(capsys,
     interrupted(capsys, monkeypatch, *run, "--out=r")
     resume = ["train", "--resume", "--out=r"]
     assert (Path("r/private").stat().st_mode & 0o077, os.listdir("r")) == (0, ["private"])
-    assert "or give --resume" in error_of(capsys, *run, "--out=r")
+    assert "or give --resume" in error_of(capsys, *run, "--epochs=4", "--out=r")
     for flag in "--noise_multiplier=3", "--epochs=4", "--seed=6", "--secure", "--delta=1e-6":
         assert "would void its ledger" in error_of(capsys, *resume, flag)
     assert "has changed" in error_of(capsys, *resume, f"--data={write('b.csv', [['19', *rows[0][1:]], *rows[1:]])}")
