@@ -1,5 +1,6 @@
 """`AdaptivePlan`: a run that may change its settings on what it has released, and stops within its budget."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -46,6 +47,7 @@ class AdaptivePlan(Plan):
         unit: str = "example",
         clipping: Clipping | str = "flat",
         secure: bool = False,
+        noisy_count: bool = False,
         statistics_share: float | None = None,
     ) -> None:
         require_positive(epsilon=epsilon)
@@ -62,7 +64,9 @@ class AdaptivePlan(Plan):
             unit=unit,
             clipping=clipping,
             secure=secure,
+            noisy_count=noisy_count,
         )
+        self._spec = dataclasses.replace(self._spec, epsilon=self.epsilon, filter_statistics_share=statistics_share)
         self._noise, self._size, self._past, self._spent = noise, float(batch_size), list[phases.Phase](), 0.0
         if statistics_share:  # a Gaussian mechanism costs order / 2z²
             self._spent = statistics_share * self._filter.allowance

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from jaxdp.errors import InputError
@@ -36,6 +37,11 @@ class Owner(NamedTuple):
 
     settings: int
     key: int
+    earlier: tuple[int, ...]  # what `settings` may be in a state of format 1
+
+    def owns(self, state: "AggregateState") -> bool:
+        settings, key = np.asarray(state.owner).reshape(-1, 2).T
+        return bool(np.isin(settings, (self.settings, *self.earlier)).all() and (key == self.key).all())
 
 
 class AggregateState(NamedTuple):
@@ -78,7 +84,7 @@ def aggregate(release: Release, owner: Owner, serials: Iterator[int]) -> optax.G
         state = release.init(params)
         # Two states of one seeded plan must not share their noise.
         noise = state.noise._replace(key=subkey(state.noise.key, next(serials), purpose=1))
-        return AggregateState(state._replace(noise=noise), jnp.int32(0), jnp.array(owner, jnp.int32))
+        return AggregateState(state._replace(noise=noise), jnp.int32(0), jnp.array(owner[:2], jnp.int32))
 
     def update(grads: Any, state: AggregateState, params: optax.Params | None = None) -> tuple[Any, AggregateState]:
         total = grads
@@ -87,9 +93,8 @@ def aggregate(release: Release, owner: Owner, serials: Iterator[int]) -> optax.G
         _check_owner(total, owner.settings)
         mean, released = release.finish(total.clipped, total.max_norm, state.release)
         # A state that an aggregate with other settings has touched belongs to neither plan.
-        return mean, AggregateState(
-            released, state.merges + total.merges, jnp.where(state.owner[0] == owner.settings, state.owner, -1)
-        )
+        is_own = (state.owner[0] == jnp.int32([owner.settings, *owner.earlier])).any()
+        return mean, AggregateState(released, state.merges + total.merges, jnp.where(is_own, state.owner, -1))
 
     return optax.GradientTransformation(init, update)
 

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import itertools
 import math
-import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,20 +16,19 @@ from jaxdp.accounting.guarantee import SEEDED, Guarantee
 from jaxdp.devices.hosts import require_same
 from jaxdp.errors import InputError, require_count, require_positive
 from jaxdp.gradients.per_example import PerExampleGrads
-from jaxdp.plan import aggregate, comparison, ledger
+from jaxdp.plan import aggregate, comparison, ledger, snapshots
 from jaxdp.plan.aggregate import ClippedSum, Owner
 from jaxdp.plan.design import Design, make_design
+from jaxdp.plan.spec import Spec, checksum
 from jaxdp.plan.statistics import Noise
-from jaxdp.sampling.batches import Batch, open_reader
+from jaxdp.sampling.batches import Batch, open_data
 from jaxdp.sampling.prefetch import ReadAhead, Request
-from jaxdp.sampling.samplers import FixedSizeSampler
+from jaxdp.sampling.samplers import FixedSizeSampler, needs_true_count
 from jaxdp.transforms.checks import check_settings
 from jaxdp.transforms.clipping import Clipping, as_clipping
 from jaxdp.transforms.keys import Key, Stream, host_generator, is_seeded, sampling_key, secured
 from jaxdp.transforms.release import Levels, Release
 from jaxdp.transforms.whitening import Whitening, check_channels, fit_whitening
-
-_SNAPSHOT_VERSION = 1
 
 
 class Plan:
@@ -39,7 +37,7 @@ class Plan:
     Its settings are read-only attributes. Its ledger is the number of batches drawn.
 
     Args:
-        num_examples: the length of the data, which is treated as public.
+        num_examples: the length of the data, which is treated as public. But see `noisy_count`.
         batch_size: the batch size; under Poisson sampling, its expectation.
         noise_multiplier: the noise's standard deviation, in units of `max_norm`.
         max_norm: the largest norm that one example's gradient keeps.
@@ -52,6 +50,8 @@ class Plan:
         unit: "example", or "user" if each item of the data is all that one user has.
         clipping: a `Clipping`, or its name. If it adapts, `max_norm` is where it starts.
         secure: draw the batches and the noise from ChaCha20, as `add_gaussian_noise` describes.
+        noisy_count: `num_examples` is a noisy count, or a guess. It sets only the rate of Poisson sampling, and
+            the data may have any length, which stays private. Add the count's own ε to the plan's.
         mechanism: any of the following.
             noise_schedule, batch_schedule, norm_schedule: up to 16 factors on `noise_multiplier`,
                 `batch_size` or `max_norm`, each for an equal share of the steps.
@@ -61,7 +61,7 @@ class Plan:
     """
 
     _ADAPTS: tuple[str, ...] = ()
-    _COUNTS: tuple[str, ...] = ("sampling_key", "drawn", "merges", "statistics_left", "seeded")
+    _COUNTS: tuple[str, ...] = ("sampling_key", "drawn", "merges", "statistics_left", "seeded", "restored_version")
 
     def __init__(
         self,
@@ -78,12 +78,19 @@ class Plan:
         unit: str = "example",
         clipping: Clipping | str = "flat",
         secure: bool = False,
+        noisy_count: bool = False,
         **mechanism: Any,
     ) -> None:
         check_levels(noise_multiplier, max_norm)
         if unit not in ("example", "user"):
             raise InputError(f"unit={unit} is unknown. Use example or user.")
         self._design = design = make_design(num_examples, batch_size, epochs, steps, delta, sampling, **mechanism)
+        if noisy_count and needs_true_count(sampling):
+            raise InputError(
+                f"sampling={sampling} needs the true number of {unit}s, and treats it as public. "
+                "Use sampling=poisson, or drop noisy_count."
+            )
+        self.noisy_count, self._given_key, self._restored_version = bool(noisy_count), key, snapshots.VERSION
         self.unit, self.steps, self.secure, key = unit, design.steps, bool(secure), secured(key, secure)
         self.num_examples, self.batch_size = design.num_examples, design.batch_size
         self.noise_multiplier, self.max_norm = float(noise_multiplier), float(max_norm)
@@ -91,6 +98,7 @@ class Plan:
         self.clipping = as_clipping(clipping)
         if self.clipping.quantile is not None and design.norm_schedule != (1,):
             raise InputError("An adaptive clip norm cannot also follow norm_schedule. Drop one of them.")
+        self._spec = Spec(design, self.noise_multiplier, self.max_norm, unit, self.clipping, self.noisy_count)
         self._levels = [
             Levels(self.max_norm * s.norm, self.noise_multiplier * s.noise, s.batch_size) for s in design.stages
         ]
@@ -117,6 +125,7 @@ class Plan:
         unit: str = "example",
         clipping: Clipping | str = "flat",
         secure: bool = False,
+        noisy_count: bool = False,
         **mechanism: Any,
     ) -> "Plan":
         """The plan with the least noise whose whole run spends at most `epsilon`."""
@@ -133,6 +142,7 @@ class Plan:
             unit=unit,
             clipping=clipping,
             secure=secure,
+            noisy_count=noisy_count,
             **mechanism,
         )
 
@@ -165,16 +175,16 @@ class Plan:
         Under `jax.set_mesh`, batches are split over the mesh, and each host reads only its own rows.
         All hosts must have the same `data`, in the same order. With `prefetch`, a thread reads ahead.
         """
-        read = self._open(data, prefetch)
-        return (read(draw, self._next_draw) for draw in self._draws())
+        read, length = self._open(data, prefetch)
+        return (read(draw, functools.partial(self._next_draw, length)) for draw in self._draws(length))
 
     def microbatches(self, data: Any, size: int, *, prefetch: bool = False) -> Iterator[Iterator[Batch]]:
         """Like `batches`, but yields each step as one or more `(batch, mask)` pieces of `size` rows."""
         require_count(1, microbatch_size=size)
-        read = self._open(data, prefetch)
+        read, length = self._open(data, prefetch)
 
         def next_piece(left: np.ndarray) -> Request | None:
-            draw = (left,) if len(left) else self._next_draw()
+            draw = (left,) if len(left) else self._next_draw(length)
             return draw and (draw[0][:size], size)
 
         def pieces(indices: np.ndarray) -> Iterator[Batch]:
@@ -183,7 +193,7 @@ class Plan:
             for_each = ((indices[start : start + size], indices[start + size :]) for start in starts)
             return (read((own, size), functools.partial(next_piece, left)) for own, left in for_each)
 
-        return (pieces(indices) for indices, _ in self._draws())
+        return (pieces(indices) for indices, _ in self._draws(length))
 
     def accumulate(self, total: ClippedSum | None, grads: PerExampleGrads, state: Any = None) -> ClippedSum:
         """Clips a microbatch's gradients and adds them to `total`, which starts each step as None.
@@ -196,11 +206,11 @@ class Plan:
             max_norm = self._release.levels(states[0].release).max_norm
         elif self._ADAPTS or self.clipping.quantile or len(self._design.norm_schedule) > 1:
             raise InputError("This plan's clip norm moves. Pass the optimizer's state, after the gradients.")
-        return aggregate.accumulate(total, grads, max_norm, self._release, self._checksum().settings)
+        return aggregate.accumulate(total, grads, max_norm, self._release, self._spec.checksum())
 
     def aggregate(self) -> optax.GradientTransformation:
         """`dp_aggregate` with this plan's settings. It goes first in the chain."""
-        return aggregate.aggregate(self._release, self._checksum(), self._serials)
+        return aggregate.aggregate(self._release, self._owner(), self._serials)
 
     def whiten(self, features: Any) -> Whitening:
         """A function that centres and decorrelates features, from their noisy mean and covariance.
@@ -211,9 +221,9 @@ class Plan:
         """
         features = np.asarray(features)
         check_channels(features.shape[1:])
-        if len(features) != self.num_examples:
+        if len(features) != self.num_examples and not self.noisy_count:
             raise InputError(f"There are {len(features):,} rows of features. Give {self.num_examples:,}: one each.")
-        return fit_whitening(features, *take_statistics(self, self._statistics_left))
+        return fit_whitening(features, *take_statistics(self, self._statistics_left), self.num_examples)
 
     @property
     def noise_stddev(self) -> optax.Schedule:
@@ -236,7 +246,7 @@ class Plan:
         each sum held the pieces of one batch.
         """
         states = aggregate.states_in(state)
-        if not states or any(np.any(np.asarray(found.owner) != self._checksum()) for found in states):
+        if not states or not all(map(self._owner().owns, states)):
             raise InputError("This state does not come from this plan's aggregate(). Pass its optimizer's state.")
         draws = sum(int(np.sum(found.release.noise.count)) for found in states)
         if draws > self._drawn:
@@ -271,18 +281,20 @@ class Plan:
     def snapshot(self) -> dict[str, Any]:
         """The sampler and the ledger, as plain data for a checkpoint. It holds the sampling key, so keep it secret."""
         counts = {name: getattr(self, f"_{name}") for name in self._COUNTS}
-        return {"format_version": _SNAPSHOT_VERSION, "settings": self._checksum().settings, **counts}
+        return snapshots.write(self._spec, counts | {"secure": self.secure})
 
     def restore(self, snapshot: dict[str, Any]) -> None:
         """Makes this new plan go on from a `snapshot`. Use it with the optimizer's state from the same step."""
-        if snapshot.get("format_version") != _SNAPSHOT_VERSION:
-            raise InputError(f"This is no snapshot of format version {_SNAPSHOT_VERSION}. Upgrade jaxdp, or check it.")
-        if snapshot["settings"] != self._checksum().settings:
-            raise InputError("This snapshot is of a plan with other settings. Make the plan as it was made before.")
+        counts = snapshots.read(snapshot, self._spec)
         if self._drawn:
             raise InputError("This plan has drawn batches, which its ledger would forget. Restore a new plan.")
-        vars(self).update({f"_{name}": snapshot[name] for name in self._COUNTS})
-        self._sampling_key = tuple(self._sampling_key)
+        if counts["secure"] != self.secure:
+            if counts["restored_version"] != 1:
+                raise InputError(f"This snapshot is of a plan with secure={counts['secure']}. Make the plan with that.")
+            # Format 1 had another default. The run goes on with the keys that it has.
+            vars(self).update(secure=counts["secure"], _key=secured(self._given_key, counts["secure"]))
+            self._release = dataclasses.replace(self._release, key=self._key)
+        vars(self).update({f"_{name}": counts[name] for name in self._COUNTS if name in counts})
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self) and not name.startswith("_"):
@@ -293,12 +305,13 @@ class Plan:
         settings = ", ".join(f"{name}={value!r}" for name, value in vars(self).items() if not name.startswith("_"))
         return f"Plan({settings})"
 
-    def _checksum(self) -> Owner:
-        settings = f"{self} {self._design} {_name_of(self.clipping.groups)}"
-        return Owner(*(zlib.crc32(text.encode()) >> 1 for text in (settings, str(self._sampling_key))))
+    def _owner(self) -> Owner:
+        earlier = tuple(snapshots.checksums_1(self._spec).values())
+        return Owner(self._spec.checksum(), checksum(str(self._sampling_key)), earlier)
 
     def _named(self, found: Guarantee) -> Guarantee:
-        public = (f"the number of training {self.unit}s", *found.not_covered[1:]) + (SEEDED,) * self._seeded
+        count = () if self.noisy_count else (f"the number of training {self.unit}s",)
+        public = (*count, *found.not_covered[1:]) + (SEEDED,) * self._seeded
         return dataclasses.replace(found, unit=self.unit, not_covered=public)
 
     def _ledger(self) -> ledger.Ledger:
@@ -317,35 +330,33 @@ class Plan:
     def _sampler(self) -> FixedSizeSampler:
         return self._design.sampler(self._drawn, self._sampling_key)
 
-    def _open(self, data: Any, prefetch: bool) -> ReadAhead:
+    def _open(self, data: Any, prefetch: bool) -> tuple[ReadAhead, int]:
+        """A reader, and the data's true length."""
+        read, length = open_data(data, None if self.noisy_count else self.num_examples)
         require_same(
-            str(self._checksum()),
+            f"{self._owner()} {length}",
             "The processes made different plans, which could draw an example twice. Give all one key and one design.",
         )
-        return ReadAhead(open_reader(data, self.num_examples), prefetch)
+        return ReadAhead(read, prefetch), length
 
-    def _next_draw(self) -> Request | None:
+    def _next_draw(self, length: int) -> Request | None:
         """The next step's examples, and the rows to pad them to. This charges nothing."""
         if not self.steps_left():
             return None
-        indices = self._sampler().indices(self._drawn)
-        return indices, self._sampler().padded_size(len(indices))
+        sampler = dataclasses.replace(self._sampler(), length=length)
+        indices = sampler.indices(self._drawn)
+        return indices, sampler.padded_size(len(indices))
 
-    def _draws(self) -> Iterator[Request]:
+    def _draws(self, length: int) -> Iterator[Request]:
         if not self.steps_left():
             raise InputError(f"The budget is spent: all {self._drawn:,} batches were drawn. Plan a longer run.")
 
         def remaining() -> Iterator[Request]:
-            while draw := self._next_draw():
+            while draw := self._next_draw(length):
                 self._drawn += 1
                 yield draw
 
         return remaining()
-
-
-def _name_of(groups: Any) -> str:
-    """The same in every process, as a function's address is not."""
-    return str(groups) if groups is None or isinstance(groups, str) else getattr(groups, "__qualname__", "a function")
 
 
 def design_of(plan: Plan) -> Design:

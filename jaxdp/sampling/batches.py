@@ -19,6 +19,11 @@ Reader: TypeAlias = Callable[[np.ndarray, int], Batch]  # from indices and a num
 
 def open_reader(data: Any, num_examples: int) -> Reader:
     """A reader of `data`: a pytree of arrays with one row per example, or an indexable source."""
+    return open_data(data, num_examples)[0]
+
+
+def open_data(data: Any, num_examples: int | None) -> tuple[Reader, int]:
+    """`open_reader`, with the data's length. Without `num_examples`, any length will do."""
     columns = _as_columns(data, num_examples)
     if columns is not None:
         lengths = {len(column) for column in jax.tree.leaves(columns)}
@@ -31,15 +36,19 @@ def open_reader(data: Any, num_examples: int) -> Reader:
             f"Cannot sample from a {type(data).__name__}: an iterator or loader has its own order, which the "
             "accounting does not cover. Pass arrays, or a source of single examples with __len__ and __getitem__."
         )
-    if lengths != {num_examples}:
-        found = " and ".join(f"{length:,}" for length in sorted(lengths))
+    found = " and ".join(f"{length:,}" for length in sorted(lengths))
+    if num_examples is None and (len(lengths) > 1 or lengths == {0}):
+        raise InputError(f"The data has {found} rows. Give one or more examples, with a row for each in every array.")
+    if num_examples is not None and lengths != {num_examples}:
         raise InputError(f"The data has {found} rows, not {num_examples:,}. Set num_examples to the data's length.")
-    return over_mesh(lambda indices, rows: (read(indices, rows), np.arange(rows) < len(indices)))
+    return over_mesh(lambda indices, rows: (read(indices, rows), np.arange(rows) < len(indices))), lengths.pop()
 
 
-def _as_columns(data: Any, num_examples: int) -> Any:
+def _as_columns(data: Any, num_examples: int | None) -> Any:
     """`data` as a pytree of host arrays, or None if it is not made of columns."""
-    if isinstance(data, Iterator) or (isinstance(data, list) and len(data) == num_examples):
+    if num_examples is None and isinstance(data, list) and data and isinstance(data[0], np.ndarray | jax.Array):
+        raise InputError("A list of arrays could be examples or columns. Stack examples, or give columns as a tuple.")
+    if isinstance(data, Iterator) or (isinstance(data, list) and num_examples in (None, len(data))):
         return None
     leaves = jax.tree.leaves(data, is_leaf=_is_number_list)
     if not leaves or not all(isinstance(x, np.ndarray | jax.Array | list | DiskColumn) and np.ndim(x) for x in leaves):

@@ -16,6 +16,8 @@ class FixedSizeSampler:
     num_examples: int
     batch_size: float  # whole, except as a Poisson batch's expectation
     key: tuple[int, ...] = dataclasses.field(repr=False)
+    # The data's true length, if `num_examples` is only a noisy count. Only Poisson samplers read it.
+    length: int | None = dataclasses.field(default=None, repr=False, kw_only=True)
 
     def indices(self, step: int) -> np.ndarray:
         return generator_at(self.key, step).choice(self.num_examples, int(self.batch_size), replace=False)
@@ -28,11 +30,15 @@ class FixedSizeSampler:
 class PoissonSampler(FixedSizeSampler):
     """Takes each example independently, with probability `batch_size / num_examples`."""
 
+    @property
+    def population(self) -> int:
+        return self.num_examples if self.length is None else self.length
+
     def indices(self, step: int) -> np.ndarray:
         # A binomial count and then a uniform subset have the law of one coin per example.
         generator = generator_at(self.key, step)
-        size = generator.binomial(self.num_examples, self.batch_size / self.num_examples)
-        return generator.choice(self.num_examples, size, replace=False)
+        size = generator.binomial(self.population, self.batch_size / self.num_examples)
+        return generator.choice(self.population, size, replace=False)
 
     def padded_size(self, size: int) -> int:
         # Each size is a compilation. The first fits 5 batches in 6, the second all but 1 in 30,000.
@@ -40,7 +46,8 @@ class PoissonSampler(FixedSizeSampler):
         margin = max(deviation, 1.0)
         while (rows := 8 * math.ceil((self.batch_size + margin) / 8)) < size:
             margin *= 4
-        return min(rows, self.num_examples)
+        # A draw is never cut short: dropping one example for another would double the sensitivity.
+        return min(rows, self.num_examples) if size <= self.num_examples else rows
 
 
 class ShuffleSampler(FixedSizeSampler):
@@ -83,7 +90,7 @@ class CyclicPoissonSampler(PoissonSampler):
 @functools.lru_cache(maxsize=2)
 def _groups(sampler: CyclicPoissonSampler) -> list[np.ndarray]:
     # Equal groups would let one example's presence move another.
-    joined = generator_at(sampler.key, 0).integers(sampler.groups, size=sampler.num_examples)
+    joined = generator_at(sampler.key, 0).integers(sampler.groups, size=sampler.population)
     return np.split(np.argsort(joined, kind="stable"), np.bincount(joined, minlength=sampler.groups).cumsum()[:-1])
 
 
@@ -93,3 +100,8 @@ def _order(sampler: ShuffleSampler, epoch: int) -> np.ndarray:
 
 
 SAMPLERS = {"poisson": PoissonSampler, "fixed": FixedSizeSampler, "shuffle": ShuffleSampler}
+
+
+def needs_true_count(sampling: str) -> bool:
+    """Whether the sampler must treat the data's length as public. One that tosses a coin for each example need not."""
+    return not issubclass(SAMPLERS.get(sampling, FixedSizeSampler), PoissonSampler)

@@ -64,12 +64,16 @@ def noisy_moments(features: Any, count: int, noise_multiplier: float, random: np
     return Moments(mean, (covariance + covariance.T) / 2)
 
 
-def fit_whitening(features: Any, noise_multiplier: float, random: np.random.Generator) -> Whitening:
+def fit_whitening(
+    features: Any, noise_multiplier: float, random: np.random.Generator, count: int | None = None
+) -> Whitening:
+    """`count` is the public divisor, by default the number of rows."""
+    count = count or len(features)
     check_channels(np.shape(features)[1:])
-    mean, covariance = noisy_moments(features, len(features), noise_multiplier, random)
+    mean, covariance = noisy_moments(features, count, noise_multiplier, random)
     values, vectors = np.linalg.eigh(covariance)
     # Noise alone makes eigenvalues up to this (Wigner), and a direction under it is not worth stretching.
-    edge = noise_multiplier / len(features) * math.sqrt(2 * len(values) / (1 - _MEAN_SHARE))
+    edge = noise_multiplier / count * math.sqrt(2 * len(values) / (1 - _MEAN_SHARE))
     scales = (np.maximum(values, 0) + max(edge, _LEAST_RIDGE / len(values))) ** -0.5
     return Whitening(jnp.float32(mean), jnp.float32(vectors * scales @ vectors.T))
 

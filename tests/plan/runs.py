@@ -22,7 +22,7 @@ def stepper(plan, width):
 def run(plan, data, steps=None):
     (update, state), updates = stepper(plan, data.shape[1]), []
     for batch, mask in itertools.islice(plan.batches(data), steps):
-        rows = len(data) - len(mask)  # one shape, for one compilation
+        rows = max(0, len(data) - len(mask))  # one shape, for one compilation
         mean, state = update(state, np.pad(batch, ((0, rows), (0, 0))), np.pad(mask, (0, rows)))
         updates.append(mean)
     return np.array(updates, float), state
