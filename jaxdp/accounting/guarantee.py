@@ -16,6 +16,7 @@ _SAMPLERS = SAMPLINGS | {
     "repeated_order": (*SAMPLINGS["shuffle"][:2], "one shuffled order for all epochs, with no amplification,"),
 }
 SEEDED, TUNING, EVALUATION = "anyone who knows or guesses the seed", "hyperparameter tuning", "evaluation data"
+INSECURE = "anyone who attacks the generator, or the noise's last bits"
 _ACCOUNTANTS = {
     "pld": "PLD",
     "rdp": "RDP",
@@ -47,6 +48,7 @@ class Guarantee:
     phases: tuple[tuple[int, float, float], ...] = ()
     statistics_noise: float | None = None  # the multiplier of one more Gaussian mechanism, on all the examples
     search: tuple[str, float] | None = None  # the law and mean of the number of runs, of which this is the best
+    generator: str | None = None  # of the noise and the samples, with its key. None if no run is described.
 
     @property
     def neighbours(self) -> str:
@@ -70,10 +72,11 @@ class Guarantee:
         levels = phases or level(self.sampling_rate, self.noise_multiplier)
         levels += f", and other statistics at noise multiplier {self.statistics_noise}" if self.statistics_noise else ""
         search = "the best of a secret, {} number of runs with mean {:g}: ".format(*self.search) if self.search else ""
+        generator = f"Its randomness is {self.generator}. " if self.generator else ""
         return (
             f"({round_up(self.epsilon)}, {round_up(self.delta)})-differential privacy for {self.neighbours}: "
             f"{search}{self.steps:,} steps of {self.method} with {sampler} {levels}, "
-            f"by the {self.accountant_name} accountant. "
+            f"by the {self.accountant_name} accountant. {generator}"
             f"It holds against {self.holds_against}. Not covered: {'; '.join(self.not_covered)}."
         )
 

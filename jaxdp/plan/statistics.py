@@ -1,11 +1,12 @@
 """Statistics beside the gradients, each of which spends a part of a plan's `statistics_share`."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxdp.errors import InputError
+from jaxdp.transforms import host_noise
 
 _EDGES = 4.0 ** np.arange(-12, 23)
 _ROUNDS = 2
@@ -17,9 +18,16 @@ class Noise(NamedTuple):
     multiplier: float
     random: np.random.Generator
 
+    def add(self, values: Any, parts: int) -> np.ndarray:
+        """One of `parts` releases, each of sensitivity 1."""
+        return self.harden(values + self.draw(np.shape(values), parts), parts)
+
     def draw(self, shape: tuple[int, ...], parts: int) -> np.ndarray:
-        """For one of `parts` releases, each of sensitivity 1."""
-        return self.random.normal(0, self.multiplier * math.sqrt(parts), shape)
+        """The noise of `add`, ahead of its values. Their sum must go through `harden`."""
+        return self.multiplier * math.sqrt(parts) * host_noise.normals(self.random, shape)
+
+    def harden(self, noisy: Any, parts: int) -> np.ndarray:
+        return host_noise.on_grid(noisy, self.multiplier * math.sqrt(parts))
 
 
 def noisy_scale(values: np.ndarray, noise: Noise) -> tuple[float, float]:
@@ -33,7 +41,7 @@ def noisy_scale(values: np.ndarray, noise: Noise) -> tuple[float, float]:
     stddev = noise.multiplier * math.sqrt(parts)
 
     def mean(scaled: np.ndarray) -> float:
-        return float((scaled.clip(-1, 1).sum() + noise.draw((), parts)) / count)
+        return float(noise.add(scaled.clip(-1, 1).sum(), parts) / count)
 
     if count < 10 * stddev:
         raise InputError(
@@ -42,8 +50,8 @@ def noisy_scale(values: np.ndarray, noise: Noise) -> tuple[float, float]:
         )
     for _ in range(_ROUNDS):
         bins = np.searchsorted(_EDGES[:-1], np.abs(values - centre))
-        counts = np.bincount(bins, minlength=len(_EDGES)) + noise.draw(_EDGES.shape, parts)
+        counts = noise.add(np.bincount(bins, minlength=len(_EDGES)), parts)
         radius = _EDGES[np.flatnonzero(counts >= min(max(4.5 * stddev, 0.02 * count), counts.max()))[-1]] * 2
         centre += radius * mean((values - centre) / radius)
     spread = radius * max(1.25 * mean(np.abs(values - centre) / radius), 1 / 32)
-    return float(np.float32(centre)), float(np.float32(spread))  # rounding hides the noise's last bits
+    return float(np.float32(centre)), float(np.float32(spread))

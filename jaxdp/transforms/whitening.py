@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxdp.errors import InputError
+from jaxdp.transforms.host_noise import add_normals
 
 MOST_CHANNELS = 4096
 _MEAN_SHARE = 0.2  # of the statistics' budget. The covariance has the rest.
@@ -51,7 +52,7 @@ def noisy_moments(features: Any, count: int, noise_multiplier: float, random: np
     """
 
     def released(total: np.ndarray, share: float) -> np.ndarray:
-        return (total + random.normal(0, noise_multiplier / math.sqrt(share), total.shape)) / count
+        return add_normals(total, noise_multiplier / math.sqrt(share), random) / count
 
     mean = released(np.sum([_unit(rows).sum(axis=0) for rows in _chunks(features)], axis=0), _MEAN_SHARE)
     total = np.zeros((mean.shape[-1],) * 2)
