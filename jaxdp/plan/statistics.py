@@ -24,7 +24,7 @@ class Noise(NamedTuple):
 
     def draw(self, shape: tuple[int, ...], parts: int) -> np.ndarray:
         """The noise of `add`, ahead of its values. Their sum must go through `harden`."""
-        return self.multiplier * math.sqrt(parts) * host_noise.normals(self.random, shape)
+        return host_noise.normals(self.random, self.multiplier * math.sqrt(parts), shape)
 
     def harden(self, noisy: Any, parts: int) -> np.ndarray:
         return host_noise.on_grid(noisy, self.multiplier * math.sqrt(parts))

@@ -19,16 +19,16 @@ def exponentials(random: np.random.Generator, count: int) -> np.ndarray:
     return drawn
 
 
-def normals(random: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
-    drawn = random.standard_normal(math.prod(shape))
-    for place in np.flatnonzero(np.abs(drawn) > _TAIL):
-        drawn[place] = math.copysign(_beyond(random, _TAIL), drawn[place])
-    return drawn.reshape(shape)
+def normals(random: np.random.Generator, stddev: float, shape: tuple[int, ...]) -> np.ndarray:
+    drawn = np.asarray(random.normal(0, stddev, shape))
+    for place in np.flatnonzero(np.abs(drawn) > _TAIL * stddev):
+        drawn.flat[place] = math.copysign(stddev * _beyond(random, _TAIL), drawn.flat[place])
+    return drawn
 
 
 def add_normals(values: Any, stddev: float, random: np.random.Generator) -> np.ndarray:
     """The Gaussian mechanism."""
-    return on_grid(values + stddev * normals(random, np.shape(values)), stddev)
+    return on_grid(values + normals(random, stddev, np.shape(values)), stddev)
 
 
 def on_grid(noisy: Any, stddev: float) -> np.ndarray:

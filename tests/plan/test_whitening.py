@@ -4,6 +4,7 @@ import pytest
 
 import jaxdp
 from jaxdp import attacks
+from jaxdp.transforms import host_noise
 from jaxdp.transforms.whitening import noisy_moments
 from tests.plan.runs import make_plan
 
@@ -24,7 +25,8 @@ class Recorded:
 @pytest.mark.parametrize("blanks", [0, 1])
 @pytest.mark.parametrize("shape", [(5,), (3, 2, 5)])
 @pytest.mark.parametrize("size", [1e-30, 1, 1e30, np.inf, np.nan])
-def test_a_row_moves_the_moments_by_no_more_than_the_noise_is_made_for(shape, size, blanks):
+def test_a_row_moves_the_moments_by_no_more_than_the_noise_is_made_for(shape, size, blanks, monkeypatch):
+    monkeypatch.setattr(host_noise, "_GRID_BITS", 60)  # rounding comes after the noise, and would blur the move
     rows = RANDOM.normal(size=(9, *shape))
     rows[0] *= size
     others = np.concatenate([np.zeros((blanks, *shape)), rows[1:]])

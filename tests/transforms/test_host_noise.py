@@ -25,7 +25,7 @@ def test_the_laws_hold_where_the_tails_take_over(monkeypatch):
     monkeypatch.setattr(host_noise, "_EXPONENTIAL_BITS", 1)
     random = np.random.default_rng(0)
     assert stats.kstest(host_noise.exponentials(random, 20_000), "expon").pvalue > 1e-3
-    normals = host_noise.normals(random, (20_000,))
+    normals = host_noise.normals(random, 3, (20_000,)) / 3
     assert stats.kstest(normals, "norm").pvalue > 1e-3
     assert stats.kstest(-normals[normals < -1], stats.truncnorm(1, np.inf).cdf).pvalue > 1e-3
 
