@@ -34,7 +34,7 @@ def bundled(name: str, **options: bool) -> Dataset:
 def measure(name: str, data: Dataset, settings: Settings, seed: int) -> Row:
     started, run = time.perf_counter(), Run(settings, data, seed)
     score = run.train().curve[-1].accuracy
-    setup = {"data": name, "epsilon": settings.epsilon, "measure": data.metric, "rate": run.settings.learning_rate}
+    setup = {"data": name, "epsilon": settings.epsilon, "measure": str(data.metric), "rate": run.settings.learning_rate}
     return setup | {"percent": 100 * score, "seconds": time.perf_counter() - started}
 
 

@@ -81,10 +81,8 @@ def run(values: flags.FlagValues) -> None:
         return
     for trained in runs:
         aborted = trained.traffic.get("aborted_rounds")
-        print(
-            f"{trained.settings['protection']}: {dataset.metric} {dataset.measured(trained.curve[-1]['accuracy'], 2)}",
-            end="",
-        )
+        quality = dataset.metric.show(trained.curve[-1]["accuracy"], 2)
+        print(f"{trained.settings['protection']}: {dataset.metric} {quality}", end="")
         print(f", with {aborted:,} rounds aborted" if aborted else "")
         print(f"  Privacy: {trained.guarantee or 'none.'}")
     if len(runs) > 1:

@@ -45,7 +45,7 @@ class ProgressBar(tqdm):
         self._dataset = dataset
 
     def show(self, progress: "Progress") -> None:
-        status = f"{self._dataset.metric} {self._dataset.measured(progress.latest.accuracy)}"
+        status = f"{self._dataset.metric} {self._dataset.metric.show(progress.latest.accuracy)}"
         if guarantee := progress.guarantee:
             status = f"ε ≤ {round_up(guarantee.epsilon, 3)} at δ = {round_up(guarantee.delta)}, {status}"
         self.set_postfix_str(status, refresh=False)

@@ -37,9 +37,9 @@ def run(values: flags.FlagValues, defence: Defence | None = None) -> None:
     if values.json:
         print(json.dumps(result))
         return
-    accuracy = f"{dataset.metric[0].upper()}{dataset.metric[1:]}: {dataset.measured(exposure.final.accuracy, 2)}"
+    accuracy = f"{dataset.metric.title}: {dataset.metric.show(exposure.final.accuracy, 2)}"
     if defence:
-        before = dataset.measured(exposure.before.accuracy, 2)
+        before = dataset.metric.show(exposure.before.accuracy, 2)
         accuracy += f" after dropping {result['num_dropped']:,} examples, and {before} before"
     top = dataset.row_numbers()[(-exposure.before.scores).argsort(kind="stable")[:10]]
     print(accuracy)

@@ -127,7 +127,7 @@ def _summary(dataset: Any, outcome: Any, result: dict[str, Any]) -> str:
         lines.append(" ".join(["Best run:", *(f"--{name}={vars(outcome.settings)[name]}" for name in outcome.grid)]))
     how = " of a classifier trained on samples alone" * bool(outcome.samples)
     how += ", with noise" * outcome.settings.private_evaluation
-    lines.append(f"{dataset.metric}{how}: {dataset.measured(outcome.curve[-1].accuracy, 2)}")
+    lines.append(f"{dataset.metric}{how}: {dataset.metric.show(outcome.curve[-1].accuracy, 2)}")
     if dataset.is_regression:
         lines.append(f"{split} RMSE{how}: {result[f'{split}_rmse']:.5g}")
     if dataset.is_text:

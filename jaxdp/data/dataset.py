@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxdp.data.census import Census, hold_out_by_coins, number_units
 from jaxdp.data.disk import DiskColumn, select
 from jaxdp.data.form import Form
 from jaxdp.data.identity import row_digests
+from jaxdp.data.outline import Metric, Outline
 from jaxdp.data.tables.schema import Schema
 from jaxdp.errors import InputError
 
@@ -30,6 +32,7 @@ class Text(NamedTuple):
 
     decode: Callable[[Sequence[int]], str]
     truncated: np.ndarray
+    has_words: bool = False  # whether each token is a word of a vocabulary that the run must keep
 
 
 class Table(NamedTuple):
@@ -38,6 +41,7 @@ class Table(NamedTuple):
     schema: Schema
     lengths: tuple[int, ...]
     cells: Callable[[int], list[str]]  # the inputs as they were written, by the row's number in the file
+    hides_names: bool = False  # whether its columns' names might be a private row
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +60,9 @@ class Dataset:
     notes: tuple[str, ...] = ()  # on how it was read. They may quote rows.
     is_split_off: bool = False  # whether the held-out rows come from the training file
     contents: np.ndarray | None = None  # a digest of each training row, where its inputs do not hold all of it
+    census: Census | None = None  # the source of its facts, if they are not exact
+    training_share: float = 1  # the share of the census's units that was meant to be kept for training
+    held_out_users: np.ndarray | None = None
 
     @property
     def is_regression(self) -> bool:
@@ -118,22 +125,53 @@ class Dataset:
         """Each training row's number in the user's data."""
         return np.arange(len(self.train.labels)) if self.source_rows is None else self.source_rows
 
+    def units(self) -> np.ndarray:
+        """What the guarantee hides of each training row, numbered from 0: its user, its copies, or itself."""
+        if self.users is not None:
+            return number_units(self.users)
+        return number_units(self.digests()) if self.form.drop_duplicates else np.arange(len(self.train.labels))
+
+    @property
+    def exact_count(self) -> int:
+        """Of the training rows, or of their users."""
+        return len(self.train.labels) if self.users is None else len(np.unique(self.users))
+
+    @property
+    def is_count_noisy(self) -> bool:
+        return self.census is not None and not self.census.is_count_public
+
+    @property
+    def count(self) -> int:
+        """The count that settings may follow, and that may be published."""
+        if self.census is None or self.census.is_count_public:
+            return self.exact_count
+        return max(1, round(self.census.count * self.training_share))
+
     def with_validation(self, size: int) -> "Dataset":
-        """Holds out `size` training rows, or whole users, always the same ones, in place of the test split."""
-        units = (
-            np.arange(len(self.train.labels)) if self.users is None else np.unique(self.users, return_inverse=True)[1]
-        )
-        count, kind = int(units.max()) + 1, "examples" if self.users is None else "users"
+        """Holds out `size` training rows, or whole users, in place of the test split.
+
+        Under a census, coins pick about that many. Otherwise they are always the same ones.
+        """
+        count, kind = self.count, "examples" if self.users is None else "users"
         if not 0 < size < count:
             raise InputError(f"validation_size={size} does not fit {count:,} training {kind}. Use 1 to {count - 1}.")
-        if self.users is None:
+        if self.census:
+            split = self.holding_out_share(f"With validation_size={size}, the data", size / count)
+        elif self.users is None:
             unseen, kept = np.split(np.random.default_rng(0).permutation(count), [size])
+            split = self._split(kept, unseen)
         else:  # the first by name, so that one more user in the data is one more to train on
-            unseen, kept = np.flatnonzero(units < size), np.flatnonzero(units >= size)
-        return dataclasses.replace(self._split(kept, unseen), held_out_name="validation", validation_size=size)
+            split = self.holding_out(np.unique(self.users, return_inverse=True)[1] < size)
+        return dataclasses.replace(split, held_out_name="validation", validation_size=size)
 
     def holding_out(self, unseen: np.ndarray) -> "Dataset":
         return self._split(np.flatnonzero(~unseen), np.flatnonzero(unseen))
+
+    def holding_out_share(self, source: str, share: float, units: np.ndarray | None = None) -> "Dataset":
+        """By the census's coins."""
+        assert self.census
+        unseen = hold_out_by_coins(source, self.census, self.units() if units is None else units, share)
+        return dataclasses.replace(self.holding_out(unseen), training_share=self.training_share * (1 - share))
 
     def digests(self) -> np.ndarray:
         """Of each training row. Only copies share one."""
@@ -148,9 +186,37 @@ class Dataset:
 
     def public_facts(self) -> tuple[str, ...]:
         """What was read from the data without noise, beside the number of rows or users."""
+        if self.census:
+            return ()
+        if self.text and self.text.has_words and self.form.vocabulary is None:
+            return ("the vocabulary, which comes from the held-out rows",)
         if self.table:
             return ("the columns' names, types and notation", *["the set of labels"] * (not self.is_regression))
         return (f"{'the set of labels' if self.classes else 'the number of classes'} and the inputs' shape",)
+
+    def outline(self) -> Outline:
+        unit = "examples" if self.users is None else "users"
+        schema = self.table and (self.table.schema.by_position() if self.table.hides_names else self.table.schema)
+        words = None
+        if self.text and self.text.has_words:
+            words = tuple(self.text.decode([token]) for token in range(self.num_classes))
+        return Outline(
+            count=self.count,
+            unit=unit,
+            is_count_noisy=self.is_count_noisy,
+            num_classes=self.num_classes,
+            classes=self.classes,
+            input_shape=self.train.inputs.shape[1:],
+            input_dtype=self.train.inputs.dtype.name,
+            is_text=self.is_text,
+            schema=schema,
+            form=self.form,
+            metric=self.metric,
+            validation_size=self.validation_size,
+            is_split_off=self.is_split_off,
+            treated_as_public=(f"the number of training {unit}",) * (not self.is_count_noisy) + self.public_facts(),
+            words=words,
+        )
 
     def fingerprint(self) -> str:
         """Of all that a run reads. It is not private."""
@@ -158,6 +224,7 @@ class Dataset:
         digest = hashlib.sha256(
             repr((self.num_classes, self.classes, bounds, self.table and self.table.lengths)).encode()
         )
+        digest.update(str(self.count).encode() * self.is_count_noisy)
         for column in (*self.train, *self.held_out, *([] if self.users is None else [self.users])):
             digest.update(repr((column.shape, column.dtype.str)).encode())
             step = max(1, _VALUES_AT_ONCE // column[:1].size)
@@ -166,23 +233,16 @@ class Dataset:
         return digest.hexdigest()
 
     @property
-    def metric_key(self) -> str:
-        return "r2" if self.is_regression else "accuracy"
-
-    @property
-    def metric(self) -> str:
-        """What the held-out rows measure, such as "test accuracy"."""
-        return f"{self.held_out_name} {'R²' if self.is_regression else 'accuracy'}"
-
-    def measured(self, value: float, digits: int = 1) -> str:
-        return f"{value:.{digits + 2}f}" if self.is_regression else f"{value:.{digits}%}"
+    def metric(self) -> Metric:
+        return Metric(self.held_out_name, self.is_regression)
 
     def class_name(self, label: Any) -> str:
         return self.classes[label] if self.classes else f"{label:.6g}"
 
     def _split(self, kept: np.ndarray, unseen: np.ndarray) -> "Dataset":
         held_out = Split(*(np.asarray(select(column, unseen)) for column in self.train))
-        return dataclasses.replace(self._keeping(kept), held_out=held_out, is_split_off=True)
+        users = None if self.users is None else self.users[unseen]
+        return dataclasses.replace(self._keeping(kept), held_out=held_out, held_out_users=users, is_split_off=True)
 
     def _keeping(self, kept: np.ndarray) -> "Dataset":
         return dataclasses.replace(
@@ -214,7 +274,11 @@ def _check_lengths(name: str, split: Split) -> None:
 
 
 def _is_one_hot(labels: np.ndarray) -> bool:
-    return bool(np.isin(labels, (0, 1)).all() and (labels.sum(axis=1) == 1).all())
+    return bool(_one_hot_rows(labels).all())
+
+
+def _one_hot_rows(labels: np.ndarray) -> np.ndarray:
+    return np.isin(labels, (0, 1)).all(axis=1) & (labels.sum(axis=1) == 1)
 
 
 def _check(name: str, split: Split) -> Split:
@@ -224,6 +288,8 @@ def _check(name: str, split: Split) -> Split:
         labels = labels[:, 0]
     elif labels.ndim == 2 and _is_one_hot(labels):
         labels = labels.argmax(axis=1)
+    elif labels.ndim == 2 and _one_hot_rows(labels).mean() > 0.5:  # or one row would turn classes into tokens
+        raise InputError(f"{name} labels are one-hot only in part. Give one class per row.")
     if labels.ndim == 1:
         return Split(as_inputs(f"{name} inputs", inputs), _indices(f"{name} labels", labels, 0))
     if labels.ndim == 2 and labels.shape == inputs.shape:

@@ -10,9 +10,10 @@ DECIMALS = ("point", "comma")
 DEFAULT_LENGTH = 128
 # The settings that each kind of data reads.
 _READS = {
-    "text": ("test_data", "max_length", "records", "prompt_field", "response_field"),
-    "tables": ("test_data", "label", "task", "schema", "header", "decimal"),
-    "folders of images": ("test_data", "image_size"),
+    "text": ("test_data", "max_length", "records", "prompt_field", "response_field", "vocabulary"),
+    "tables": ("test_data", "label", "task", "schema", "header", "decimal", "classes"),
+    "folders of images": ("test_data", "image_size", "classes", "colour"),
+    "arrays": ("num_classes",),
 }
 
 
@@ -32,6 +33,10 @@ class Form:
     decimal: str | None = None
     image_size: int | None = None
     drop_duplicates: bool = False
+    classes: str | None = None  # with commas between them
+    num_classes: int | None = None
+    colour: bool | None = None
+    vocabulary: str | None = None
 
     def check_for(self, kind: str, data: str) -> None:
         for name, value in vars(self).items():

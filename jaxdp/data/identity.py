@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxdp.errors import InputError
 
+HELD_OUT_SHARE = 0.2
 _PERSON = re.compile(
     r"(user|person|patient|customer|client|subject|participant|member|student|employee|account|author|owner|speaker)s?"
     r"[ _-]?(id|name|no|number)?s?|e-?mail|u?id"
@@ -30,7 +31,7 @@ def row_digests(inputs: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 
 def hold_out(source: str, owners: np.ndarray, keep_together: bool) -> np.ndarray:
-    """Marks about a fifth of the rows by their digests, so that no row's side depends on another's content.
+    """For data with no census: marks about a fifth of the rows by their digests, the same ones in every run.
 
     Unless they are kept together, rows with one digest are spread over both sides.
     """
@@ -42,6 +43,15 @@ def hold_out(source: str, owners: np.ndarray, keep_together: bool) -> np.ndarray
     if unseen.all() or not unseen.any():
         raise InputError(f"{source} has too few rows or users to hold some out. Give more, or give test_data=FILE.")
     return unseen
+
+
+def other_users(source: object, tested: np.ndarray, trained: np.ndarray) -> tuple[np.ndarray, tuple[str, ...]]:
+    """The test rows whose users have no training row, and a note on the rest. Those would spend their ε twice."""
+    kept = np.flatnonzero(~np.isin(tested, trained))
+    if not len(kept):
+        raise InputError(f"{source} holds only users who have training rows too. Give other users, or no test file.")
+    left_out = len(tested) - len(kept)
+    return kept, (f"{source}: left out {left_out:,} rows, whose users have training rows too.",) * bool(left_out)
 
 
 def names_a_person(name: str) -> bool:

@@ -1,6 +1,5 @@
 """A folder of images, with a subfolder for each class."""
 
-import dataclasses
 import os
 import warnings
 from pathlib import Path
@@ -8,9 +7,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
+from jaxdp.data import classes
+from jaxdp.data.census import Census, number_units, speakers
 from jaxdp.data.dataset import Dataset, Split
 from jaxdp.data.form import Form
-from jaxdp.data.identity import fold, hold_out, row_digests
+from jaxdp.data.identity import HELD_OUT_SHARE, digests, fold, hold_out, row_digests
 from jaxdp.data.limits import OR_STREAM, check_size
 from jaxdp.errors import InputError, require_count
 
@@ -18,13 +19,14 @@ _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
 _CLUTTER = ("thumbs.db", "desktop.ini", "__macosx")
 _LONGEST_SIDE = 1024
+_COLOUR_SHARE, _COLOUR_PRECISION = 0.2, 40
 
 
 def holds_images(folder: Path) -> bool:
     return any(path.suffix.lower() in IMAGE_SUFFIXES for depth in ("*/*", "*/*/*") for path in folder.glob(depth))
 
 
-def load_images(folder: Path, form: Form) -> Dataset:
+def load_images(folder: Path, form: Form, census: Census | None = None) -> Dataset:
     """`folder` holds the classes, or else `train` and perhaps `test`, which hold them."""
     parts = {path.name.lower(): path for path in _listed(folder) if path.is_dir()}
     parts = parts if "train" in parts and any(path.is_dir() for path in _listed(parts["train"])) else {}  # or a class
@@ -32,24 +34,61 @@ def load_images(folder: Path, form: Form) -> Dataset:
     test = Path(os.path.expanduser(form.test_data)) if form.test_data else test
     roots = [parts.get("train", folder), *([test] if test else [])]
     if test and test.resolve() == roots[0].resolve():
-        raise InputError(f"{test} holds the training images, and evaluation has no noise. Give other images.")
-    classes = {fold(path.name): path.name for path in _listed(roots[0]) if path.is_dir()}
-    if len(classes) < 2:
+        raise InputError(f"{test} holds the training images. Give other images.")
+    names = tuple({fold(path.name): path.name for path in _listed(roots[0]) if path.is_dir()}.values())
+    if len(names) < 2:
         raise InputError(f"{roots[0]} has fewer than two classes. Put each class's images in a folder of its own.")
-    found, numbers = [find_images(root) for root in roots], {name: n for n, name in enumerate(classes)}
+    found = [find_images(root) for root in roots]
     paths = [path for images, _ in found for path in images]
-    shape = _shape(paths, form.image_size)
-    splits = [
-        Split(
-            read_images(images, shape, form.image_size), np.array([_class(root, x, numbers) for x in images], np.int32)
-        )
-        for root, (images, _) in zip(roots, found, strict=True)
-    ]
+    folders = [[_folder_of(root, path) for path in images] for root, (images, _) in zip(roots, found, strict=True)]
+    sides, colour = _sides(paths, form.image_size), form.colour
+    names = names if form.classes is None else classes.declared_classes(form.classes)
     notes = tuple(note for _, skipped in found for note in skipped)
     notes += tuple(f"{path} is not used." for path in parts.values() if path not in roots)
-    dataset = Dataset(splits[0], splits[-1], len(classes), classes=tuple(classes.values()), notes=notes)
-    dataset = dataclasses.replace(dataset, form=form)
-    return dataset if test else dataset.holding_out(hold_out(str(folder), row_digests(*splits[0]), True))
+    if census:
+        units = _units(found[0][0], folders[0], form)
+        census.open(int(units.max()) + 1, classes.PRECISION if form.classes is None else _COLOUR_PRECISION)
+        voters = speakers(census, units)
+        colour = _vote_on_colour(folder, [found[0][0][row] for row in voters], census) if colour is None else colour
+        if form.classes is None:
+            names = _noisy_classes(folder, [folders[0][row] for row in voters], census)
+            rare = int(np.isin([*map(fold, folders[0])], [*map(fold, names)], invert=True).sum())
+            notes += classes.note_on_rare(rare, names, "List all the classes with --classes.")
+    shape = (*sides, 3) if (any(map(_is_colour, paths)) if colour is None else colour) else sides
+    is_open = census is not None and form.classes is None
+    splits = [
+        Split(read_images(images, shape, form.image_size), _labels(images, own, names, is_open))
+        for (images, _), own in zip(found, folders, strict=True)
+    ]
+    dataset = Dataset(splits[0], splits[-1], len(names), classes=names, form=form, notes=notes, census=census)
+    if test:
+        return dataset
+    if census:
+        return dataset.holding_out_share(str(folder), HELD_OUT_SHARE, units)
+    return dataset.holding_out(hold_out(str(folder), row_digests(*splits[0]), True))
+
+
+def _units(paths: list[Path], folders: list[str], form: Form) -> np.ndarray:
+    """Copies are told by their files, since how those become pixels is not settled yet."""
+    if not form.drop_duplicates:
+        return np.arange(len(paths))
+    contents = (fold(name).encode(errors="replace") + x.read_bytes() for x, name in zip(paths, folders, strict=True))
+    return number_units(digests(contents))
+
+
+def _vote_on_colour(folder: Path, paths: list[Path], census: Census) -> bool:
+    if census.count < 8 * census.stddev(_COLOUR_SHARE):
+        raise InputError(
+            f"{folder} has too few images to learn privately whether they have colour. "
+            "Give --colour or --nocolour, and the classes as classes=cat,dog."
+        )
+    return bool(census.tally(np.array(sum(map(_is_colour, paths))), _COLOUR_SHARE).is_clear)
+
+
+def _noisy_classes(folder: Path, folders: list[str], census: Census) -> tuple[str, ...]:
+    if names := classes.find_classes(census, folders, fold, 1 - _COLOUR_SHARE).classes:
+        return names
+    raise InputError(f"{folder} has too few images to learn its classes privately. List them, as classes=cat,dog.")
 
 
 def find_images(folder: Path) -> tuple[list[Path], tuple[str, ...]]:
@@ -93,20 +132,37 @@ def _listed(folder: Path) -> list[Path]:
     return sorted(shown, key=lambda path: (fold(path.name), path.name))
 
 
-def _class(root: Path, path: Path, numbers: dict[str, int]) -> int:
+def _folder_of(root: Path, path: Path) -> str:
     name, *rest = path.relative_to(root).parts
-    if not rest or fold(name) not in numbers:
+    if not rest:
         raise InputError(f"{path} is in the folder of no training class. Move it to one, or remove it.")
-    return numbers[fold(name)]
+    return name
 
 
-def _shape(paths: list[Path], image_size: int | None) -> tuple[int, ...]:
+def _labels(paths: list[Path], folders: list[str], names: tuple[str, ...], is_open: bool) -> np.ndarray:
+    """If the classes are open, an image outside them is "other", or else blank."""
+    numbers = {fold(name): number for number, name in enumerate(names)}
+    unknown = numbers.get(classes.OTHER, -1) if is_open else -1
+    labels = np.array([numbers.get(fold(name), unknown) for name in folders], np.int32)
+    if not is_open and labels.min() < 0:
+        raise InputError(
+            f"{paths[labels.argmin()]} is in the folder of no training class. Move it to one, or remove it."
+        )
+    return labels
+
+
+def _sides(paths: list[Path], image_size: int | None) -> tuple[int, int]:
+    """Every image must have the first one's, so no single image decides them."""
     require_count(1, image_size=1 if image_size is None else image_size)
-    sides = (image_size, image_size) if image_size else _open(paths[0], decode=True).size[::-1]
-    if max(sides) > _LONGEST_SIDE:
-        raise InputError(f"Images of {sides[1]}×{sides[0]} are too large. Give image_size={_LONGEST_SIDE} or less.")
-    check_size("The data, as pixels,", len(paths) * sides[0] * sides[1])
-    return sides if all(Image.getmodebase(_open(path).mode) == "L" for path in paths) else (*sides, 3)
+    height, width = (image_size, image_size) if image_size else _open(paths[0], decode=True).size[::-1]
+    if max(height, width) > _LONGEST_SIDE:
+        raise InputError(f"Images of {width}×{height} are too large. Give image_size={_LONGEST_SIDE} or less.")
+    check_size("The data, as pixels,", len(paths) * height * width)
+    return height, width
+
+
+def _is_colour(path: Path) -> bool:
+    return Image.getmodebase(_open(path).mode) != "L"
 
 
 def _open(path: Path, decode: bool = False) -> Image.Image:

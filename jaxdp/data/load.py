@@ -5,12 +5,15 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+from jaxdp.data.census import Census
 from jaxdp.data.dataset import Dataset, Split
 from jaxdp.data.form import Form
 from jaxdp.data.idx import holds_idx, load_idx
 from jaxdp.data.images import holds_images, load_images
 from jaxdp.data.npy import holds_npy, load_npy
 from jaxdp.data.npz import load_npz
+from jaxdp.data.overlap import check_other_people
+from jaxdp.data.private_arrays import with_declared_classes, with_noisy_classes
 from jaxdp.data.records import SUFFIXES, Record
 from jaxdp.data.text import Vocabulary, load_text
 from jaxdp.data.tfds import load_tfds
@@ -28,8 +31,13 @@ def load(
     form: Form | None = None,
     vocabulary: Callable[[list[Record]], Vocabulary] | None = None,
     users: str | None = None,
+    census: Census | None = None,
+    words_in: Callable[[Record], list[str]] | None = None,
 ) -> Dataset:
-    """Text also needs a `vocabulary`, which may draw on the held-out records. `users` names each row's owner."""
+    """`users` names each row's owner. With a `census`, no fact about the data depends on one row or user.
+
+    Text also needs a `vocabulary`, made from public records. One of words comes with `words_in`, which finds them.
+    """
     form = form or Form()
     kind, path, test_path = _locate(data, form)
     form.check_for(kind, data)
@@ -40,21 +48,39 @@ def load(
     if kind == "tables":
         from jaxdp.data.tables.load import load_table  # pyarrow is slow to import
 
-        dataset = load_table(path, test_path, form, users)
+        dataset = load_table(path, test_path, form, users, census)
     elif kind == "text":
         if vocabulary is None:
             raise InputError(f"data={data} is text, which this does not take. Give images or a table.")
-        dataset = load_text(path, test_path, form, vocabulary, users)
+        dataset = load_text(path, test_path, form, vocabulary, users, census, words_in)
+    elif kind == "arrays":
+        dataset = _with_classes(data, dataclasses.replace(_load_arrays(data, path, users), form=form), census)
     else:
-        dataset = _load_arrays(data, path, users) if kind == "arrays" else load_images(path, form)
-        dataset = dataclasses.replace(dataset, form=form)
-    return dataset.without_duplicates() if form.drop_duplicates else dataset
+        dataset = load_images(path, form, census)
+    dataset = dataset.without_duplicates() if form.drop_duplicates else dataset
+    if census and not dataset.is_split_off:
+        return dataclasses.replace(dataset, notes=dataset.notes + check_other_people(f"data={data}", dataset))
+    return dataset
+
+
+def is_public(data: str) -> bool:
+    """Naming a published data set declares its size, its classes and its test rows."""
+    return data == "digits" or data.startswith("tfds:")
+
+
+def _with_classes(data: str, dataset: Dataset, census: Census | None) -> Dataset:
+    dataset = dataclasses.replace(dataset, census=census)
+    if dataset.form.num_classes is None:
+        return with_noisy_classes(f"data={data}", dataset, census) if census else dataset
+    if census:
+        census.open(int(dataset.units().max()) + 1, precision=0)
+    return with_declared_classes(f"data={data}", dataset, dataset.form.num_classes)
 
 
 def _locate(data: str, form: Form) -> tuple[str, Path, Path | None]:
     """The kind of data, its file or folder, and any test file beside it."""
     path, test_path = Path(os.path.expanduser(data)), None
-    if data == "digits" or data.startswith("tfds:"):
+    if is_public(data):
         return "arrays", path, None
     if not (data and path.exists()):
         raise InputError(f"data={data} does not exist. {_FORMS}")
@@ -80,7 +106,7 @@ def _find(folder: Path, stem: str, suffix: str) -> Path | None:
 
 
 def _load_arrays(data: str, path: Path, users: str | None) -> Dataset:
-    if data == "digits" or data.startswith("tfds:"):
+    if is_public(data):
         return _digits() if data == "digits" else load_tfds(data.removeprefix("tfds:"))
     if not path.is_dir():
         return load_npz(path, users)

@@ -6,19 +6,23 @@ import json
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
 
+from jaxdp.data import words
+from jaxdp.data.census import Census, hold_out_by_coins, number_units
 from jaxdp.data.dataset import Dataset, Split, Text
 from jaxdp.data.form import DEFAULT_LENGTH, Form
-from jaxdp.data.identity import digests
+from jaxdp.data.identity import digests, other_users
 from jaxdp.data.limits import check_size
 from jaxdp.data.records import Record, read_records
-from jaxdp.data.users import notes_on_fields, read_owned_records
+from jaxdp.data.users import names_users, notes_on_fields, read_owned_records
 from jaxdp.errors import InputError, require_count
 
-_MOST_HELD_OUT = 1000
+Item = TypeVar("Item")
+
+_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 1000
 
 
 class Vocabulary(Protocol):
@@ -37,46 +41,91 @@ def load_text(
     form: Form,
     vocabulary: Callable[[list[Record]], Vocabulary],
     users: str | None = None,
+    census: Census | None = None,
+    words_in: Callable[[Record], list[str]] | None = None,
 ) -> Dataset:
     """Without a test file, a tenth of the records or users is held out. `vocabulary` may download, so it is last."""
     length = DEFAULT_LENGTH if form.max_length is None else form.max_length
     require_count(1, max_length=length)
+    if form.vocabulary is not None and words_in is None:
+        raise InputError(f"vocabulary={form.vocabulary} is for a model of words. Give model=lstm, or drop it.")
     test_path = test_path if form.test_data is None else Path(os.path.expanduser(form.test_data))
     records, owners = (read_records(path, form), None) if users is None else read_owned_records(path, form, users)
-    numbers = None
+    public: list[Record] | None = None
+    if words_in and form.vocabulary is not None:
+        public = [*words.declared_words(read_records(Path(os.path.expanduser(form.vocabulary)), Form()), words_in)]
+    notes, share = notes_on_fields(path) if users is None else (), 0.0
+    if census:
+        units = _units(records, owners, form)
+        selects_words = words_in is not None and public is None and not census.holds_out_public_rows
+        census.open(int(units.max()) + 1, words.PRECISION if selects_words else 0)
+        if words_in and selects_words:
+            public = [*words.select_words(str(path), census, records, units, words_in)]
     if test_path is not None:
-        held_out = read_records(test_path, form)
+        numbers, (held_out, held_out_owners) = None, _read_test(test_path, form, users if census else None)
         if held_out == (records if users is None else read_records(path, form)):
-            raise InputError(f"{test_path} holds the training records, and evaluation has no noise. Give other text.")
+            raise InputError(f"{test_path} holds the training records. Give other text.")
+        if owners and held_out_owners:
+            kept, more = other_users(test_path, _numbered(held_out_owners), _numbered(owners))
+            held_out, held_out_owners, notes = _at(held_out, kept), _at(held_out_owners, kept), notes + more
     else:
-        unseen = _hold_out(path, records, owners, form.drop_duplicates)
-        numbers, held_out = np.flatnonzero(~unseen), [records[row] for row in np.flatnonzero(unseen)]
-        records, owners = [records[row] for row in numbers], owners and [owners[row] for row in numbers]
+        if census:
+            share = min(_HELD_OUT_SHARE, _MOST_HELD_OUT / census.count)
+            unseen = hold_out_by_coins(str(path), census, units, share)
+        else:
+            unseen = _hold_out(path, records, owners, form.drop_duplicates)
+        numbers, rest = np.flatnonzero(~unseen), np.flatnonzero(unseen)
+        held_out, held_out_owners = _at(records, rest), owners and _at(owners, rest)
+        records, owners = _at(records, numbers), owners and _at(owners, numbers)
     check_size(
         f"{path}, at max_length={length},",
         8 * length * (len(records) + len(held_out)),
         fix="Use a subset, or a lower length",
     )
-    words = vocabulary(held_out)
-    (inputs, labels, truncated), (test_inputs, test_labels, _) = (words.rows(x, length) for x in (records, held_out))
+    tokens = vocabulary(held_out if public is None else public)
+    (inputs, labels, truncated), (test_inputs, test_labels, _) = (tokens.rows(x, length) for x in (records, held_out))
     if labels.max() < 0 or test_labels.max() < 0:
         raise InputError(f"The prompts fill all of max_length={length}, and leave no response to learn. Raise it.")
     splits = Split(inputs, labels), Split(test_inputs, test_labels)
     return Dataset(
         *splits,
-        words.size,
+        tokens.size,
         source_rows=numbers,
-        text=Text(words.decode, truncated),
+        text=Text(tokens.decode, truncated, has_words=words_in is not None),
         form=dataclasses.replace(form, max_length=length),
-        notes=notes_on_fields(path) if users is None else (),
+        notes=notes,
         is_split_off=test_path is None,
         contents=digests(map(_digest, records)),
         users=None if owners is None else np.unique(list(map(_digest, owners)), return_inverse=True)[1],
+        held_out_users=_numbered(held_out_owners) if held_out_owners else None,
+        census=census,
+        training_share=1 - share,
+    )
+
+
+def _units(records: list[Record], owners: list[str] | None, form: Form) -> np.ndarray:
+    return number_units(_numbered(owners or records)) if owners or form.drop_duplicates else np.arange(len(records))
+
+
+def _numbered(contents: Sequence[Record]) -> np.ndarray:
+    return digests(map(_digest, contents))
+
+
+def _at(items: list[Item], rows: np.ndarray) -> list[Item]:
+    return [items[row] for row in rows]
+
+
+def _read_test(path: Path, form: Form, users: str | None) -> tuple[list[Record], list[str] | None]:
+    """With each record's user, if the file names them as the training file does."""
+    return (
+        read_owned_records(path, form, users)
+        if users and names_users(path, users)
+        else (read_records(path, form), None)
     )
 
 
 def _hold_out(path: Path, records: list[Record], owners: list[str] | None, keep_copies_together: bool) -> np.ndarray:
-    """By content, not position, so that one more record or user in the file is one more to train on."""
+    """For data with no census: by content, so that they are the same ones in every run."""
     hashes = np.array(list(map(_digest, owners or records)))
     is_grouped = owners or keep_copies_together
     ranks = np.unique(hashes, return_inverse=True)[1] if is_grouped else np.argsort(np.argsort(hashes, kind="stable"))

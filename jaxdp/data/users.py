@@ -24,6 +24,16 @@ def notes_on_fields(path: Path) -> tuple[str, ...]:
     return note_on_users(name, digests(value.encode(errors="replace") for value in values)) if name else ()
 
 
+def names_users(path: Path, users: str) -> bool:
+    """Whether any of a file's records has a user, as `read_owned_records` would find it."""
+    if not path.is_file():
+        return False
+    with open_lines(path) as lines:
+        if path.suffix.lower() == ".txt":
+            return users.casefold() == "speaker" and any(line.strip().endswith(":") for line in lines)
+        return any(fold(users) in map(fold, found) for _, found in read_objects(path, lines))
+
+
 def read_owned_records(path: Path, form: Form, users: str) -> tuple[list[Record], list[str]]:
     """`users` is a field of a .jsonl file, or `speaker` for a play."""
     if path.suffix.lower() != ".txt":

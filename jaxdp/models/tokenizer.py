@@ -51,10 +51,13 @@ class Tokenizer:
         return Rows(inputs, labels, truncated)
 
 
+def words_in(record: Record) -> list[str]:
+    return _WORD.findall((record if isinstance(record, str) else "\n".join(record)).lower())
+
+
 def commonest_words(public: Sequence[Record]) -> Tokenizer:
     """A vocabulary of lower-case words, without punctuation. Its source must not be private."""
-    texts = (record if isinstance(record, str) else "\n".join(record) for record in public)
-    counts = collections.Counter(word for text in texts for word in _WORD.findall(text.lower()))
+    counts = collections.Counter(word for record in public for word in words_in(record))
     return of_words([*MARKS, *sorted(counts, key=lambda word: (-counts[word], word))[:_MOST_WORDS]])
 
 

@@ -49,7 +49,7 @@ def write_events(folder: Path, dataset: Dataset, curve: Sequence[Point], guarant
 
 
 def _add_point(writer: Any, dataset: Dataset, point: Point, guarantee: Guarantee | None) -> None:
-    writer.add_scalar(f"{dataset.held_out_name}/{dataset.metric_key}", point.accuracy, point.step)
+    writer.add_scalar(f"{dataset.held_out_name}/{dataset.metric.key}", point.accuracy, point.step)
     writer.add_scalar(f"{dataset.held_out_name}/loss", point.loss, point.step)
     if point.epsilon is not None and guarantee:
         name = f"privacy/epsilon_at_delta_{guarantee.delta:g}_per_{guarantee.unit}_{guarantee.neighbouring}"

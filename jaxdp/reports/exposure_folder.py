@@ -57,7 +57,7 @@ def _summarize(data: str, dataset: Dataset, exposure: Exposure) -> dict[str, Any
         loss = float((fit.loss * fit.labelled).sum() / max(fit.labelled.sum(), 1))
         perplexity = {f"{name}_perplexity": math.exp(min(loss, 700))} if dataset.is_text else {}
         error = {f"{name}_rmse": math.sqrt(loss)} if dataset.is_regression else {}
-        return {f"{name}_{dataset.metric_key}": scored.accuracy} | perplexity | error
+        return {f"{name}_{dataset.metric.key}": scored.accuracy} | perplexity | error
 
     result: dict[str, Any] = {"format_version": FORMAT_VERSION, **quality(exposure.final, ""), "privacy": None}
     if exposure.after:

@@ -26,15 +26,15 @@ def plot_accuracy(
     accuracy = [point.accuracy for point in curve]
     axes.plot(spent, accuracy, marker="o", markersize=4)
     axes.annotate(
-        dataset.measured(accuracy[-1]), (spent[-1], accuracy[-1]), (0, -14), textcoords="offset points", ha="center"
+        dataset.metric.show(accuracy[-1]), (spent[-1], accuracy[-1]), (0, -14), textcoords="offset points", ha="center"
     )
     if guarantee is None:
         axes.set_xlabel("Steps (no privacy guarantee)")
     else:
         across = f"Steps, within ε = {round_up(guarantee.epsilon)}" if by_step else "ε spent"
         axes.set_xlabel(f"{across}, at δ = {round_up(guarantee.delta)}, for {guarantee.neighbours}")
-    axes.set_ylabel(dataset.metric[0].upper() + dataset.metric[1:])
-    axes.yaxis.set_major_formatter(lambda value, _: dataset.measured(value))
+    axes.set_ylabel(dataset.metric.title)
+    axes.yaxis.set_major_formatter(lambda value, _: dataset.metric.show(value))
     axes.set_title(title, parse_math=False)  # it holds the user's file name
     axes.grid(alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)

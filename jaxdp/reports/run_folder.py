@@ -43,7 +43,7 @@ def summarize(data: str, dataset: Dataset, outcome: Outcome) -> dict[str, Any]:
 
 
 def named_curve(dataset: Dataset, points: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    return [{dataset.metric_key if name == "accuracy" else name: x for name, x in point.items()} for point in points]
+    return [{dataset.metric.key if name == "accuracy" else name: x for name, x in point.items()} for point in points]
 
 
 def quality(dataset: Dataset, first_loss: float, last_loss: float, accuracy: float) -> dict[str, float]:

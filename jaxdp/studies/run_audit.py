@@ -124,7 +124,7 @@ class RunAudit:
         details = {
             "guesses": guesses._asdict(),
             "gaussian_epsilon_estimate": gaussian,
-            f"{self.training.dataset.held_out_name}_{self.training.dataset.metric_key}": outcome.curve[-1].accuracy,
+            f"{self.training.dataset.held_out_name}_{self.training.dataset.metric.key}": outcome.curve[-1].accuracy,
             "settings": dataclasses.asdict(outcome.settings) | dataclasses.asdict(self._audit),
         }
         return Audited(verdict, guarantee, outcome.claim, details)

@@ -52,7 +52,7 @@ class Tuning:
             except DivergedError:
                 outcome = None
             score = outcome.curve[-1].accuracy if outcome else None
-            tried.append(self._choices[index] | {f"validation_{self._dataset.metric_key}": score})
+            tried.append(self._choices[index] | {f"validation_{self._dataset.metric.key}": score})
             return -math.inf if score is None else score, outcome
 
         best = self._search.best(attempt)[2]

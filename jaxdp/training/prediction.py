@@ -60,7 +60,7 @@ class FinishedRun:
 
     def predict(self, data: str, form: Form, num_tokens: int) -> Predictions:
         if self._schema:
-            inputs, _, notes = read_like(Path(os.path.expanduser(data)), self._schema, form, labelled=False)
+            inputs, notes = read_like(Path(os.path.expanduser(data)), self._schema, form)
             return self._classify(NewRows(inputs, None, notes))
         form.check_for("arrays or text", data)
         if self._data["is_text"]:

@@ -18,7 +18,8 @@ _NUMBER = r"^[+-]?(((\d+|[1-9]\d{0,2}([G '’]\d{3})+)(D\d*)?|D\d+)(e[+-]?\d{1,3
 _MARKS = {"point": (".", ","), "comma": (",", ".")}  # the decimal one, and the one between thousands
 _DATE = r"(\d{1,4}[-/. ]+(\d\d?|[a-z]{3,9})|[a-z]{3,9}[. ]+\d\d?)[-/., ]+\d{1,4}"
 _TIME = r"[t ]\d\d?:\d\d[0-9:. apmz+-]*$"
-_ORDERS = ("%Y %m %d", "%d %m %Y", "%d %m %y", "%d %b %Y", "%d %b %y", "%d %B %Y", "%b %d %Y", "%B %d %Y")
+_DAY_FIRST = ("%d %m %Y", "%d %m %y")
+_ORDERS = ("%Y %m %d", *_DAY_FIRST, "%d %b %Y", "%d %b %y", "%d %B %Y", "%b %d %Y", "%B %d %Y")
 _MONTH_FIRST = ("%m %d %Y", "%m %d %y")
 
 
@@ -68,7 +69,7 @@ class Column:
         }
         return {name: _flags(pc.match_substring_regex(self._bare, pattern)) for name, pattern in patterns.items()}
 
-    @property
+    @functools.cached_property
     def is_number(self) -> np.ndarray:
         return self.fits["point"] | self.fits["comma"]
 
@@ -95,10 +96,29 @@ class Column:
     def is_date(self) -> np.ndarray:
         return self.holds(f"^{_DATE}($|{_TIME})") & ~self.is_number
 
+    @functools.cached_property
+    def _days(self) -> "Column":
+        return Column(pc.replace_substring_regex(pc.if_else(self.is_date, self.folded, ""), _TIME, ""))
+
+    def _years_in(self, orders: Sequence[str]) -> np.ndarray:
+        """Each cell by itself, in the first of the orders that reads it."""
+        readings = ((_year(day, order) for order in orders) for day in self._days.cells.to_pylist())
+        return np.array([next((x for x in years if not np.isnan(x)), np.nan) for years in readings])[self._days.codes]
+
+    @functools.cached_property
+    def swappable_years(self) -> np.ndarray:
+        """For dates like 01/02/2024: a row of years with the day first, and a row with the month first."""
+        years = np.array([self._years_in(_DAY_FIRST), self._years_in(_MONTH_FIRST)])
+        return np.where(self.holds(r"^\d+\."), np.nan, years)  # dots always start with the day
+
+    @functools.cached_property
+    def plain_years(self) -> np.ndarray:
+        """For the dates that are not swappable."""
+        return np.where(np.isnan(self.swappable_years).all(axis=0), self._years_in(_ORDERS), np.nan)
+
     def years(self) -> list[np.ndarray]:
         """The dates as years, in each order of day, month and year that reads the most of them. NaN for the rest."""
-        days = Column(pc.replace_substring_regex(pc.if_else(self.is_date, self.folded, ""), _TIME, ""))
-        written = days.cells.to_pylist()
+        days, written = self._days, self._days.cells.to_pylist()
         orders = _ORDERS + _MONTH_FIRST * (not days.holds(r"^\d+\.").any())  # dots always start with the day
         readings = [np.array([_year(day, order) for day in written]) for order in orders]
         fewest = min(np.isnan(reading).sum() for reading in readings)

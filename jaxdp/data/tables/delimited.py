@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import csv
+import dataclasses
 import itertools
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -19,6 +20,7 @@ from jaxdp.errors import InputError
 Row: TypeAlias = tuple[int, list[str]]  # the line where it starts, and its cells
 
 _SEPARATORS = "\t;|,"  # a comma is last, since decimal commas split rows evenly too
+_CLOSE = 0.8
 _SAMPLED_LINES, _MOST_TITLES = 200, 20
 
 
@@ -29,6 +31,10 @@ def read_delimited(path: Path, form: Form, expected: Collection[str] = ()) -> Sh
         declared = re.fullmatch(r"sep=(.)\s*", head[0], re.IGNORECASE) if head else None
         head[: bool(declared)] = ["\n"] * bool(declared)
         separator = declared[1] if declared else max(_SEPARATORS, key=lambda one: _evenness(head, one))
+        rivals = [] if declared else _SEPARATORS[: _SEPARATORS.index(separator)]
+        rival = next(
+            (one for one in rivals if _evenness(head, one) > max(_CLOSE * _evenness(head, separator), 0)), None
+        )
         spanning: list[int] = []
         rows = _rows(path, itertools.chain(head, lines), separator, spanning)
         sample = list(itertools.islice(rows, _SAMPLED_LINES))
@@ -50,7 +56,11 @@ def read_delimited(path: Path, form: Form, expected: Collection[str] = ()) -> Sh
     if spanning:
         notes += (f"{path}: {len(spanning):,} rows have a quoted cell of several lines, from line {spanning[0]}.",)
     names = names and [names[n] for n in kept]
-    return Sheet(path, names, [columns[n] for n in kept], numbers, form.decimal, notes, separator != ";")
+    has_wide_title = any(len(cells) >= width and _filled(cells[1:]) for _, cells in sample[:start])
+    has_gap = kept != list(range(len(kept))) or not all(names or ())
+    is_shaped = has_wide_title or has_gap or not (kept and columns[kept[-1]].holds(".").any())
+    sheet = Sheet(path, names, [columns[n] for n in kept], numbers, form.decimal, notes, separator != ";")
+    return dataclasses.replace(sheet, rival_separator=rival, is_shaped_by_header=is_shaped)
 
 
 def _evenness(lines: list[str], separator: str) -> int:
@@ -136,19 +146,21 @@ def _is_header(path: Path, first: Row, below: list[list[str]]) -> bool:
         and _counts_alone(counted, below)
     ):
         return True  # as pandas names an array's columns
-    top, for_header, against, is_last_new = Column.of(cells), 0, 0, False
+    top, for_header, against, is_last_new, has_doubt = Column.of(cells), 0, 0, False, False
     for cell, code, rest in zip(cells, top.codes, zip(*below, strict=True), strict=False):
         if top.is_missing[code]:
             continue
         column, is_value = Column.of(rest), top.is_number[code] or top.is_date[code]
-        if column.share(column.is_number | column.is_date) > 0.9:
+        values = column.share(column.is_number | column.is_date)
+        has_doubt |= values > 0.5 and not is_value  # so that one more row cannot turn a header into data
+        if values > 0.9:
             for_header, against, is_last_new = for_header + (not is_value), against + is_value, False
         else:
             is_last_new = fold(cell) not in set(map(fold, rest))
             against += not is_last_new
     if for_header and not against:
         return True
-    if against and not for_header and not (is_last_new and len({row[-1] for row in below}) < len(below) / 10):
+    if against and not has_doubt and not (is_last_new and len({row[-1] for row in below}) < len(below) / 10):
         return False
     if not below:
         return not (top.is_number | top.is_date).any()

@@ -1,31 +1,27 @@
 """A table's label column: a set of classes, or a number to predict."""
 
-import re
-
 import numpy as np
 
-from jaxdp.data.tables.cells import BLANKS, key_of
+from jaxdp.data.classes import OTHER, in_order
+from jaxdp.data.tables.cells import BLANKS, Column, key_of
 from jaxdp.data.tables.schema import Field
 from jaxdp.data.tables.sheet import Sheet
 from jaxdp.errors import InputError
 
-_MOST_CLASSES, _FEW_CLASSES, _LEAST_ROWS_PER_CLASS = 1000, 20, 5
+MOST_CLASSES, FEW_CLASSES, _LEAST_ROWS_PER_CLASS = 1000, 20, 5
 
 
-def describe_label(sheet: Sheet, index: int, given: Field | None, task: str | None) -> Field:
-    name, kind = sheet.titles[index], {"regression": "number", "classification": "category", None: None}[task]
-    if given and given.kind not in ([kind] if kind else ["number", "category"]):
-        raise InputError(
-            f"The schema makes the label '{name}' a {given.kind}, which does not suit the task. Change it."
-        )
+def describe_label(sheet: Sheet, index: int, given: Field | None) -> Field:
+    """From the exact cells."""
     if given and (given.values or given.bounds):
         return given
-    if (given.kind if given else kind or _usual_kind(sheet, index)) == "number":
-        return Field(name, "number")
-    return Field(name, "category", values=_classes(sheet, index))
+    if (given.kind if given else _usual_kind(sheet, index)) == "number":
+        return Field(sheet.titles[index], "number")
+    return Field(sheet.titles[index], "category", values=_classes(sheet, index))
 
 
-def read_labels(sheet: Sheet, index: int, field: Field) -> np.ndarray:
+def read_labels(sheet: Sheet, index: int, field: Field, is_open: bool = False) -> np.ndarray:
+    """If the classes are open, a label outside them is "other", or else blank."""
     column, fix = sheet.columns[index], "Fill it in, or remove the row."
     if field.kind == "number":
         sheet.refuse(index, column.is_missing, f"so the row has no label. {fix}")
@@ -39,38 +35,42 @@ def read_labels(sheet: Sheet, index: int, field: Field) -> np.ndarray:
     )
     labels = np.array([numbers.get(key, -1) for key in keys], np.int32)
     sheet.refuse(index, (labels < 0) & np.isin(keys, BLANKS), f"so the row has no label. {fix}")
+    if is_open:
+        return np.where(labels < 0, numbers.get(OTHER, -1), labels)[column.codes]
     known = ", ".join((field.values or ())[:8])[:200]
     sheet.refuse(index, labels < 0, f"and the classes are {known}. Correct it, or list them all with schema=FILE.")
     return labels[column.codes]
 
 
-def _usual_kind(sheet: Sheet, index: int) -> str:
+def are_classes(seen: np.ndarray, rows: int) -> bool:
     """Whole numbers are classes if they are few, or if they count up from 0 or 1 with rows to spare."""
+    counts_up = len(seen) and seen[0] in (0, 1) and seen[-1] - seen[0] + 1 == len(seen) <= MOST_CLASSES
+    are_few = len(seen) <= min(FEW_CLASSES, rows / 2) or (counts_up and len(seen) * _LEAST_ROWS_PER_CLASS <= rows)
+    return bool(are_few and (seen % 1 == 0).all())
+
+
+def spelling_of(column: Column, code: int) -> str:
+    cell = " ".join(column.cells[code].as_py().split())
+    return key_of(cell) if column.is_number[code] else cell
+
+
+def _usual_kind(sheet: Sheet, index: int) -> str:
     column = sheet.columns[index]
     if column.share(column.is_number) < 1 and (
-        column.share(column.is_number) < 0.8 or len(column.cells) <= _FEW_CLASSES
+        column.share(column.is_number) < 0.8 or len(column.cells) <= FEW_CLASSES
     ):
         return "category"
     values = sheet.numbers(index)
-    seen = np.unique(values[np.isfinite(values)])
-    counts_up = len(seen) and seen[0] in (0, 1) and seen[-1] - seen[0] + 1 == len(seen) <= _MOST_CLASSES
-    are_few = len(seen) <= min(_FEW_CLASSES, len(values) / 2) or (
-        counts_up and len(seen) * _LEAST_ROWS_PER_CLASS <= len(values)
-    )
-    return "category" if are_few and (seen % 1 == 0).all() else "number"
+    return "category" if are_classes(np.unique(values[np.isfinite(values)]), len(values)) else "number"
 
 
 def _classes(sheet: Sheet, index: int) -> tuple[str, ...]:
     """In order, each in its commonest spelling."""
     column, spellings = sheet.columns[index], dict[str, str]()
-    for code in np.argsort(-np.bincount(column.codes), kind="stable")[: 10 * _MOST_CLASSES]:
-        cell = " ".join(column.cells[code].as_py().split())
-        spellings.setdefault(key_of(cell), key_of(cell) if column.is_number[code] else cell)
-    keys = sorted(
-        spellings.keys() - set(BLANKS),
-        key=lambda key: (0, int(key), "") if re.fullmatch(r"-?\d{1,18}", key) else (1, 0, key),
-    )
-    if not 2 <= len(keys) <= min(_MOST_CLASSES, max(2, len(column.codes) / 2)):
+    for code in np.argsort(-np.bincount(column.codes), kind="stable")[: 10 * MOST_CLASSES]:
+        spellings.setdefault(key_of(spelling_of(column, code)), spelling_of(column, code))
+    keys = in_order(spellings.keys() - set(BLANKS))
+    if not 2 <= len(keys) <= min(MOST_CLASSES, max(2, len(column.codes) / 2)):
         raise InputError(
             f"{sheet.path} has {'one label or none' if len(keys) < 2 else 'too many labels'} in column "
             f"'{sheet.titles[index]}'. Name another with label=NAME, or list the classes with schema=FILE."

@@ -25,7 +25,7 @@ class Field:
 class Schema:
     fields: tuple[Field, ...]  # one for each column of the training file, in its order
     label: int
-    has_header: bool
+    has_header: bool | None  # None where that is private, with the names
     has_decimal_commas: bool
 
     @property
@@ -35,6 +35,10 @@ class Schema:
     @property
     def inputs(self) -> list[Field]:
         return [field for index, field in enumerate(self.fields) if index != self.label and field.kind != "ignore"]
+
+    def by_position(self) -> "Schema":
+        fields = tuple(dataclasses.replace(field, name=str(place)) for place, field in enumerate(self.fields))
+        return dataclasses.replace(self, fields=fields, has_header=None)
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Schema":

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +18,14 @@ MOST_COLUMNS, MOST_CELLS = 4096, 2 * 10**8
 _CELLS_AT_ONCE = 2**17
 
 
+class Notation(NamedTuple):
+    """How to read the cells that could mean two things. None is no verdict, and such a cell is then an error."""
+
+    mark: str | None  # the decimal one
+    order: str | None  # whether the "day" or the "month" is first
+    assumes_points: bool  # whether 1.234 is a little over 1, with no verdict
+
+
 @dataclasses.dataclass(frozen=True)
 class Sheet:
     path: Path
@@ -26,6 +35,9 @@ class Sheet:
     decimal: str | None = None  # the mark, if it is known
     notes: tuple[str, ...] = ()
     usually_points: bool = True
+    notation: Notation | None = None  # with one, each cell is read by itself
+    rival_separator: str | None = None  # one that a few more rows would have made the choice
+    is_shaped_by_header: bool = False  # whether the other rows would read otherwise, were the header a row
 
     def __post_init__(self) -> None:
         if not len(self.lines) or not self.columns:
@@ -54,6 +66,12 @@ class Sheet:
         )
         raise InputError(f"{setting} names no column of {self.path}. Use {known}.")
 
+    def place_of(self, other: "Sheet", index: int) -> int | None:
+        """Where this sheet has one of the `other`'s columns: by its name, or else by its place."""
+        if self.names and other.names:
+            return {fold(title): place for place, title in enumerate(self.titles)}.get(fold(other.titles[index]))
+        return index if len(self.columns) == len(other.columns) else None
+
     def refuse(self, index: int, marked: np.ndarray, fault: str) -> None:
         """Raises for the first row with a marked cell."""
         if marked.any():
@@ -66,19 +84,40 @@ class Sheet:
     def numbers(self, index: int) -> np.ndarray:
         """A value for each row, or NaN where it is missing."""
         column = self.columns[index]
-        values = column.numbers("point" if column.is_typed else self.decimal or self._mark(index))
+        if self.notation and not (column.is_typed or self.decimal):
+            values = self._numbers_alone(index, self.notation)
+        else:
+            values = column.numbers("point" if column.is_typed else self.decimal or self._mark(index))
         fix = "Correct it, or make the column a category with schema=FILE."
         self.refuse(index, np.isnan(values) & ~column.is_missing, f"which is not a number like the others. {fix}")
         return values[column.codes]
 
     def years(self, index: int) -> np.ndarray:
         column = self.columns[index]
-        first, *others = column.years()
+        first, *others = self._years_alone(column, self.notation) if self.notation else column.years()
         fix = "Write dates as YYYY-MM-DD, or make the column a category with schema=FILE."
         self.refuse(index, np.isnan(first) & ~column.is_missing, f"which is not a date like the others. {fix}")
         for other in others:
             self.refuse(index, (first != other) & ~column.is_missing, f"where day and month are ambiguous. {fix}")
         return first[column.codes]
+
+    def _numbers_alone(self, index: int, notation: Notation) -> np.ndarray:
+        column = self.columns[index]
+        if notation.mark is None:
+            marks = "," if notation.assumes_points else "[.,]"
+            unclear = column.fits["point"] & column.fits["comma"] & column.holds(marks)
+            self.refuse(index, unclear, "whose decimal mark is ambiguous. Give decimal=point or decimal=comma.")
+        usual, other = ("comma", "point") if notation.mark == "comma" else ("point", "comma")
+        if (column.fits[usual] == column.is_number).all():
+            return column.numbers(usual)
+        return np.where(column.fits[usual], column.numbers(usual), column.numbers(other))
+
+    @staticmethod
+    def _years_alone(column: Column, notation: Notation) -> list[np.ndarray]:
+        """One reading, or two if there is no verdict."""
+        day, month = column.swappable_years
+        orders = {"day": [(day, month)], "month": [(month, day)], None: [(day, month), (month, day)]}[notation.order]
+        return [np.fmax(column.plain_years, np.where(np.isnan(usual), other, usual)) for usual, other in orders]
 
     def _mark(self, index: int) -> str:
         """By the column's own cells, or for one of 1,234 and 5,678, by the other columns'."""

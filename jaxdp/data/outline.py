@@ -1,0 +1,49 @@
+"""What may be published of a data set. It holds no row, so whatever takes only this cannot leak one."""
+
+import dataclasses
+
+from jaxdp.data.form import Form
+from jaxdp.data.tables.schema import Schema
+
+
+@dataclasses.dataclass(frozen=True)
+class Metric:
+    """What the held-out rows measure. It prints as, say, "test accuracy"."""
+
+    split: str
+    is_regression: bool
+
+    @property
+    def key(self) -> str:
+        return "r2" if self.is_regression else "accuracy"
+
+    def __str__(self) -> str:
+        return f"{self.split} {'R²' if self.is_regression else 'accuracy'}"
+
+    @property
+    def title(self) -> str:
+        return str(self)[0].upper() + str(self)[1:]
+
+    def show(self, value: float, digits: int = 1) -> str:
+        return f"{value:.{digits + 2}f}" if self.is_regression else f"{value:.{digits}%}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Outline:
+    """Each field was declared by the user, drawn with charged noise, or is named in `treated_as_public`."""
+
+    count: int  # of the training examples or users
+    unit: str
+    is_count_noisy: bool
+    num_classes: int
+    classes: tuple[str, ...] | None
+    input_shape: tuple[int, ...]
+    input_dtype: str
+    is_text: bool
+    schema: Schema | None
+    form: Form
+    metric: Metric
+    validation_size: int | None
+    is_split_off: bool
+    treated_as_public: tuple[str, ...]
+    words: tuple[str, ...] | None = None  # for a model of words, each token's

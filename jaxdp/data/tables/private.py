@@ -1,0 +1,128 @@
+"""Settles how to read a private table, so that no one row changes how the others are read."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxdp.data.census import Census, UnlearntError, number_units, speakers
+from jaxdp.data.form import Form
+from jaxdp.data.records import JSON_LINES
+from jaxdp.data.tables import votes
+from jaxdp.data.tables.declared import Declared, draft, exact_kind, exact_schema, names_among
+from jaxdp.data.tables.digests import copies, owners_of
+from jaxdp.data.tables.schema import Field, Schema
+from jaxdp.data.tables.sheet import PARQUET, Sheet
+from jaxdp.errors import InputError
+
+_USUAL_KEYS = 64  # a JSON table's budget is set before its keys are known
+
+
+class Settled(NamedTuple):
+    sheet: Sheet
+    test: Sheet | None
+    schema: Schema
+    declared: Declared
+    units: np.ndarray
+
+
+def hides_names(form: Form, users: str | None, listed: list[Field]) -> bool:
+    """Unless the user shows that the file has a header, its first line may be somebody's row."""
+    return not (form.header is not None or names_among(form.label, users, *(field.name for field in listed)))
+
+
+def settle(
+    sheet: Sheet, test: Sheet | None, form: Form, users: str | None, listed: list[Field], census: Census
+) -> Settled:
+    given = [form.label or "-1", *[users] * (users is not None), *(field.name for field in listed)]
+    if sheet.path.suffix.lower() in JSON_LINES and names_among(*given) != given:
+        raise InputError(f"The fields of {sheet.path} have no fixed order. Give their names, and not their numbers.")
+    declared = Declared.of(sheet, form, users, listed)
+    units = _units(sheet, declared, form)
+    _refuse_doubt(sheet, declared, units, hides_names(form, users, listed))
+    try:
+        return _by_votes(sheet, test, form, users, listed, census, units)
+    except votes.NoVerdictError as error:
+        cause = f"{sheet.path} has too few {'users' if users else 'rows'} to learn {error} privately at this ε."
+        raise UnlearntError(cause, draft(exact_schema(sheet, declared))) from error
+
+
+def _by_votes(
+    sheet: Sheet,
+    test: Sheet | None,
+    form: Form,
+    users: str | None,
+    listed: list[Field],
+    census: Census,
+    units: np.ndarray,
+) -> Settled:
+    declared, has_keys = Declared.of(sheet, form, users, listed), sheet.path.suffix.lower() in JSON_LINES
+    target = declared.fields.get(declared.label)
+    needs_classes = target is None or (target.kind == "category" and not target.values)
+    unknown = _USUAL_KEYS if has_keys else len(sheet.columns) - len(declared.fields)
+    shares = votes.Shares.of(has_keys, unknown > 0, needs_classes)
+    census.open(int(units.max()) + 1, votes.precision(unknown, needs_classes))
+    voters = speakers(census, units)
+    if has_keys:
+        named = [sheet.titles[place] for place in {*declared.fields, declared.label}]
+        sheet = votes.with_common_keys(sheet, voters, named, census, shares.keys)
+        declared = Declared.of(sheet, form, users, listed)
+    tested = [(test, speakers(census, _test_units(test, sheet, declared, form)))] if test else []
+    sheet, *tests = votes.with_notations([(sheet, voters), *tested], census, shares.notation)
+
+    label, fields = sheet.columns[declared.label], dict(declared.fields)
+    places = [place for place in range(len(sheet.columns)) if place not in {*fields, declared.label}]
+    columns = [sheet.columns[place] for place in places]
+    kinds, sizes = votes.vote_on_kinds(columns, None if target else label, voters, census, shares.kinds)
+    fields |= {place: Field(sheet.titles[place], kind) for place, kind in zip(places, kinds, strict=True)}
+    if needs_classes:
+        name = sheet.titles[declared.label]
+        fields[declared.label] = votes.vote_on_label(name, label, sizes, voters, census, shares.classes)
+    notes = tuple(
+        f"Column '{fields[place].name}' has too few values to learn its type privately. --schema can give it."
+        for place, column in zip(places, columns, strict=True)
+        if fields[place].kind == "category" != exact_kind(column)
+    )
+    has_commas = sheet.notation is not None and sheet.notation.mark == "comma"
+    schema = Schema(tuple(fields[n] for n in sorted(fields)), declared.label, sheet.names is not None, has_commas)
+    return Settled(
+        dataclasses.replace(sheet, notes=sheet.notes + notes), next(iter(tests), None), schema, declared, units
+    )
+
+
+def _units(sheet: Sheet, declared: Declared, form: Form) -> np.ndarray:
+    if declared.owner is not None:
+        return number_units(owners_of(sheet, declared.owner))
+    ignored = {sheet.titles[place] for place, field in declared.fields.items() if field.kind == "ignore"}
+    return number_units(copies(sheet, ignored)) if form.drop_duplicates else np.arange(len(sheet.lines))
+
+
+def _test_units(test: Sheet, sheet: Sheet, declared: Declared, form: Form) -> np.ndarray:
+    """Only rows of other people vote on a test file."""
+    owner = None if declared.owner is None else test.place_of(sheet, declared.owner)
+    return _units(test, Declared(-1, owner, {}), form)
+
+
+def _refuse_doubt(sheet: Sheet, declared: Declared, units: np.ndarray, hides_names: bool) -> None:
+    """The layout has no vote. Files whose layout a few rows could change are refused, so the rest are safe."""
+    if sheet.rival_separator:
+        raise InputError(
+            f"{sheet.path} could also be split at each {sheet.rival_separator!r}. "
+            "Put a line such as sep=, at its top, or complete its rows."
+        )
+    is_delimited = sheet.path.suffix.lower() not in (*PARQUET, *JSON_LINES)
+    if hides_names and is_delimited and sheet.names and (sheet.is_shaped_by_header or sheet.names[0] == "Unnamed: 0"):
+        raise InputError(
+            f"{sheet.path} seems to have a header, which settles how the other rows are read. "
+            "Confirm it with --header, or with the label's name as label=NAME."
+        )
+    if is_delimited and sheet.names and not sheet.names[-1]:  # R leaves out the first name, and others the last
+        raise InputError(f"{sheet.path} has cells in a last column that its header does not name. Name or clear it.")
+    # A blank column with no name is padding, and is dropped. So one cell in it must not keep it.
+    last = len(sheet.columns) - 1
+    droppable = [last] if hides_names or not sheet.names else [n for n, name in enumerate(sheet.names) if not name]
+    for place in droppable if is_delimited else ():
+        column = sheet.columns[place]
+        filled = column.holds(".")
+        if place not in declared.fields and len(np.unique(units[filled[column.codes]])) < (units.max() + 1) / 2:
+            sheet.refuse(place, filled, "which is blank in most rows. Clear it, or give its type with schema=FILE.")

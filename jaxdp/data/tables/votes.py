@@ -1,0 +1,140 @@
+"""What a private table's rows settle by noisy votes: its notation, its columns' types, its task and its classes."""
+
+import dataclasses
+import math
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from jaxdp.data import classes
+from jaxdp.data.census import Census
+from jaxdp.data.identity import fold
+from jaxdp.data.tables.cells import BLANKS, Column, key_of
+from jaxdp.data.tables.labels import FEW_CLASSES, MOST_CLASSES, are_classes, spelling_of
+from jaxdp.data.tables.schema import Field
+from jaxdp.data.tables.sheet import MOST_COLUMNS, Notation, Sheet
+
+_LEAST_ROWS = 8  # in standard deviations of a vote's noise. With fewer, a full column's type could be mistaken.
+_NOTATION_PRECISION = 20
+_KINDS = ("number", "date", "category")
+_MOSTLY = 0.8
+
+
+class NoVerdictError(Exception):
+    """The noise drowns a vote. The message names the fact."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Shares:
+    """Of the census's budget, for each vote that a table needs. They follow from declarations alone."""
+
+    keys: float
+    notation: float
+    kinds: float
+    classes: float
+
+    @classmethod
+    def of(cls, keys: bool, kinds: bool, labels: bool) -> "Shares":
+        weights = np.array([3 * keys, 1, 4 * kinds, 5 * labels])
+        return cls(*(weights / weights.sum()).tolist())
+
+
+def precision(unknown_columns: int, needs_classes: bool) -> float:
+    """What the votes need of the census."""
+    return max(_NOTATION_PRECISION, 3 * _LEAST_ROWS * math.sqrt(unknown_columns), classes.PRECISION * needs_classes)
+
+
+def with_common_keys(
+    sheet: Sheet, voters: np.ndarray, declared: Collection[str], census: Census, share: float
+) -> Sheet:
+    """For JSON, where each row brings its own keys. Those that stay are in an order and a spelling of their own."""
+    names, wanted = [fold(title) for title in sheet.titles], {fold(name) for name in declared}
+    holds = np.array([~column.is_missing[column.codes[voters]] for column in sheet.columns])
+    holds[[name in wanted for name in names]] = False
+    weights = (holds / np.sqrt(np.maximum(holds.sum(axis=0), 1))).sum(axis=1)
+    held = {name: float(weight) for name, weight in zip(names, weights, strict=True) if weight}
+    kept = sorted({*census.select(held, share, MOST_COLUMNS), *wanted.intersection(names)})
+    if len(kept) < 2:
+        raise NoVerdictError("its fields")
+    notes = tuple(
+        f"Too few rows have '{name}' to publish it. --schema can keep it." for name in held if name not in kept
+    )
+    columns = [sheet.columns[names.index(name)] for name in kept]
+    return dataclasses.replace(sheet, names=kept, columns=columns, notes=sheet.notes + notes[:10])
+
+
+def with_notations(sheets: Sequence[tuple[Sheet, np.ndarray]], census: Census, share: float) -> list[Sheet]:
+    """Each sheet comes with its voters. A unit is in only one of them, and has a vote on marks and one on dates."""
+    tally = census.tally(np.array([_proofs(*one) for one in sheets]), share, norm=math.sqrt(2))
+    settled = []
+    for (sheet, _), (points, commas, days, months) in zip(sheets, tally.is_clear, strict=True):
+        mark = None if points == commas else "point" if points else "comma"
+        order = None if days == months else "day" if days else "month"
+        notation = Notation(sheet.decimal or mark, order, assumes_points=sheet.usually_points and not commas)
+        settled.append(dataclasses.replace(sheet, notation=notation))
+    return settled
+
+
+def _proofs(sheet: Sheet, voters: np.ndarray) -> list[int]:
+    """How many rows can be read only with points, with commas, with the day first, and with the month first."""
+    proofs = np.zeros((4, len(voters)), bool)
+    for column in (column for column in sheet.columns if not column.is_typed):
+        points, commas = column.fits["point"], column.fits["comma"]
+        days, months = ~np.isnan(column.swappable_years)
+        proofs |= np.array([points & ~commas, commas & ~points, days & ~months, months & ~days])[
+            :, column.codes[voters]
+        ]
+    return (proofs & ~proofs[[1, 0, 3, 2]]).sum(axis=1).tolist()
+
+
+def vote_on_kinds(
+    columns: Sequence[Column], label: Column | None, voters: np.ndarray, census: Census, share: float
+) -> tuple[list[str], np.ndarray | None]:
+    """Each column's type, and for a `label` the shares of its small whole numbers, larger ones and other numbers."""
+    ballots = [_kind_of_cells(column) for column in columns] + ([_size_of_cells(label)] if label else [])
+    if not ballots:
+        return [], None
+    norm = math.sqrt(len(ballots))
+    if census.count < _LEAST_ROWS * census.stddev(share, norm):
+        raise NoVerdictError("its columns' types")
+    cast = (cells[column.codes[voters]] for cells, column in zip(ballots, [*columns, label], strict=False) if column)
+    tally = census.tally(np.array([np.bincount(votes, minlength=4)[:3] for votes in cast]), share, norm)
+    kinds = []
+    for counts in np.where(tally.is_clear, tally.counts, 0)[: len(columns)]:
+        # A column with too few values for any verdict is a category, which every cell can be.
+        kinds.append(_KINDS[counts.argmax()] if counts.max() > _MOSTLY * counts.sum() else "category")
+    return kinds, np.where(tally.is_clear, tally.counts, 0)[-1] / census.count if label else None
+
+
+def _kind_of_cells(column: Column) -> np.ndarray:
+    return np.select([column.is_missing, column.is_number, column.is_date], [3, 0, 1], 2)
+
+
+def _size_of_cells(column: Column) -> np.ndarray:
+    keys = [*map(key_of, column.cells.to_pylist())]
+    wholes = np.array([int(key) if key.removeprefix("-").isdecimal() and len(key) < 9 else math.inf for key in keys])
+    sizes = [~column.is_number, np.abs(wholes) <= FEW_CLASSES, (wholes > 0) & (wholes <= MOST_CLASSES)]
+    return np.select(sizes, [3, 0, 1], 2)
+
+
+def vote_on_label(
+    name: str, column: Column, sizes: np.ndarray | None, voters: np.ndarray, census: Census, share: float
+) -> Field:
+    """`sizes` are from `vote_on_kinds`, or None if the label is known to be classes."""
+    spellings = [spelling_of(column, code) for code in range(len(column.cells))]
+    labels = (spellings[code] for code in column.codes[voters] if key_of(spellings[code]) not in BLANKS)
+    found = classes.find_classes(census, labels, key_of, share)
+    if sizes is not None and sizes.sum() > 0.5:
+        _, many, measured = sizes
+        is_numeric = all(one.removeprefix("-").isdecimal() for one in found.names)
+        values = np.array(found.names, float) if is_numeric else np.array([0.5])
+        if found.classes and not found.has_rest and (is_numeric or measured):
+            if not are_classes(values, census.count):
+                return Field(name, "number")
+        elif measured:
+            return Field(name, "number")
+        elif many:
+            raise NoVerdictError("whether its label is a class or a quantity, which --task settles,")
+    if found.classes is None or len(found.classes) > MOST_CLASSES:
+        raise NoVerdictError("its classes, which --classes can list,")
+    return Field(name, "category", values=found.classes)
