@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 
 import dp_accounting
 import numpy as np
-from dp_accounting import pld, rdp
+from dp_accounting import rdp
 
-from jaxdp.accounting import curves
+from jaxdp.accounting import curves, profiles
 from jaxdp.accounting.curves import Course
 from jaxdp.accounting.trade_off import TradeOff
 
@@ -63,12 +63,10 @@ def _step(course: Course) -> tuple[dp_accounting.DpEvent, dp_accounting.Neighbor
 
 def _poisson(courses: Sequence[Course], delta: float, scale: float) -> float:
     # A fixed grid is too coarse for a small ε, and takes gigabytes for a large one.
-    step_span = max(np.logaddexp(0, math.log(c.sampling_rate) + 0.5 / c.sigma**2 + 10 / c.sigma) for c in courses)
-    interval = max(scale / _POINTS_PER_RUN, float(step_span) / _POINTS_PER_STEP, 1e-8)
-    accountant = pld.PLDAccountant(_RELATION.ADD_OR_REMOVE_ONE, interval)
-    for course in courses:
-        accountant.compose(_step(course)[0], course.steps)
-    return accountant.get_epsilon(delta)
+    step_span = max(map(curves.greatest_loss, courses))
+    interval = max(scale / _POINTS_PER_RUN, step_span / _POINTS_PER_STEP, 1e-8)
+    stretches = [curves.poisson_on_grid(course, interval) for course in courses if course.steps]
+    return profiles.epsilon_at(profiles.on_grid(stretches, interval, delta), delta)
 
 
 def _gaussian(mu: float, delta: float) -> float:

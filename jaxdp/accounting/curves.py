@@ -53,6 +53,31 @@ def curve(course: Course) -> TradeOff:
     return from_table(*profiles.repeat(*_poisson_step(course), course.steps))
 
 
+def greatest_loss(course: Course) -> float:
+    """One Poisson step's privacy loss for one example, when the noise is ten deviations out."""
+    return float(np.logaddexp(0, math.log(course.sampling_rate) + 0.5 / course.sigma**2 + 10 / course.sigma))
+
+
+def poisson_on_grid(course: Course, interval: float) -> profiles.Stretch:
+    """The exact profiles of removing one example and of adding it, at the multiples of `interval`.
+
+    Each is a multiple of the Gaussian mechanism's at a larger ε (Balle, Barthe and Gaboardi 2018).
+    """
+    rate, mu = course.sampling_rate, 1 / min(course.sigma, 1e6)
+    grid = interval * np.arange(math.ceil(greatest_loss(course) / interval) + 2)
+
+    def gaussian(epsilons: np.ndarray) -> np.ndarray:
+        upper, lower = special.log_ndtr(mu / 2 - epsilons / mu), special.log_ndtr(-mu / 2 - epsilons / mu)
+        return -np.exp(upper) * np.expm1(np.minimum(epsilons + lower - upper, 0))
+
+    odds = (1 - rate) / rate
+    removing = rate * gaussian(grid + np.log1p(-odds * np.expm1(-grid)))
+    # Adding an example loses at most −log(1 − rate), where this share reaches 1.
+    share = np.minimum(odds * np.expm1(np.minimum(grid, 100)), 1 - 2**-53)
+    adding = rate * (1 - share) * gaussian(grid - np.log1p(-share)) * (share < 1 - 2**-53)
+    return profiles.Stretch(profiles.ordered(grid, removing), profiles.ordered(grid, adding), course.steps)
+
+
 def _poisson_step(course: Course) -> tuple[profiles.Profile, profiles.Profile]:
     """The profiles of removing the group and of adding it.
 

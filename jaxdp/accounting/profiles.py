@@ -5,18 +5,17 @@ A true profile is convex in e^ε, so its chords lie above it. Every step here mo
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from dp_accounting.pld import common
 from numpy.typing import ArrayLike
-from scipy import signal
 
+from jaxdp.accounting import convolution
 from jaxdp.accounting.schedule import MOST_STEPS
 
 # A composition's grid has at most this many points across one part's losses, and across the whole's.
 _POINTS_PER_PART, _POINTS_PER_WHOLE = 1e5, 5e5
-_TAIL = 1e-16  # the mass that a composition may cut off, which is added to δ
 
 
 class Profile(NamedTuple):
@@ -24,6 +23,14 @@ class Profile(NamedTuple):
 
     epsilons: np.ndarray
     deltas: np.ndarray
+
+
+class Stretch(NamedTuple):
+    """Steps of one mechanism, which has a profile for each order of the neighbours."""
+
+    forward: Profile
+    backward: Profile
+    times: int
 
 
 def from_pairs(epsilons: ArrayLike, deltas: ArrayLike) -> Profile:
@@ -78,35 +85,38 @@ def compose(first: Profile, second: Profile) -> Profile:
     """Of two mechanisms, each of which has its profile in both orders of the neighbours."""
     first, second = _trimmed(first), _trimmed(second)
     interval = _interval(max(first.epsilons[-1], second.epsilons[-1]), 0)
-    (one, one_low), (other, other_low) = _losses(first, first, interval), _losses(second, second, interval)
-    infinite = first.deltas[-1] + second.deltas[-1] - first.deltas[-1] * second.deltas[-1]
-    return from_pairs(*_from_losses(signal.fftconvolve(one, other), one_low + other_low, interval, infinite))
+    return on_grid([Stretch(first, first, 1), Stretch(second, second, 1)], interval)
 
 
 def repeat(forward: Profile, backward: Profile, times: int) -> Profile:
     """Composes a mechanism that has a profile for each order of the neighbours. The result covers both orders."""
-    pair = _trimmed(forward), _trimmed(backward)
-    orders, reach = (pair,) if forward is backward else (pair, pair[::-1]), max(side.epsilons[-1] for side in pair)
-    if max(side.deltas[-1] for side in pair) >= 1:
+    reach = max(_trimmed(side).epsilons[-1] for side in (forward, backward))
+    if max(forward.deltas[-1], backward.deltas[-1]) >= 1:
         return from_pairs(0, 1)
     fine, span = _interval(reach, 0), 0.0
-    for order in orders:
-        masses, lowest = _losses(*order, fine)
-        losses = fine * (lowest + np.arange(len(masses)))
-        span = max(span, times * (masses @ losses) + 10 * math.sqrt(times * (masses @ losses**2)))
-    interval, results = _interval(reach, span), []
-    for order in orders:
-        masses, lowest = _losses(*order, interval)
-        skipped, summed = common.self_convolve(masses, times, _TAIL)
-        infinite = _TAIL - math.expm1(times * math.log1p(-order[0].deltas[-1]))
-        results.append(from_pairs(*_from_losses(np.asarray(summed), skipped + times * lowest, interval, infinite)))
+    for order in (forward, backward), (backward, forward):
+        step = _losses(Stretch(*order, times), fine)
+        losses = fine * step.places
+        span = max(span, times * (step.masses @ losses) + 10 * math.sqrt(times * (step.masses @ losses**2)))
+    return on_grid([Stretch(forward, backward, times)], _interval(reach, span))
+
+
+def on_grid(stretches: Sequence[Stretch], interval: float, least_delta: float = 1e-12) -> Profile:
+    """Composes with every loss a multiple of `interval`. The result covers both orders."""
+    orders = [stretches]
+    if any(forward is not backward for forward, backward, _ in stretches):
+        orders.append([Stretch(backward, forward, times) for forward, backward, times in stretches])
+    results = [
+        from_pairs(*convolution.total([_losses(stretch, interval) for stretch in order], interval, least_delta))
+        for order in orders
+    ]
     grid = functools.reduce(np.union1d, (result.epsilons for result in results))
     return Profile(grid, np.max([delta_at(result, grid) for result in results], axis=0))
 
 
 def _trimmed(profile: Profile) -> Profile:
     """Without the far tail, which would only coarsen a grid."""
-    end = np.argmax(profile.deltas <= profile.deltas[-1] + _TAIL / MOST_STEPS) + 1
+    end = np.argmax(profile.deltas <= profile.deltas[-1] + convolution.TAIL / MOST_STEPS) + 1
     return Profile(profile.epsilons[:end], profile.deltas[:end])
 
 
@@ -114,8 +124,9 @@ def _interval(part: float, whole: float) -> float:
     return max(part / _POINTS_PER_PART, whole / _POINTS_PER_WHOLE, 1e-12)
 
 
-def _losses(forward: Profile, backward: Profile, interval: float) -> tuple[np.ndarray, int]:
-    """The chances of the finite privacy losses on a grid, and the lowest one's index (Doroshenko et al. 2022)."""
+def _losses(stretch: Stretch, interval: float) -> convolution.Losses:
+    """The chances of the privacy losses on a grid (Doroshenko et al. 2022)."""
+    forward, backward = _trimmed(stretch.forward), _trimmed(stretch.backward)
 
     def above_zero(profile: Profile) -> np.ndarray:
         falls = -np.diff(delta_at(profile, interval * np.arange(math.ceil(profile.epsilons[-1] / interval) + 3)))
@@ -125,12 +136,5 @@ def _losses(forward: Profile, backward: Profile, interval: float) -> tuple[np.nd
     positive, mirrored = above_zero(forward), above_zero(backward)
     negative = mirrored * np.exp(-interval * np.arange(1, len(mirrored) + 1))
     rest = max(1 - forward.deltas[-1] - positive.sum() - negative.sum(), 0)
-    return np.concatenate([negative[::-1], [rest], positive]), -len(negative)
-
-
-def _from_losses(masses: np.ndarray, lowest: int, interval: float, infinite: float) -> tuple[np.ndarray, np.ndarray]:
-    # A Fourier transform's round-off has either sign, and must not cancel a real mass.
-    from_top = np.abs(masses[max(-lowest, 0) :][::-1])
-    above = np.append(0, np.cumsum(from_top)[:-1])
-    deltas = signal.lfilter([-math.expm1(-interval)], [1, -math.exp(-interval)], above)[::-1] + infinite
-    return interval * (max(lowest, 0) + np.arange(len(deltas))), deltas
+    masses = np.concatenate([negative[::-1], [rest], positive])
+    return convolution.Losses(masses, -len(negative), forward.deltas[-1], stretch.times)

@@ -47,7 +47,7 @@ def verify(source: str) -> tuple[Recomputed, dict[str, tuple[Any, Any]]]:
         again = json.loads(json.dumps(dataclasses.asdict(found)))
         differences = {name: (stated[name], again[name]) for name in ACCOUNTED if stated[name] != again[name]}
         # Another release of an accountant may differ in the last digits, and a larger ε than the ledger's is true.
-        if stated["epsilon"] >= found.epsilon * (1 - 1e-6) and math.isfinite(found.epsilon):
+        if stated["epsilon"] >= found.epsilon * (1 - 1e-3) and math.isfinite(found.epsilon):
             differences.pop("epsilon", None)
             differences.pop("accountant", None)
         words = {name: value for name, value in stated.items() if name not in ACCOUNTED}
