@@ -13,6 +13,7 @@ from jaxdp.data.load import load
 from jaxdp.reports.experiment import over_seeds
 from jaxdp.reports.tables import Row
 from jaxdp.studies.tuning import Tuning
+from jaxdp.training.evaluation import exact_metrics
 from jaxdp.training.outcome import Outcome
 from jaxdp.training.run import Run
 from jaxdp.training.settings import Settings
@@ -40,7 +41,7 @@ def run(data: Dataset) -> Iterator[Row]:
         for name, runs, best in searches(split, seed):
             noise = best.guarantee and best.guarantee.noise_multiplier
             row = {"epsilon": BASE.epsilon, "search": name, "noise_multiplier": noise, "runs": runs}
-            yield row | {"test_accuracy": 100 * tester.score(best.params)[0]}
+            yield row | {"test_accuracy": 100 * exact_metrics(tester.fit(best.params), data.held_out.labels)[0]}
 
 
 def main() -> None:

@@ -48,6 +48,8 @@ class Guarantee:
     phases: tuple[tuple[int, float, float], ...] = ()
     statistics_noise: float | None = None  # the multiplier of one more Gaussian mechanism, on all the examples
     search: tuple[str, float] | None = None  # the law and mean of the number of runs, of which this is the best
+    facts: tuple[float, float] | None = None  # the part of ε and of δ that noisy facts about the data took
+    evaluation_noise: float | None = None  # the multiplier of one Gaussian mechanism, on the held-out rows alone
     generator: str | None = None  # of the noise and the samples, with its key. None if no run is described.
 
     @property
@@ -72,11 +74,13 @@ class Guarantee:
         levels = phases or level(self.sampling_rate, self.noise_multiplier)
         levels += f", and other statistics at noise multiplier {self.statistics_noise}" if self.statistics_noise else ""
         search = "the best of a secret, {} number of runs with mean {:g}: ".format(*self.search) if self.search else ""
+        beside = f"Noisy facts about the data take {round_up(self.facts[0], 3)} of that ε. " if self.facts else ""
+        beside += "The held-out metrics have noise, within the same ε. " if self.evaluation_noise else ""
         generator = f"Its randomness is {self.generator}. " if self.generator else ""
         return (
             f"({round_up(self.epsilon)}, {round_up(self.delta)})-differential privacy for {self.neighbours}: "
             f"{search}{self.steps:,} steps of {self.method} with {sampler} {levels}, "
-            f"by the {self.accountant_name} accountant. {generator}"
+            f"by the {self.accountant_name} accountant. {beside}{generator}"
             f"It holds against {self.holds_against}. Not covered: {'; '.join(self.not_covered)}."
         )
 

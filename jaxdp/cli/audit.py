@@ -47,6 +47,7 @@ def run(values: flags.FlagValues) -> int:
         values["delta"].unparse()
     settings, folder = from_flags(Settings, values), new_folder(values)
 
+    from jaxdp.data.load import is_public
     from jaxdp.reports import audit_folder, folders
     from jaxdp.studies.mechanism_audit import audit_mechanism
     from jaxdp.studies.run_audit import RunAudit
@@ -62,7 +63,9 @@ def run(values: flags.FlagValues) -> int:
             audited.details["settings"] |= {"data": values.data} | dataclasses.asdict(from_flags(Form, values))
         else:
             audited = audit_mechanism(settings, from_flags(Trials, values), values.confidence, values.seed, pure=pure)
-        result = audit_folder.write(folder, audited, values.seed, bool(values.canaries) and study.reads_real_rows)
+        # The user's own data is read, and evaluated on, with no noise.
+        sensitive = bool(values.canaries) and (study.reads_real_rows or not is_public(values.data))
+        result = audit_folder.write(folder, audited, values.seed, sensitive)
     print(f"Wrote {folder}", file=sys.stderr)
     print(json.dumps(result) if values.json else f"{audited.verdict}\nReport: {folder / 'report.html'}")
     return REFUTED if audited.verdict.refuted else 0

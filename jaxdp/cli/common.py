@@ -87,12 +87,15 @@ def _define_plan_flags(define: Definer) -> None:
             f"{name}_schedule", None, f"Factors on {of}, each for an equal share of the steps, as 1,0.8,0.6."
         )
     define.switch("secure", False, "Draw the noise and the batches from ChaCha20, and harden the noise's last bits.")
-    define.switch(
-        "private_evaluation", False, "Noise and charge the held-out metrics, so that ε covers those rows too."
-    )
+    define_private_evaluation(define)
     define.number("noise_decay", None, "Multiply the noise by this when the validation loss stalls, and stop sooner.")
     define.count("bands", None, "For dpftrl, correlate the noise over this many steps. Default: the best, up to 64.")
     define.count("buffers", None, "For dpftrl, correlate it over the whole run, with this many copies of the model.")
+
+
+def define_private_evaluation(define: Definer) -> None:
+    effect = "Noise the held-out metrics, so that ε covers those rows. --noprivate_evaluation declares them public."
+    define.switch("private_evaluation", None, f"{effect} Default: on, except for digits and tfds:NAME.")
 
 
 def _define_recipe_flags(define: Definer) -> None:
@@ -101,7 +104,7 @@ def _define_recipe_flags(define: Definer) -> None:
     define.number(
         "statistics_share",
         None,
-        "The share of the budget for whitening, a label's scale and noisy evaluation. Default: 0.1.",
+        "The share of the budget for whitening and a label's scale. Default: 0.1.",
     )
     define.text("augment", None, "shift, flip, or shift,flip: random changes to each image.")
     define.count(

@@ -3,16 +3,18 @@
 import functools
 import os
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from absl import flags
 
-from jaxdp.accounting.guarantee import EVALUATION, Guarantee
+from jaxdp.cli import devices
 from jaxdp.cli.common import Definer, from_flags
 from jaxdp.data.form import DECIMALS, DEFAULT_LENGTH, RECORDS, TASKS, Form
 from jaxdp.errors import InputError
 
 if TYPE_CHECKING:
+    from jaxdp.data.census import Census, UnlearntError
     from jaxdp.data.dataset import Dataset
 
 
@@ -25,12 +27,16 @@ def define_data_flags(define: Definer) -> None:
     define.text("label", None, "A table's column to predict: its name, or its number from 0. Default: the last.")
     define.choice("task", None, list(TASKS), "What the label is. Default: classification, unless it is many numbers.")
     define.text("schema", None, "A JSON file of public facts on a table's columns: types, bounds and categories.")
+    define.text("classes", None, "The public classes of a table or of images, with commas. Default: the common ones.")
+    define.count("num_classes", None, "The public number of classes, or tokens, of arrays. Default: as most rows show.")
     define_layout_flags(define)
+    define.switch("colour", None, "Whether images have colour; or --nocolour. Default: if many of them do.")
     define.count("image_size", None, "Cut and scale each image of a folder to a square of this many pixels.")
     define.count("max_length", None, f"The tokens kept of each text record. Default: {DEFAULT_LENGTH}.")
     define.choice("records", None, list(RECORDS), "What one record, the unit of privacy, is in a .txt. Default: lines.")
     define.text("prompt_field", None, "With --response_field, the .jsonl field that is given and not learnt.")
     define.text("response_field", None, "The .jsonl field to learn. Default: text, response, completion or answer.")
+    define.text("vocabulary", None, "For lstm, a file of public text or words. Default: the data's common words.")
 
 
 def define_layout_flags(define: Definer) -> None:
@@ -43,16 +49,42 @@ def define_users(define: Definer, effect: str) -> None:
     define.text("users", None, f"{users} {effect}")
 
 
-def open_data(values: flags.FlagValues, text_model: str = "gpt", streams: bool = False) -> "Dataset":
-    from jaxdp.data.load import load
-    from jaxdp.models.catalog import tokenizer_for
+def open_data(
+    values: flags.FlagValues, text_model: str = "gpt", streams: bool = False, census: "Census | None" = None
+) -> "Dataset":
+    """A run that publishes under a guarantee gives its `census`, which a public data set does not need."""
+    from jaxdp.data.census import UnlearntError
+    from jaxdp.data.load import is_public, load
+    from jaxdp.models.catalog import WORD_MODELS, tokenizer_for
+    from jaxdp.models.tokenizer import words_in
 
     if getattr(values, "features", None) and values.mechanism != "none":
         _check_other_data(values.features, values.data)
-    vocabulary, users = functools.partial(tokenizer_for, values.model or text_model), getattr(values, "users", None)
-    dataset = load(values.data, from_flags(Form, values), vocabulary, users)
+    model, users = values.model or text_model, getattr(values, "users", None)
+    vocabulary, words = functools.partial(tokenizer_for, model), words_in if model in WORD_MODELS else None
+    try:
+        dataset = load(
+            values.data, from_flags(Form, values), vocabulary, users, None if is_public(values.data) else census, words
+        )
+    except UnlearntError as error:
+        raise _with_draft(error, Path(values.out)) from error
     dataset = dataset if streams else dataset.in_memory()
     return dataset if values.validation_size is None else dataset.with_validation(values.validation_size)
+
+
+def _with_draft(error: "UnlearntError", folder: Path) -> InputError:
+    from jaxdp.reports import folders
+
+    path = folder / "private" / "schema.json"
+    if not devices.is_writer() or folders.has_checkpoints(folder):
+        return error
+    if not path.exists():  # or it is the one that the user has corrected
+        with folders.claimed(folder):
+            folders.write_json(path, error.draft, 1)
+    return InputError(
+        f"{error.cause} A schema from its exact cells is in {path}. "
+        f"Check that all it says is public, and then give schema={path}."
+    )
 
 
 def _check_other_data(source: str, data: str) -> None:
@@ -79,9 +111,3 @@ def tell_how_read(dataset: "Dataset") -> None:
         )
     for note in notes:
         print(f"Not private: {note}", file=sys.stderr)
-
-
-def note_held_out(dataset: "Dataset", guarantee: Guarantee | None, fix: str = "") -> None:
-    if guarantee and dataset.is_split_off and EVALUATION in guarantee.not_covered:
-        count = len(dataset.held_out.labels)
-        print(f"Not private: the {count:,} held-out rows of --data are used without noise.{fix}", file=sys.stderr)

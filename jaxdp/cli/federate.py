@@ -7,7 +7,7 @@ import sys
 from absl import flags
 
 from jaxdp.cli.common import Definer, define_run_flags, from_flags, new_folder
-from jaxdp.cli.data import define_data_flags, define_users, note_held_out, open_data, tell_how_read
+from jaxdp.cli.data import define_data_flags, define_users, open_data, tell_how_read
 from jaxdp.cli.progress import RunsBar
 from jaxdp.data.form import Form
 from jaxdp.errors import InputError
@@ -72,9 +72,10 @@ def run(values: flags.FlagValues) -> None:
     with folders.claimed(folder):
         with RunsBar(len(studies)) as bar:
             runs = [study.run(bar.advance) for study in studies]
-        result = federation_folder.write(folder, given | vars(from_flags(Form, values)), dataset, runs, values.seed)
-    if result["privacy"]:
-        note_held_out(dataset, runs[0].guarantee)
+        private = {"seed": values.seed} | dataset.exact_facts()
+        result = federation_folder.write(
+            folder, given | vars(from_flags(Form, values)), dataset.outline(), runs, private
+        )
     print(f"Wrote {folder}", file=sys.stderr)
     if values.json:
         print(json.dumps(result))

@@ -47,6 +47,7 @@ class ProgressBar(tqdm):
     def show(self, progress: "Progress") -> None:
         status = f"{self._dataset.metric} {self._dataset.metric.show(progress.latest.accuracy)}"
         if guarantee := progress.guarantee:
+            status += " (not private)" * bool(guarantee.evaluation_noise)
             status = f"ε ≤ {round_up(guarantee.epsilon, 3)} at δ = {round_up(guarantee.delta)}, {status}"
         self.set_postfix_str(status, refresh=False)
         self.update(progress.step - self.n)

@@ -80,18 +80,30 @@ def settings_of(checkpoint: "Checkpoint") -> Settings:
     return Settings(**{name: _from_json(value) for name, value in checkpoint.record["settings"].items()})
 
 
+def key_of(values: flags.FlagValues, last: "Checkpoint | None") -> "Key":
+    """All of a run's randomness comes from it, so a resumed run reads its data as it did the first time."""
+    from jaxdp.transforms.keys import Secret
+
+    if values.seed is not None:
+        return values.seed
+    return Secret(bytes.fromhex(last.record["job"]["secret"])) if last else Secret.new()
+
+
 def open_checkpoints(
-    values: flags.FlagValues, dataset: "Dataset", last: "Checkpoint | None"
-) -> tuple["Key | None", "Checkpoints | None"]:
-    """The run's key, and where it saves. A run that saves has one secret, from which all its keys come."""
-    from jaxdp.training.checkpoints import Checkpoints
+    values: flags.FlagValues, dataset: "Dataset", key: "Key", last: "Checkpoint | None"
+) -> "Checkpoints | None":
+    """Where the run saves, if it does."""
+    from jaxdp.training.checkpoints import FORMAT_VERSION, Checkpoints
     from jaxdp.transforms.keys import Secret
 
     if last is None and values.checkpoint_every is None:
-        return values.seed, None
+        return None
     given = {name: value for name, value in values.flag_values_dict().items() if name not in _OF_THIS_CALL}
-    secret = Secret(bytes.fromhex(last.record["job"]["secret"])) if last else Secret.new()
-    job: dict[str, Any] = {"flags": json.loads(json.dumps(given)), "secret": secret.material.hex()}
+    job: dict[str, Any] = {
+        "flags": json.loads(json.dumps(given)),
+        "began_in": last.began_in if last else FORMAT_VERSION,
+    }
+    job["secret"] = key.material.hex() if isinstance(key, Secret) else None
     job["data"] = dataset.fingerprint()
     job["code"] = names_code(values.model) and hashlib.sha256(file_of("model", values.model).read_bytes()).hexdigest()
     for part, name in ("data", f"data={values.data}, or its test rows,"), ("code", f"model={values.model}"):
@@ -101,8 +113,7 @@ def open_checkpoints(
             )
     if last:
         print(f"Resuming from step {last.record['step']:,}.", file=sys.stderr)
-    store = Checkpoints(_folder(values), values.checkpoint_every, job, devices.is_writer())
-    return secret if values.seed is None else values.seed, store
+    return Checkpoints(_folder(values), values.checkpoint_every, job, devices.is_writer())
 
 
 def _is_not_orbaxs(record: Any) -> bool:

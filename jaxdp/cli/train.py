@@ -10,7 +10,7 @@ from absl import flags
 
 from jaxdp.cli import devices, resume
 from jaxdp.cli.common import Definer, define_microbatches, define_training_flags, from_flags, new_folder
-from jaxdp.cli.data import define_data_flags, define_users, note_held_out, open_data, tell_how_read
+from jaxdp.cli.data import define_data_flags, define_users, open_data, tell_how_read
 from jaxdp.cli.progress import ProgressBar, profiling
 from jaxdp.errors import InputError
 from jaxdp.training.settings import Settings
@@ -59,12 +59,26 @@ def _grid(values: flags.FlagValues) -> dict[str, list[Any]]:
     return grid
 
 
+def _census(settings: Settings, key: Any) -> Any:
+    from jaxdp.sampling.samplers import needs_true_count
+    from jaxdp.training.census import NoisyCensus
+    from jaxdp.transforms.keys import secured
+
+    return NoisyCensus(
+        settings.epsilon or Settings.USUAL_EPSILON,
+        settings.delta,
+        secured(key, settings.secure),
+        is_count_public=needs_true_count(settings.usual_sampling),
+        holds_out_public_rows=settings.private_evaluation is False,
+    )
+
+
 def _watched(training: Any, folder: Path, values: flags.FlagValues, checkpoints: Any, last: Any) -> Any:
     from jaxdp.reports.events import streaming
 
     done, profile = last.record["step"] if last else 0, folder / "private" / "profile" if values.profile else None
     with (
-        streaming(folder, training.dataset, done) if values.tensorboard else contextlib.nullcontext(id) as log,
+        streaming(folder, training.dataset.metric, done) if values.tensorboard else contextlib.nullcontext(id) as log,
         ProgressBar(training.steps, training.dataset, done) as bar,
         profiling(profile, training.steps - done) as after,
     ):
@@ -88,7 +102,9 @@ def run(values: flags.FlagValues) -> None:
     if grid and (values.profile or values.tensorboard):
         raise InputError("--profile and --tensorboard follow one run, and a search has many. Drop them, or --tune.")
     folder = Path(values.out).expanduser() if last else new_folder(values) if devices.is_writer() else None
-    dataset = open_data(values, streams=True)
+    key = resume.key_of(values, last)
+    reads_exactly = not settings.is_private or (last is not None and last.began_in == 1)
+    dataset = open_data(values, streams=True, census=None if reads_exactly else _census(settings, key))
     devices.require_same_job(values, dataset)
 
     from jaxdp.accounting.selection import RunCount
@@ -96,7 +112,7 @@ def run(values: flags.FlagValues) -> None:
     from jaxdp.studies.tuning import Tuning
     from jaxdp.training.gan import make_run
 
-    key, checkpoints = resume.open_checkpoints(values, dataset, last)
+    checkpoints = resume.open_checkpoints(values, dataset, key, last)
     if values.tensorboard:
         events.writer_class()
     training: Any
@@ -112,11 +128,12 @@ def run(values: flags.FlagValues) -> None:
         if grid:
             print("Searching. The number of runs is secret, so no progress is shown.", file=sys.stderr)
         outcome = training.train() if grid else _watched(training, folder, values, checkpoints, last)
-        result = run_folder.write(folder, values.data, dataset, outcome, values.tensorboard)
+        result = run_folder.write(folder, values.data, dataset.outline(), outcome, values.tensorboard)
     if outcome.private["nonfinite_gradients"]:
         print(f"Some gradients were not finite and were dropped: see {folder / 'private'}.", file=sys.stderr)
-    coverable = settings.model != "gan" and not settings.reads_held_out_rows
-    note_held_out(dataset, outcome.guarantee, " --private_evaluation covers them." * coverable)
+    if outcome.guarantee and outcome.guarantee.evaluation_noise:
+        exact = dataset.metric.show(outcome.exact_curve[-1].accuracy, 2)
+        print(f"Not private: without noise, the {dataset.metric} is {exact}.", file=sys.stderr)
     print(f"Wrote {folder}", file=sys.stderr)
     print(json.dumps(result) if values.json else _summary(dataset, outcome, result))
 
@@ -126,13 +143,16 @@ def _summary(dataset: Any, outcome: Any, result: dict[str, Any]) -> str:
     if outcome.grid:
         lines.append(" ".join(["Best run:", *(f"--{name}={vars(outcome.settings)[name]}" for name in outcome.grid)]))
     how = " of a classifier trained on samples alone" * bool(outcome.samples)
-    how += ", with noise" * outcome.settings.private_evaluation
-    lines.append(f"{dataset.metric}{how}: {dataset.metric.show(outcome.curve[-1].accuracy, 2)}")
+    how += ", with noise" * bool(outcome.settings.private_evaluation)
+    margin = f" ± {dataset.metric.show(2 * outcome.metric_noise, 2)}" if outcome.metric_noise else ""
+    lines.append(f"{dataset.metric}{how}: {dataset.metric.show(outcome.curve[-1].accuracy, 2)}{margin}")
     if dataset.is_regression:
         lines.append(f"{split} RMSE{how}: {result[f'{split}_rmse']:.5g}")
     if dataset.is_text:
-        before, after = result[f"initial_{split}_perplexity"], result[f"{split}_perplexity"]
-        lines.append(f"{split} perplexity{how}: {after:.2f}, from {before:.2f}")
+        before = result.get(f"initial_{split}_perplexity")
+        lines.append(
+            f"{split} perplexity{how}: {result[f'{split}_perplexity']:.2f}" + (f", from {before:.2f}" if before else "")
+        )
     none = (
         f"none, despite its {outcome.claim}" if outcome.claim else "none. The model may reveal its training examples."
     )

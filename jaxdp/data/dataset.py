@@ -194,6 +194,21 @@ class Dataset:
             return ("the columns' names, types and notation", *["the set of labels"] * (not self.is_regression))
         return (f"{'the set of labels' if self.classes else 'the number of classes'} and the inputs' shape",)
 
+    def not_covered(self, has_noisy_metrics: bool) -> tuple[str, ...]:
+        """What a run's guarantee leaves out because of how this was read."""
+        lacks_users = has_noisy_metrics and self.users is not None and self.held_out_users is None
+        return self.public_facts() + ("a person's other test rows, since those name no users",) * lacks_users
+
+    def exact_facts(self) -> dict[str, Any]:
+        """For `private/`."""
+        facts: dict[str, Any] = {
+            "num_training_rows": len(self.train.labels),
+            "num_held_out_rows": len(self.held_out.labels),
+        }
+        if self.table and self.table.hides_names and self.table.schema.has_header:
+            facts["columns"] = [field.name for field in self.table.schema.fields]
+        return facts | self.truncation()
+
     def outline(self) -> Outline:
         unit = "examples" if self.users is None else "users"
         schema = self.table and (self.table.schema.by_position() if self.table.hides_names else self.table.schema)
@@ -204,6 +219,7 @@ class Dataset:
             count=self.count,
             unit=unit,
             is_count_noisy=self.is_count_noisy,
+            has_noisy_facts=self.census is not None,
             num_classes=self.num_classes,
             classes=self.classes,
             input_shape=self.train.inputs.shape[1:],

@@ -35,6 +35,7 @@ class Outline:
     count: int  # of the training examples or users
     unit: str
     is_count_noisy: bool
+    has_noisy_facts: bool
     num_classes: int
     classes: tuple[str, ...] | None
     input_shape: tuple[int, ...]

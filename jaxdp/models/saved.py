@@ -15,7 +15,7 @@ from jaxdp.errors import InputError
 from jaxdp.models import catalog
 from jaxdp.models.features import Backbone
 
-FORMAT_VERSION = 1  # of the files in any command's folder
+FORMAT_VERSION = 2  # of the files in any command's folder. It only adds to format 1, which therefore reads alike.
 _WITH_HIDDEN_LAYERS = ("mlp", *catalog.IMAGE_MODELS)
 
 
@@ -26,9 +26,9 @@ def read_result(setting: str, source: str, name: str = "result.json") -> dict[st
         version = result["format_version"]
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise InputError(f"{setting}={source} is not a whole run ({error}). Name a folder that train wrote.") from error
-    if version != FORMAT_VERSION:
+    if version not in (1, FORMAT_VERSION):
         raise InputError(
-            f"{setting}={source} has format version {version!r}, and this jaxdp reads {FORMAT_VERSION}. Upgrade it."
+            f"{setting}={source} has format version {version!r}, past this jaxdp's {FORMAT_VERSION}. Upgrade it."
         )
     return result
 

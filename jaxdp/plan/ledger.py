@@ -9,13 +9,14 @@ from jaxdp.accounting.guarantee import Guarantee
 from jaxdp.accounting.selection import RunCount
 from jaxdp.accounting.skellam import Grid
 from jaxdp.accounting.trade_off import TradeOff
+from jaxdp.accounting.whole_run import Facts, WholeRun
 from jaxdp.plan.design import Design, make_design
 
 Ledger: TypeAlias = dict[str, Any]
 # What a ledger fixes of a guarantee. The rest of it is words.
 ACCOUNTED = (
     *("epsilon", "delta", "noise_multiplier", "sampling", "sampling_rate", "steps", "neighbouring", "accountant"),
-    *("phases", "statistics_noise", "search", "group_size"),
+    *("phases", "statistics_noise", "search", "group_size", "facts", "evaluation_noise"),
 )
 
 
@@ -31,6 +32,12 @@ def of_design(design: Design, noise_multiplier: float, steps: int) -> Ledger:
 def of_like_steps(guarantee: Guarantee) -> Ledger:
     names = "noise_multiplier", "sampling_rate", "steps", "delta", "sampling"
     return {"kind": "steps", **{name: getattr(guarantee, name) for name in names}}
+
+
+def of_whole_run(whole: WholeRun, training: Ledger) -> Ledger:
+    if not (whole.facts or whole.evaluation_noise):
+        return training
+    return {"kind": "run", **vars(whole), "facts": whole.facts and whole.facts._asdict(), "training": training}
 
 
 def recompute(ledger: Ledger) -> Recomputed:
@@ -64,8 +71,20 @@ def _search(distribution: str, mean_runs: float, candidates: list[Ledger], best:
     return dataclasses.replace(found, epsilon=epsilon, accountant="selection", search=(distribution, mean_runs))
 
 
+def _run(training: Ledger, facts: dict[str, Any] | None, **rest: Any) -> Recomputed:
+    whole, (found, curve) = WholeRun(Facts(**facts) if facts else None, **rest), recompute(training)
+    return Recomputed(whole.guarantee(found), whole.curve(found, curve))
+
+
 def _skellam(grid: list[Any], turns: int, delta: float, sampling_rate: float, rounds: int) -> Guarantee:
     return Grid(*grid).guarantee(turns, delta, sampling_rate, rounds)
 
 
-_KINDS: dict[str, Any] = {"plan": _plan, "steps": _steps, "filter": _filter, "search": _search, "skellam": _skellam}
+_KINDS: dict[str, Any] = {
+    "run": _run,
+    "plan": _plan,
+    "steps": _steps,
+    "filter": _filter,
+    "search": _search,
+    "skellam": _skellam,
+}

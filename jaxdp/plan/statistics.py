@@ -30,13 +30,13 @@ class Noise(NamedTuple):
         return host_noise.on_grid(noisy, self.multiplier * math.sqrt(parts))
 
 
-def noisy_scale(values: np.ndarray, noise: Noise) -> tuple[float, float]:
-    """A centre and a spread, for values of any size. Their number is public, and a NaN is a blank.
+def noisy_scale(values: np.ndarray, noise: Noise, count: int) -> tuple[float, float]:
+    """A centre and a spread, for values of any size. `count` is public, and near their number. NaN is a blank.
 
     Guarantee: all of it is one Gaussian mechanism. A value adds 1 to one bin of each histogram, and
     at most 1 to each sum. Each round finds how far the values lie from the centre, and then moves it.
     """
-    count, parts, centre = len(values), 2 * _ROUNDS + 1, 0.0
+    parts, centre = 2 * _ROUNDS + 1, 0.0
     values = values[~np.isnan(values)].astype(np.float64)
     stddev = noise.multiplier * math.sqrt(parts)
 

@@ -15,7 +15,7 @@ from jaxdp.studies.verdict import Audited
 def write(folder: Path, audited: Audited, seed: int | None, sensitive: bool = False) -> dict[str, Any]:
     """Fills a claimed folder. An audit is `sensitive` if its figures come from real rows."""
     verdict, guarantee, claim, details = audited
-    write_json(folder / "private" / "training.json", {"format_version": FORMAT_VERSION, "seed": seed})
+    run_folder.write_private(folder, {"seed": seed})
     page = pages.render(
         "audit.html",
         verdict=verdict,

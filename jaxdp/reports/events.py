@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxdp.accounting.guarantee import Guarantee
-from jaxdp.data.dataset import Dataset
+from jaxdp.data.outline import Metric
 from jaxdp.errors import InputError
 from jaxdp.training.outcome import Point, Progress
 
@@ -20,7 +20,7 @@ def writer_class() -> Any:
 
 
 @contextlib.contextmanager
-def streaming(folder: Path, dataset: Dataset, done: int) -> Iterator[Callable[[Progress], None]]:
+def streaming(folder: Path, metric: Metric, done: int) -> Iterator[Callable[[Progress], None]]:
     """For the owner, under `private/`. A resumed run replaces the events after its `done` steps."""
     options = {"purge_step": done + 1 if done else None, "flush_secs": 5}
     with writer_class()(str(folder / "private" / "tensorboard"), **options) as writer:
@@ -33,7 +33,7 @@ def streaming(folder: Path, dataset: Dataset, done: int) -> Iterator[Callable[[P
         def log(progress: Progress) -> None:
             nonlocal last
             if progress.latest.step >= done and not (last and last.latest is progress.latest):
-                _add_point(writer, dataset, progress.latest, progress.guarantee)
+                _add_point(writer, metric, progress.latest, progress.guarantee)
             log_training()  # a step late, so that the device is not waited for
             last = progress
 
@@ -41,16 +41,16 @@ def streaming(folder: Path, dataset: Dataset, done: int) -> Iterator[Callable[[P
         log_training()
 
 
-def write_events(folder: Path, dataset: Dataset, curve: Sequence[Point], guarantee: Guarantee | None) -> None:
+def write_events(folder: Path, metric: Metric, curve: Sequence[Point], guarantee: Guarantee | None) -> None:
     """The curve that a finished run publishes."""
     with writer_class()(str(folder / "tensorboard")) as writer:
         for point in curve:
-            _add_point(writer, dataset, point, guarantee)
+            _add_point(writer, metric, point, guarantee)
 
 
-def _add_point(writer: Any, dataset: Dataset, point: Point, guarantee: Guarantee | None) -> None:
-    writer.add_scalar(f"{dataset.held_out_name}/{dataset.metric.key}", point.accuracy, point.step)
-    writer.add_scalar(f"{dataset.held_out_name}/loss", point.loss, point.step)
+def _add_point(writer: Any, metric: Metric, point: Point, guarantee: Guarantee | None) -> None:
+    writer.add_scalar(f"{metric.split}/{metric.key}", point.accuracy, point.step)
+    writer.add_scalar(f"{metric.split}/loss", point.loss, point.step)
     if point.epsilon is not None and guarantee:
         name = f"privacy/epsilon_at_delta_{guarantee.delta:g}_per_{guarantee.unit}_{guarantee.neighbouring}"
         writer.add_scalar(name, point.epsilon, point.step)

@@ -20,11 +20,10 @@ from jaxdp.studies.exposure import Exposure, Scored
 
 def write(folder: Path, data: str, dataset: Dataset, exposure: Exposure, seed: int | None) -> dict[str, Any]:
     """Fills a claimed folder."""
-    private = {"format_version": FORMAT_VERSION, "seed": seed} | dataset.truncation()
-    write_json(folder / "private" / "training.json", private)
+    run_folder.write_private(folder, {"seed": seed} | dataset.truncation())
     with publishing(folder, sensitive=True) as outbox:
-        run_folder.write_weights(outbox, exposure.model, exposure.final.params, dataset)
-        write_statement(outbox, None, None, dataset)
+        run_folder.write_weights(outbox, exposure.model, exposure.final.params, dataset.outline())
+        write_statement(outbox, None, None, dataset.outline())
         with (outbox / "scores.csv").open("w", newline="", encoding="utf-8") as file:
             write_csv(file, _columns(dataset, exposure))
         pages.save(outbox, render(Path(data).name, dataset, exposure))
@@ -75,7 +74,7 @@ def _summarize(data: str, dataset: Dataset, exposure: Exposure) -> dict[str, Any
         }
         for attack in exposure.attacks
     ]
-    result |= run_folder.describe(data, dataset, exposure.model, dataclasses.asdict(exposure.settings))
+    result |= run_folder.describe(data, dataset.outline(), exposure.model, dataclasses.asdict(exposure.settings))
     result["settings"] |= dataclasses.asdict(exposure.scoring)
     result["settings"] |= dataclasses.asdict(exposure.defence) if exposure.defence else {}
     return result

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxdp.accounting.guarantee import round_up
-from jaxdp.data.dataset import Dataset
+from jaxdp.data.outline import Outline
 from jaxdp.models.saved import FORMAT_VERSION
 from jaxdp.reports import pages, run_folder
 from jaxdp.reports.folders import publishing, write_json
@@ -15,19 +15,18 @@ from jaxdp.studies.federation import Trained
 
 
 def write(
-    folder: Path, given: dict[str, Any], dataset: Dataset, runs: Sequence[Trained], seed: int | None
+    folder: Path, given: dict[str, Any], outline: Outline, runs: Sequence[Trained], private: dict[str, Any]
 ) -> dict[str, Any]:
     """Fills a claimed folder. `given` names the data."""
-    results = [_summarize(dataset, run, given) for run in runs]
+    results = [_summarize(outline, run, given) for run in runs]
     leaks = {run.settings["protection"]: [found._asdict() for found in run.recoveries] for run in runs}
-    private = {"format_version": FORMAT_VERSION, "seed": seed, "words": leaks} | dataset.truncation()
-    write_json(folder / "private" / "training.json", private)
+    run_folder.write_private(folder, private | {"words": leaks})
 
     def page(shows_leaks: bool) -> str:
         shown = {
             "runs": list(zip(runs, results, strict=True)),
-            "dataset": dataset,
-            "split": dataset.held_out_name,
+            "outline": outline,
+            "split": outline.metric.split,
             "data": Path(given["data"]).name,
         }
         return pages.render("federation.html", **shown, shows_leaks=shows_leaks, round_up=round_up)
@@ -37,21 +36,19 @@ def write(
         pages.save(folder / "private", page(shows_leaks=True))
     with publishing(folder, sensitive=result["privacy"] is None) as outbox:
         if len(runs) == 1:
-            run_folder.write_weights(outbox, runs[0].model, runs[0].params, dataset)
-            write_statement(outbox, runs[0].guarantee, runs[0].ledger, dataset)
-            result |= run_folder.describe(given["data"], dataset, runs[0].model, results[0]["settings"])
+            run_folder.write_weights(outbox, runs[0].model, runs[0].params, outline)
+            write_statement(outbox, runs[0].guarantee, runs[0].ledger, outline)
+            result |= run_folder.describe(given["data"], outline, runs[0].model, results[0]["settings"])
         pages.save(outbox, page(shows_leaks=result["privacy"] is None))
         result |= run_folder.environment()
         write_json(outbox / "result.json", result, 2)
     return result
 
 
-def _summarize(dataset: Dataset, run: Trained, given: dict[str, Any]) -> dict[str, Any]:
-    first, *_, last = run.curve
+def _summarize(outline: Outline, run: Trained, given: dict[str, Any]) -> dict[str, Any]:
     return {
-        **run_folder.quality(dataset, first["loss"], last["loss"], last["accuracy"]),
+        **run_folder.metrics(outline, run.curve),
         "privacy": run.guarantee and dataclasses.asdict(run.guarantee),
         "traffic": run.traffic,
-        "curve": run_folder.named_curve(dataset, run.curve),
         "settings": given | run.settings,
     }

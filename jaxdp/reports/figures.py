@@ -11,12 +11,12 @@ from jaxdp.accounting.guarantee import Guarantee, round_up
 from jaxdp.accounting.trade_off import TradeOff
 
 if TYPE_CHECKING:
-    from jaxdp.data.dataset import Dataset
+    from jaxdp.data.outline import Metric
     from jaxdp.training.outcome import Point
 
 
 def plot_accuracy(
-    path: Path, curve: Sequence["Point"], guarantee: Guarantee | None, dataset: "Dataset", title: str
+    path: Path, curve: Sequence["Point"], guarantee: Guarantee | None, metric: "Metric", title: str
 ) -> None:
     """Held-out accuracy against the ε spent, or against steps for a run that is not private."""
     figure = Figure(figsize=(6.4, 4), layout="constrained")
@@ -26,15 +26,15 @@ def plot_accuracy(
     accuracy = [point.accuracy for point in curve]
     axes.plot(spent, accuracy, marker="o", markersize=4)
     axes.annotate(
-        dataset.metric.show(accuracy[-1]), (spent[-1], accuracy[-1]), (0, -14), textcoords="offset points", ha="center"
+        metric.show(accuracy[-1]), (spent[-1], accuracy[-1]), (0, -14), textcoords="offset points", ha="center"
     )
     if guarantee is None:
         axes.set_xlabel("Steps (no privacy guarantee)")
     else:
         across = f"Steps, within ε = {round_up(guarantee.epsilon)}" if by_step else "ε spent"
         axes.set_xlabel(f"{across}, at δ = {round_up(guarantee.delta)}, for {guarantee.neighbours}")
-    axes.set_ylabel(dataset.metric.title)
-    axes.yaxis.set_major_formatter(lambda value, _: dataset.metric.show(value))
+    axes.set_ylabel(metric.title)
+    axes.yaxis.set_major_formatter(lambda value, _: metric.show(value))
     axes.set_title(title, parse_math=False)  # it holds the user's file name
     axes.grid(alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)

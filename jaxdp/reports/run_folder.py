@@ -1,7 +1,12 @@
-"""A run's folder. Everything outside `private/` is covered by the guarantee or named as public."""
+"""The one writer of a model and its metrics.
+
+It never sees a row. It takes a data set's outline and a run's noisy results, and checks that the ledger has paid for
+them. So everything outside `private/` is covered by the guarantee, or is named as public.
+"""
 
 import dataclasses
 import math
+from collections.abc import Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -13,9 +18,8 @@ from safetensors import numpy as safetensors
 
 import jaxdp
 from jaxdp.accounting.blogs import WHY_NOT_PRIVATE
-from jaxdp.data.dataset import Dataset
+from jaxdp.data.outline import Outline
 from jaxdp.models.features import Backbone, OnFeatures
-from jaxdp.models.lstm import LSTM
 from jaxdp.models.model import Model
 from jaxdp.models.pretrained.language_model import LanguageModel
 from jaxdp.models.saved import FORMAT_VERSION
@@ -27,51 +31,69 @@ from jaxdp.reports.statement import write_statement
 from jaxdp.training.outcome import Outcome
 
 
-def summarize(data: str, dataset: Dataset, outcome: Outcome) -> dict[str, Any]:
-    """The content of result.json."""
-    first, *_, last = outcome.curve
-    return {
+def write(folder: Path, data: str, outline: Outline, outcome: Outcome, tensorboard: bool = False) -> dict[str, Any]:
+    """Fills a claimed folder, and gives the content of result.json."""
+    exact = metrics(outline, [point._asdict() for point in outcome.exact_curve])
+    write_private(folder, exact | outcome.private)
+    with publishing(folder, sensitive=outcome.guarantee is None) as outbox:
+        return _publish(outbox, data, outline, dataclasses.replace(outcome, private={}, exact_curve=()), tensorboard)
+
+
+def write_private(folder: Path, facts: dict[str, Any]) -> None:
+    write_json(folder / "private" / "training.json", {"format_version": FORMAT_VERSION} | facts)
+
+
+def _publish(outbox: Path, data: str, outline: Outline, outcome: Outcome, tensorboard: bool) -> dict[str, Any]:
+    write_statement(outbox, outcome.guarantee, outcome.ledger, outline)
+    write_weights(outbox, outcome.model, outcome.params, outline)
+    if outcome.samples:
+        write_samples(outbox, outcome.samples, FORMAT_VERSION)
+    if tensorboard:
+        write_events(outbox, outline.metric, outcome.curve, outcome.guarantee)
+    title = f"{outcome.settings.model} on {Path(data).name}"
+    plot_accuracy(outbox / "accuracy.png", outcome.curve, outcome.guarantee, outline.metric, title)
+    result = {
         "format_version": FORMAT_VERSION,
-        **quality(dataset, first.loss, last.loss, last.accuracy),
+        **metrics(outline, [point._asdict() for point in outcome.curve]),
+        "metric_noise": outcome.metric_noise,
         "privacy": outcome.guarantee and dataclasses.asdict(outcome.guarantee),
         **({"claimed_epsilon": outcome.claim.epsilon, "why_no_privacy": WHY_NOT_PRIVATE} if outcome.claim else {}),
         **({"block_sizes": outcome.block_sizes} if outcome.block_sizes else {}),
         **({"tune": outcome.grid} if outcome.grid else {}),
-        "curve": named_curve(dataset, [point._asdict() for point in outcome.curve]),
-        **describe(data, dataset, outcome.model, dataclasses.asdict(outcome.settings)),
+        **describe(data, outline, outcome.model, dataclasses.asdict(outcome.settings)),
     }
+    write_json(outbox / "result.json", result, 2)
+    return result
 
 
-def named_curve(dataset: Dataset, points: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    return [{dataset.metric.key if name == "accuracy" else name: x for name, x in point.items()} for point in points]
+def metrics(outline: Outline, curve: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """The last point's figures by their names, and the whole curve. Each point has an accuracy and a loss."""
+    split, key, first, last = outline.metric.split, outline.metric.key, curve[0], curve[-1]
+    found = {f"{split}_{key}": last["accuracy"]}
+    if outline.metric.is_regression:
+        found[f"{split}_rmse"] = math.sqrt(last["loss"])
+    if outline.is_text and not first.get("step"):
+        found[f"initial_{split}_perplexity"] = math.exp(min(first["loss"], 700))
+    if outline.is_text:
+        found[f"{split}_perplexity"] = math.exp(min(last["loss"], 700))
+    return found | {"curve": [{key if name == "accuracy" else name: x for name, x in one.items()} for one in curve]}
 
 
-def quality(dataset: Dataset, first_loss: float, last_loss: float, accuracy: float) -> dict[str, float]:
-    split = dataset.held_out_name
-    if dataset.is_regression:
-        return {f"{split}_r2": accuracy, f"{split}_rmse": math.sqrt(last_loss)}
-    losses = {f"initial_{split}_perplexity": first_loss, f"{split}_perplexity": last_loss} if dataset.is_text else {}
-    return {f"{split}_accuracy": accuracy} | {name: math.exp(min(loss, 700)) for name, loss in losses.items()}
-
-
-def describe(data: str, dataset: Dataset, model: Model, settings: dict[str, Any]) -> dict[str, Any]:
+def describe(data: str, outline: Outline, model: Model, settings: dict[str, Any]) -> dict[str, Any]:
     """What was run, on what: all that `jaxdp predict` needs beside the weights."""
-    # A user's guarantee covers how many rows they have.
-    unit, count = (
-        ("examples", len(dataset.train.labels)) if dataset.users is None else ("users", len(np.unique(dataset.users)))
-    )
     extractor = model.extractor if isinstance(model, OnFeatures) else None
     return {
-        "treated_as_public": [f"the number of training {unit}", *dataset.public_facts()],
-        "settings": {"data": data, **settings, **vars(dataset.form), "validation_size": dataset.validation_size},
+        "treated_as_public": outline.treated_as_public,
+        "settings": {"data": data, **settings, **vars(outline.form), "validation_size": outline.validation_size},
         "data": {
-            f"num_{unit}": count,
-            "num_classes": dataset.num_classes,
-            "classes": dataset.classes,
-            "input_shape": dataset.train.inputs.shape[1:],
-            "input_dtype": dataset.train.inputs.dtype.name,
-            "is_text": dataset.is_text,
-            "schema": dataset.table and dataclasses.asdict(dataset.table.schema),
+            f"num_{outline.unit}": outline.count,
+            "is_count_noisy": outline.is_count_noisy,
+            "num_classes": outline.num_classes,
+            "classes": outline.classes,
+            "input_shape": outline.input_shape,
+            "input_dtype": outline.input_dtype,
+            "is_text": outline.is_text,
+            "schema": outline.schema and dataclasses.asdict(outline.schema),
         },
         "model": {"label_scale": model.scale, "backbone": extractor.name if isinstance(extractor, Backbone) else None},
         **environment(),
@@ -84,27 +106,9 @@ def environment() -> dict[str, Any]:
     return {"versions": {"jaxdp": jaxdp.__version__} | versions} | place
 
 
-def write(folder: Path, data: str, dataset: Dataset, outcome: Outcome, tensorboard: bool = False) -> dict[str, Any]:
-    """Fills a claimed folder."""
-    write_json(folder / "private" / "training.json", {"format_version": FORMAT_VERSION} | outcome.private)
-    with publishing(folder, sensitive=outcome.guarantee is None) as outbox:
-        write_weights(outbox, outcome.model, outcome.params, dataset)
-        if outcome.samples:
-            write_samples(outbox, outcome.samples, FORMAT_VERSION)
-        if tensorboard:
-            write_events(outbox, dataset, outcome.curve, outcome.guarantee)
-        title = f"{outcome.settings.model} on {Path(data).name}"
-        plot_accuracy(outbox / "accuracy.png", outcome.curve, outcome.guarantee, dataset, title)
-        write_statement(outbox, outcome.guarantee, outcome.ledger, dataset, outcome.settings.secure)
-        result = summarize(data, dataset, outcome)
-        write_json(outbox / "result.json", result, 2)
-    return result
-
-
-def write_weights(folder: Path, model: Model, params: Any, dataset: Dataset) -> None:
-    if dataset.text and isinstance(model.module, LSTM):
-        words = [dataset.text.decode([token]) for token in range(dataset.num_classes)]
-        write_json(folder / "vocabulary.json", {"format_version": FORMAT_VERSION, "words": words})
+def write_weights(folder: Path, model: Model, params: Any, outline: Outline) -> None:
+    if outline.words:
+        write_json(folder / "vocabulary.json", {"format_version": FORMAT_VERSION, "words": outline.words})
     if isinstance(model, LanguageModel):
         model.export(folder, params)
         return

@@ -6,8 +6,10 @@ import math
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from jaxdp.accounting.guarantee import EVALUATION, SEEDED, Guarantee, round_up
-from jaxdp.data.dataset import Dataset
+from jaxdp.data.outline import Outline
 from jaxdp.errors import InputError
 from jaxdp.models.saved import FORMAT_VERSION, read_result
 from jaxdp.plan.ledger import ACCOUNTED, Ledger, Recomputed, recompute
@@ -16,14 +18,14 @@ from jaxdp.reports import pages
 _FALSE_POSITIVE_RATES = (0.001, 0.01, 0.1)
 
 
-def write_statement(
-    folder: Path, guarantee: Guarantee | None, ledger: Ledger | None, dataset: Dataset, secure: bool = False
-) -> None:
+def write_statement(folder: Path, guarantee: Guarantee | None, ledger: Ledger | None, outline: Outline) -> None:
     facts: dict[str, Any] = {}
-    if guarantee and ledger:
+    if guarantee:
+        assert ledger, "a guarantee is published only with its ledger"
         content = json.dumps({"format_version": FORMAT_VERSION} | ledger, indent=1)
         (folder / "ledger.json").write_text(content + "\n", encoding="utf-8")
-        curve = recompute(ledger).curve
+        charged, curve = recompute(json.loads(content))
+        _check_charged(outline, guarantee, charged)
         facts = {
             "attacks": [
                 (f"{100 * fpr:g}", round_up(100 * float(curve.best_tpr(fpr)), 3)) for fpr in _FALSE_POSITIVE_RATES
@@ -31,9 +33,22 @@ def write_statement(
             "accuracy": round_up(100 * curve.best_accuracy(), 3),
             "is_seeded": SEEDED in guarantee.not_covered,
             "evaluation": EVALUATION,
+            "has_target": ledger.get("epsilon") is not None,
         }
-    text = pages.render("statement.md", guarantee=guarantee, dataset=dataset, secure=secure, round_up=round_up, **facts)
+    text = pages.render("statement.md", guarantee=guarantee, outline=outline, round_up=round_up, **facts)
     (folder / "privacy.md").write_text(text, encoding="utf-8")
+
+
+def _check_charged(outline: Outline, stated: Guarantee, charged: Guarantee) -> None:
+    """The last check before anything leaves `private/`. A failure is a fault in jaxdp, and not in its input."""
+    unpaid = {
+        "its ε and δ": stated.epsilon < charged.epsilon * (1 - 1e-6) or stated.delta < charged.delta * (1 - 1e-6),
+        "the noisy facts": outline.has_noisy_facts and charged.facts is None,
+        "the exact facts": not set(outline.treated_as_public) <= set(stated.not_covered),
+        "the metrics": charged.evaluation_noise is None and EVALUATION not in stated.not_covered,
+    }
+    if any(unpaid.values()):
+        raise AssertionError(f"The ledger does not account for {' or '.join(x for x in unpaid if unpaid[x])}.")
 
 
 def verify(source: str) -> tuple[Recomputed, dict[str, tuple[Any, Any]]]:
@@ -45,11 +60,16 @@ def verify(source: str) -> tuple[Recomputed, dict[str, tuple[Any, Any]]]:
     try:
         found, curve = recompute(ledger)
         again = json.loads(json.dumps(dataclasses.asdict(found)))
+        stated = dict.fromkeys(("facts", "evaluation_noise")) | stated  # which format 1 lacks
         differences = {name: (stated[name], again[name]) for name in ACCOUNTED if stated[name] != again[name]}
         # Another release of an accountant may differ in the last digits, and a larger ε than the ledger's is true.
         if stated["epsilon"] >= found.epsilon * (1 - 1e-3) and math.isfinite(found.epsilon):
             differences.pop("epsilon", None)
             differences.pop("accountant", None)
+        if stated["facts"] and found.facts and np.allclose(stated["facts"], found.facts, rtol=1e-3, atol=0):
+            differences.pop("facts", None)
+        if EVALUATION not in stated["not_covered"] and ledger["format_version"] > 1 and not found.evaluation_noise:
+            differences["not_covered"] = stated["not_covered"], [*stated["not_covered"], EVALUATION]
         words = {name: value for name, value in stated.items() if name not in ACCOUNTED}
         return Recomputed(dataclasses.replace(found, **words), curve), differences
     except InputError:

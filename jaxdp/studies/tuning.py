@@ -9,11 +9,13 @@ from typing import Any
 from jaxdp.accounting.selection import RunCount
 from jaxdp.data.dataset import Dataset
 from jaxdp.errors import InputError
+from jaxdp.plan.ledger import of_whole_run
 from jaxdp.plan.search import Search
+from jaxdp.training.census import spent_on_facts
 from jaxdp.training.gan import make_run
 from jaxdp.training.outcome import Outcome
-from jaxdp.training.run import DivergedError
 from jaxdp.training.settings import Settings
+from jaxdp.training.watcher import DivergedError
 
 MOST_CANDIDATES = 256
 
@@ -39,8 +41,12 @@ class Tuning:
             dataclasses.replace(settings, **choice, epsilon=None, noise_multiplier=1.0) for choice in self._choices
         ]
         self._first = make_run(self._candidates[0], dataset, seed)
-        plans = [make_run(candidate, dataset, seed).plan for candidate in self._candidates]
-        self._search = Search([plan for plan in plans if plan], self._target, runs, seed)
+        plans = [plan for one in self._candidates if (plan := make_run(one, dataset, seed).plan)]
+        self._whole = spent_on_facts(dataset, self._target)
+        self._search = Search(plans, self._whole.epsilon_left(self._target), runs, seed)
+        self._training = self._search.covering(plans[0].guarantee_after(0))  # its ε, δ and neighbours are every run's
+        if self._first.settings.private_evaluation:
+            self._whole = self._whole.with_evaluation(self._training)
 
     def train(self) -> Outcome:
         extracted, tried = self._first.extracted, []
@@ -48,24 +54,29 @@ class Tuning:
         def attempt(index: int, noise: float, seed: int | None) -> tuple[float, Outcome | None]:
             settings = dataclasses.replace(self._candidates[index], noise_multiplier=noise)
             try:
-                outcome = make_run(settings, self._dataset, seed, extracted=extracted).train()
+                outcome = make_run(settings, self._dataset, seed, extracted=extracted, whole=self._whole).train()
             except DivergedError:
                 outcome = None
             score = outcome.curve[-1].accuracy if outcome else None
-            tried.append(self._choices[index] | {f"validation_{self._dataset.metric.key}": score})
+            exact = outcome.exact_curve[-1].accuracy if outcome else None
+            tried.append(self._choices[index] | {f"validation_{self._dataset.metric.key}": exact})
             return -math.inf if score is None else score, outcome
 
         best = self._search.best(attempt)[2]
         if best is None or best.guarantee is None or best.ledger is None:
             raise InputError("The search found no run that did not diverge. Search over lower learning rates.")
-        guarantee = self._search.covering(best.guarantee)
+        training = self._search.covering(dataclasses.replace(best.guarantee, delta=self._training.delta))
+        guarantee, ledger = (
+            self._whole.guarantee(training),
+            self._search.ledger(best.ledger.get("training", best.ledger)),
+        )
         return dataclasses.replace(
             best,
             settings=dataclasses.replace(best.settings, epsilon=self._target, noise_multiplier=None),
             # An early point was still picked by the whole search.
             curve=[point._replace(epsilon=guarantee.epsilon) for point in best.curve],
             guarantee=guarantee,
-            ledger=self._search.ledger(best.ledger),
+            ledger=of_whole_run(self._whole, ledger),
             grid=self._grid,
             private=best.private | {"seed": self._seed, "runs": tried},
         )

@@ -82,7 +82,7 @@ def with_scale(model: Model, dataset: Dataset, noise: Noise | None = None, seed:
     if bounds := dataset.table and dataset.table.schema.target.bounds:
         scale = (bounds[0] + bounds[1]) / 2, (bounds[1] - bounds[0]) / 4
     elif noise:
-        scale = noisy_scale(_one_for_each_user(labels, dataset.users, seed), noise)
+        scale = noisy_scale(_one_for_each_user(labels, dataset.users, seed), noise, dataset.count)
     else:
         scale = float(np.nanmean(labels, dtype=np.float64)), float(np.nanstd(labels, dtype=np.float64)) or 1.0
     return dataclasses.replace(model, scale=scale)

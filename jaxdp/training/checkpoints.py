@@ -10,13 +10,18 @@ import numpy as np
 
 from jaxdp.errors import InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _KEPT = 2
 
 
 class Checkpoint(NamedTuple):
     record: dict[str, Any]
     arrays: dict[str, np.ndarray]
+
+    @property
+    def began_in(self) -> int:
+        """The format of the run's first checkpoint. A run of format 1 read its data exactly, and must go on so."""
+        return self.record["job"]["began_in"]
 
 
 class Checkpoints:
@@ -67,9 +72,9 @@ def read_latest(folder: Path) -> Checkpoint | None:
     try:
         tree = _checkpointer().restore(path.resolve())
         record = json.loads(content := tree["record"].tobytes())
-        if (version := record["format_version"]) != FORMAT_VERSION:
+        if (version := record["format_version"]) not in (1, FORMAT_VERSION):
             raise InputError(
-                f"{path} has format version {version!r}, and this jaxdp reads {FORMAT_VERSION}. Upgrade it."
+                f"{path} has format version {version!r}, and this jaxdp reads up to {FORMAT_VERSION}. Upgrade it."
             )
         layouts = enumerate(record["layouts"].items())
         arrays = {name: np.asarray(tree.get(str(n), []), dtype).reshape(shape) for n, (name, (shape, dtype)) in layouts}
@@ -78,9 +83,13 @@ def read_latest(folder: Path) -> Checkpoint | None:
     except (InputError, PermissionError):
         raise
     except Exception as error:
-        before = f"to go on from step {steps[-2]:,}" if len(steps) > 1 else "to start again, which spends ε again"
+        before = f"to go on from step {steps[-2]:,}" if len(steps) > 1 else "to start again"
         raise InputError(f"The checkpoint {path} is damaged ({_cause(error)}). Remove that folder {before}.") from error
-    return Checkpoint(record, arrays)
+    return Checkpoint(_upgraded(record) if version == 1 else record, arrays)
+
+
+def _upgraded(record: dict[str, Any]) -> dict[str, Any]:
+    return record | {"job": record["job"] | {"began_in": 1}, "noisy_curve": []}
 
 
 def _steps(folder: Path) -> list[int]:

@@ -17,6 +17,7 @@ from jaxdp.devices.hosts import on_every_host
 from jaxdp.errors import InputError
 from jaxdp.models.gan import NOISE_SIZE, Discriminator, Generator
 from jaxdp.models.model import Model, as_floats
+from jaxdp.training.evaluation import fit_of_rows
 from jaxdp.training.optimizers import rate_schedule
 from jaxdp.training.outcome import Outcome
 from jaxdp.training.run import Run
@@ -137,13 +138,14 @@ class GANRun(Run):
     def released(self, state: State) -> Any:
         return state[0] | {"generator": averaged_weights(state[0]["generator"], state[1]["generator"])}
 
-    def score(self, params: Any) -> tuple[float, float]:
-        samples = self.sample(params, _JUDGED_SAMPLES)
+    def fit(self, params: Any) -> np.ndarray:
+        samples, test = self.sample(params, _JUDGED_SAMPLES), self.dataset.held_out
         if not np.isfinite(samples.inputs).all():
-            return 0, np.nan
-        judge = Run(_JUDGE, Dataset(samples, self.dataset.held_out, self.dataset.num_classes), 0)
+            return np.tile([[0], [np.nan], [1]], len(test.labels))
+        # The judge sees samples alone until it is trained.
+        judge = Run(_JUDGE, Dataset(samples, Split(*(column[:1] for column in samples)), self.dataset.num_classes), 0)
         judge.evaluations = 1
-        return judge.train().curve[-1][2:]
+        return fit_of_rows(judge.model, judge.train().params, test, self.dataset.num_classes)
 
     def train(self, *arguments: Any, **options: Any) -> Outcome:
         outcome = super().train(*arguments, **options)

@@ -12,7 +12,8 @@ from jaxdp.training.step import StepInfo
 
 @dataclasses.dataclass
 class History:
-    curve: list[Point] = dataclasses.field(default_factory=list)
+    curve: list[Point] = dataclasses.field(default_factory=list)  # exact
+    noisy_curve: list[Point] = dataclasses.field(default_factory=list)
     _totals: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros((0, len(StepInfo._fields))))
     _recent: list[StepInfo] = dataclasses.field(default_factory=list)  # left on the device, so that no step waits
 

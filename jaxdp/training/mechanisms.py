@@ -35,13 +35,14 @@ def make_clipping(settings: Settings) -> Clipping:
     return clipping
 
 
-def make_plan(settings: Settings, num_examples: int, seed: Key | None) -> Plan | None:
+def make_plan(settings: Settings, num_examples: int, seed: Key | None, noisy_count: bool = False) -> Plan | None:
     """The plan for resolved settings, if their mechanism adds noise."""
     if not settings.is_private:
         return None
     given = vars(settings)
     run = {name: given[name] for name in ("batch_size", "epochs", "delta")} | {"num_examples": num_examples}
     shared: dict[str, Any] = run | {"max_norm": settings.max_norm, "clipping": make_clipping(settings), "key": seed}
+    shared["noisy_count"] = noisy_count
     shared["unit"] = "user" if settings.users else "example"
     shared |= {"statistics_share": settings.statistics_share, "secure": settings.secure}
     if settings.noise_decay:

@@ -28,7 +28,7 @@ class Point(NamedTuple):
 class Progress(NamedTuple):
     step: int
     guarantee: Guarantee | None  # holds up to the next evaluation
-    latest: Point
+    latest: Point  # exact, so only for the owner
     info: StepInfo
 
 
@@ -37,7 +37,7 @@ class Outcome:
     settings: Settings
     model: Model
     params: Any
-    curve: list[Point]
+    curve: list[Point]  # with noise, unless the held-out rows are public
     guarantee: Guarantee | None
     claim: Claim | None
     block_sizes: Any
@@ -45,3 +45,5 @@ class Outcome:
     ledger: Ledger | None = None
     samples: Split | None = None  # of a generator
     grid: Mapping[str, Sequence[Any]] | None = None  # of the search that chose this run
+    metric_noise: float | None = None  # about the standard deviation of the noise in the last accuracy
+    exact_curve: Sequence[Point] = ()  # as private as `private`

@@ -30,6 +30,7 @@ from jaxdp.transforms.whitening import Whitening
 from jaxdp.user_code import names_code
 
 _ROWS_AT_ONCE, _PROMPTS_AT_ONCE = 256, 32
+_PRIVATE_FACTS = "private/training.json"
 
 
 class Predictions(NamedTuple):
@@ -56,18 +57,32 @@ class FinishedRun:
             self._settings = Settings(code or name, "none", **known)
             self._form = Form(**{key: stored.get(key) for key in vars(Form())})
             self._schema = self._data["schema"] and Schema.from_json(self._data["schema"])
+            self._schema = self._schema and self._with_private_names(self._schema)
             self._shape = tuple(self._data["input_shape"])
 
     def predict(self, data: str, form: Form, num_tokens: int) -> Predictions:
         if self._schema:
             inputs, notes = read_like(Path(os.path.expanduser(data)), self._schema, form)
-            return self._classify(NewRows(inputs, None, notes))
+            by_place = ("The run publishes no names, so columns are matched by place.",) * (
+                self._schema.has_header is None
+            )
+            return self._classify(NewRows(inputs, None, notes + by_place))
         form.check_for("arrays or text", data)
         if self._data["is_text"]:
             return self._continue(read_prompts(data, self._form), num_tokens)
         return self._classify(
             read_inputs(data, self._shape, self._data["input_dtype"] == "uint8", self._form.image_size)
         )
+
+    def _with_private_names(self, schema: Schema) -> Schema:
+        """Names that the user did not declare stay in `private/`, where the run's owner can still match by them."""
+        if schema.has_header is not None or not os.access(Path(self._source).expanduser() / _PRIVATE_FACTS, os.R_OK):
+            return schema
+        names = saved.read_result("run", self._source, _PRIVATE_FACTS).get("columns")
+        if names is None:
+            return dataclasses.replace(schema, has_header=False)
+        fields = tuple(dataclasses.replace(field, name=name) for field, name in zip(schema.fields, names, strict=True))
+        return dataclasses.replace(schema, fields=fields, has_header=True)
 
     @contextlib.contextmanager
     def _read_as_written(self) -> Iterator[None]:

@@ -13,8 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxdp.accounting.guarantee import EVALUATION, Guarantee
+from jaxdp.accounting.guarantee import Guarantee
 from jaxdp.accounting.schedule import count_steps
+from jaxdp.accounting.whole_run import WholeRun
 from jaxdp.data.dataset import Dataset
 from jaxdp.devices.hosts import on_every_host
 from jaxdp.devices.mesh import shard_parameters
@@ -23,13 +24,15 @@ from jaxdp.models.features import OnFeatures
 from jaxdp.models.model import Model
 from jaxdp.models.pretrained.language_model import LanguageModel
 from jaxdp.plan.adaptive import AdaptivePlan
+from jaxdp.plan.ledger import of_whole_run
 from jaxdp.plan.plan import ledger_of, take_statistics
 from jaxdp.sampling.batches import Batch, open_reader
 from jaxdp.sampling.clients import Clients, UserSource
 from jaxdp.sampling.samplers import ShuffleSampler
 from jaxdp.training import assembly, views
-from jaxdp.training.checkpoints import Checkpoint, Checkpoints
-from jaxdp.training.evaluation import NoisyEvaluation, evaluate
+from jaxdp.training.census import spent_on_facts
+from jaxdp.training.checkpoints import FORMAT_VERSION, Checkpoint, Checkpoints
+from jaxdp.training.evaluation import fit_of_rows
 from jaxdp.training.history import History
 from jaxdp.training.loop import fit
 from jaxdp.training.mechanisms import make_plan, make_shuffling
@@ -39,21 +42,18 @@ from jaxdp.training.pieces import fitting_rows, memory_limit, rows_per_piece
 from jaxdp.training.settings import Settings
 from jaxdp.training.step import State, Step, StepInfo, make_microbatch_step, make_ordinary_step, make_step, mean_loss
 from jaxdp.training.stored_state import digest_of, named_arrays, refilled
+from jaxdp.training.watcher import Watcher
 from jaxdp.transforms.averaging import average_weights, averaged_weights
 from jaxdp.transforms.keys import Key, Stream, host_generator, sampling_key, secured, stream_key
-
-
-class DivergedError(InputError):
-    """The held-out loss is not finite."""
 
 
 class Run:
     """A run whose settings have all been checked. `train` carries it out.
 
-    Runs on the same frozen features can share one's `extracted`.
+    Runs on the same frozen features can share one's `extracted`. A search gives each run the `whole` of its budget.
     """
 
-    evaluations, steps_before = 10, 0
+    evaluations, steps_before, _began_in = 10, 0, FORMAT_VERSION
 
     def __init__(
         self,
@@ -62,20 +62,26 @@ class Run:
         seed: Key | None = None,
         model: Model | None = None,
         extracted: Dataset | None = None,
+        whole: WholeRun | None = None,
     ) -> None:
         self.dataset, self._extracted, self._given_seed = dataset, extracted, seed if isinstance(seed, int) else None
         self.seed = seed = secured(seed, settings.secure)
         self._generators: list[np.random.Generator] = []  # those that a checkpoint must hold
-        self._noisy_evaluation: NoisyEvaluation | None = None
-        self._size = len(np.unique(np.asarray(dataset.users)) if settings.users else dataset.train.labels)
+        self._size, count = dataset.exact_count, _planned_count(dataset, settings.batch_size)
+        if settings.is_private and settings.private_evaluation is None:
+            settings = dataclasses.replace(settings, private_evaluation=dataset.census is not None)
         settings = settings.with_usual_statistics(assembly.estimates_scale(dataset))
-        self.settings = chosen = settings.resolve(self._size, dataset.is_text, bool(dataset.table))
+        self.settings = chosen = settings.resolve(count, dataset.is_text, bool(dataset.table))
         if chosen.noise_decay and dataset.validation_size is None:
             raise InputError(
                 f"noise_decay={chosen.noise_decay} would follow the test rows' loss. Give validation_size=ROWS."
             )
         self.model = model or self.build()
-        self.plan = make_plan(chosen, self._size, seed)
+        self.whole = whole or spent_on_facts(dataset, chosen.epsilon)
+        epsilon, delta = chosen.epsilon and self.whole.epsilon_left(chosen.epsilon), self.whole.delta_left(chosen.delta)
+        self.plan = make_plan(
+            dataclasses.replace(chosen, epsilon=epsilon, delta=delta), count, seed, dataset.is_count_noisy
+        )
         self._batch_size = int(chosen.batch_size or 0)
         self.steps = (
             self.plan.steps if self.plan else count_steps(self._size, self._batch_size, chosen.epochs, None, "shuffle")
@@ -83,7 +89,7 @@ class Run:
         model_key = jax.random.wrap_key_data(stream_key(seed, Stream.MODEL), impl="threefry2x32")
         self.initial = self.wrapped(self.model).init(model_key, jnp.asarray(dataset.train.inputs[:1]))
         promised = self.plan.guarantee_after(self.steps) if self.plan and chosen.shuffles else None
-        self.shuffling = make_shuffling(chosen, self.initial, self.steps, self._size, promised, seed)
+        self.shuffling = make_shuffling(chosen, self.initial, self.steps, count, promised, seed)
         self._optimizer = self.optimizer()
         self._evaluated = self.wrapped(self.model), dataset.held_out
 
@@ -102,10 +108,10 @@ class Run:
         """The weights that are evaluated and kept."""
         return averaged_weights(*state) if self.settings.ema_decay else state[0]
 
-    def score(self, params: Any) -> tuple[float, float]:
-        """The held-out accuracy and loss."""
+    def fit(self, params: Any) -> np.ndarray:
+        """`fit_of_rows`, for the held-out rows."""
         model, split = self._evaluated
-        return evaluate(model, params, split, self.dataset.num_classes)
+        return fit_of_rows(model, params, split, self.dataset.num_classes)
 
     @property
     def extracted(self) -> Dataset | None:
@@ -122,29 +128,37 @@ class Run:
         """A run that is `resumed` must have the settings, data and key of the one that saved."""
         started, self.steps_before = time.perf_counter(), resumed.record["step"] if resumed else 0
         self._frozen_digest = digest_of(self.model.frozen) if checkpoints else None
+        self._began_in = resumed.began_in if resumed else FORMAT_VERSION
         step, state, batches = self.start()
-        state, history = self._restored(state, resumed) if resumed else (state, History([self._evaluate(0, state)]))
+        # Evaluating a pretrained model ten times could take longer than training it.
+        parts = 1 if self.settings.is_pretrained else self.evaluations
+        stops = sorted({math.ceil(self.steps * part / parts) for part in range(1, parts + 1)})
+        state, history = self._restored(state, resumed) if resumed else (state, History())
+        if self.plan and self.settings.private_evaluation and not self.whole.evaluation_noise:
+            self.whole = self.whole.with_evaluation(self.plan.guarantee_after(self.steps))
+        watcher = Watcher(self, len(stops), history)
+        if not resumed:
+            watcher.evaluate(self.released(state))
         if checkpoints and not resumed:  # so that the key is kept before anything that depends on it is shown
             self._save(checkpoints, state, history)
-        # Evaluating a pretrained model ten times could take longer than training it.
-        parts = 1 if self.settings.is_pretrained or self.settings.private_evaluation else self.evaluations
-        stops = sorted({math.ceil(self.steps * part / parts) for part in range(1, parts + 1)})
 
         def observe(stop: int, bound: Guarantee | None, _: int, state: State, info: StepInfo) -> None:
             history.add(info)
             # A filter's budget can end between evaluations.
             if history.steps == stop or (self.plan and not self.plan.steps_left()):
-                history.curve.append(self._evaluate(history.steps, state))
+                watcher.evaluate(self.released(state))
             if checkpoints and checkpoints.is_due(history.steps):
                 self._save(checkpoints, state, history)
             report(Progress(history.steps, bound, history.curve[-1], info))
 
         for stop in (stop for stop in stops if stop >= self.steps_before):
             # Accounting takes a moment, so between evaluations show the next one's ε.
-            watch = functools.partial(observe, stop, self.plan.guarantee_after(stop) if self.plan else None)
+            watch = functools.partial(observe, stop, watcher.guarantee_after(stop))
             state = fit(step, state, itertools.islice(batches, stop - history.steps), [watch])
-            state = self._adapt(state, history.curve)
-        return self._outcome(state, history, time.perf_counter() - started)
+            state = self._adapt(state, history.noisy_curve or history.curve)
+        curve, noise = watcher.public_curve(self.released(state))
+        outcome = self._outcome(state, history, curve, time.perf_counter() - started)
+        return dataclasses.replace(outcome, metric_noise=noise)
 
     def start(self) -> tuple[Step, State, Iterator[Iterable[Any]]]:
         """The arguments of `fit`."""
@@ -172,7 +186,7 @@ class Run:
             step = make_microbatch_step(loss, optimizer, plan.accumulate, model.frozen)
         else:
             step = make_ordinary_step(loss, optimizer, model.frozen)
-        rows = min(rows or self._batch_size, self._size)
+        rows = min(rows or self._batch_size, plan.num_examples if plan else self._size)
         if limit := memory_limit(chosen):
             read, nobody = open_reader(data, self._size), np.zeros(0, int)
             rows = fitting_rows(lambda size: step.peak_bytes(state, *prepare([read(nobody, size)])), rows, limit)
@@ -194,12 +208,14 @@ class Run:
     def _spend_statistics(self) -> None:
         """Each use of the plan's `statistics_share` has an equal part. Whitening takes what is left."""
         plan, estimates = self.plan, assembly.estimates_scale(self.dataset)
-        share = 1 / max(1, estimates + self.settings.private_evaluation + bool(self.settings.whiten))
+        # In format 1, noisy metrics had a part too. The other statistics must be drawn as they were then.
+        had_metrics = self._began_in == 1 and bool(self.settings.private_evaluation)
+        share = 1 / max(1, estimates + had_metrics + bool(self.settings.whiten))
         noise = take_statistics(plan, share) if plan and estimates else None
         self.model = assembly.with_scale(self.model, self.dataset, noise, self.seed)
         self._evaluated = self.wrapped(self.model), self.dataset.held_out
-        if plan and self.settings.private_evaluation:
-            self._noisy_evaluation = NoisyEvaluation(take_statistics(plan, share), self.model.scale)
+        if plan and had_metrics:
+            take_statistics(plan, share).draw((2, 3 if self.model.scale else 2), 1)
 
     def _random(self, stream: Stream) -> np.random.Generator:
         self._generators.append(host_generator(self.seed, stream))
@@ -221,22 +237,11 @@ class Run:
             state, noise_multiplier=self.plan.noise_multiplier * (self.settings.noise_decay or 1) ** stalls
         )
 
-    def _evaluate(self, step: int, state: State) -> Point:
-        (model, split), params = self._evaluated, self.released(state)
-        if self._noisy_evaluation:
-            accuracy, loss = self._noisy_evaluation(step > 0, model, params, split, self.dataset.num_classes)
-            loss = loss if np.isfinite(optax.tree.norm(params)) else math.nan  # the rows' own losses are capped
-        else:
-            accuracy, loss = self.score(params)
-        if not math.isfinite(loss):
-            rate = self.settings.learning_rate
-            raise DivergedError(f"The model diverged by step {step}. Lower learning_rate={rate}, or scale the inputs.")
-        return Point(step, self.plan.guarantee_after(step).epsilon if self.plan else None, accuracy, loss)
-
     def _save(self, checkpoints: Checkpoints, state: State, history: History) -> None:
         record: dict[str, Any] = {
             "settings": vars(self.settings),
             "curve": history.curve,
+            "noisy_curve": history.noisy_curve,
             "plan": self.plan and self.plan.snapshot(),
         }
         record["frozen"] = self._frozen_digest
@@ -250,22 +255,29 @@ class Run:
             self.plan.restore(saved.record["plan"])
         for random, position in zip(self._generators, saved.record["generators"], strict=True):
             random.bit_generator.state = position
-        return refilled(state, saved.arrays), History(
-            [Point(*x) for x in saved.record["curve"]], saved.arrays["totals"]
-        )
+        curves = ([Point(*point) for point in saved.record[name]] for name in ("curve", "noisy_curve"))
+        return refilled(state, saved.arrays), History(next(curves), next(curves), saved.arrays["totals"])
 
-    def _outcome(self, state: State, history: History, seconds: float) -> Outcome:
-        (_, claim, block_sizes), guarantee, settings = self.shuffling, None, self.settings
+    def _outcome(self, state: State, history: History, curve: list[Point], seconds: float) -> Outcome:
+        (_, claim, block_sizes), guarantee, ledger, settings = self.shuffling, None, None, self.settings
         if self.plan:
-            guarantee = self.plan.guarantee(state[1])
-            covered = {EVALUATION: "the number of evaluation rows"} if settings.private_evaluation else {}
-            public = (*(covered.get(item, item) for item in guarantee.not_covered), *self.dataset.public_facts())
+            guarantee = self.whole.guarantee(self.plan.guarantee(state[1]))
+            public = (*guarantee.not_covered, *self.dataset.not_covered(bool(self.whole.evaluation_noise)))
             guarantee = dataclasses.replace(guarantee, not_covered=public + settings.brought_in)
+            ledger = of_whole_run(self.whole, ledger_of(self.plan))
         if stated := guarantee or claim:
             settings = dataclasses.replace(settings, delta=stated.delta)
-        private = {"seed": self._given_seed, "seconds": seconds} | history.statistics() | self.dataset.truncation()
+        private = {"seed": self._given_seed, "seconds": seconds} | history.statistics() | self.dataset.exact_facts()
         model, params = self.wrapped(self.model), on_every_host(self.released(state))
         if isinstance(model, LanguageModel) and model.lora_rank:  # the export merges them in
             model = dataclasses.replace(model, weights=on_every_host(model.weights))
-        ledger = ledger_of(self.plan) if self.plan else None
-        return Outcome(settings, model, params, history.curve, guarantee, claim, block_sizes, private, ledger)
+        return Outcome(
+            settings, model, params, curve, guarantee, claim, block_sizes, private, ledger, exact_curve=history.curve
+        )
+
+
+def _planned_count(dataset: Dataset, batch_size: int | None) -> int:
+    """A batch of about all the rows is no mistake, though a noisy count may fall short of it."""
+    if dataset.is_count_noisy and batch_size and dataset.count < batch_size <= 2 * dataset.count:
+        return batch_size
+    return dataset.count

@@ -45,7 +45,6 @@ _NOT_PRIVATE = {"pretrained": Recipe(8, 2, "adam", 1e-4), "lora": Recipe(8, 2, "
 AUGMENTATIONS = ("shift", "flip")
 _GAN_ONLY = ("discriminator_steps", "fake_batch_size", "label_prior", "num_samples")
 _NOT_FOR_GAN = (
-    "private_evaluation",
     "users",
     "augment",
     "features",
@@ -115,7 +114,7 @@ class Settings:
     features: str | None = None
     whiten: bool | None = None
     statistics_share: float | None = None
-    private_evaluation: bool = False
+    private_evaluation: bool | None = None
     secure: bool = False
     augment: str | None = None
     views: int | None = None
@@ -160,11 +159,6 @@ class Settings:
             raise InputError("features= names no folder. Give that of a run on public data, or drop it.")
         if "views" in given and not self.augment:
             raise InputError(f"views={self.views} would all be alike. Give augment=shift.")
-        if self.private_evaluation and self.reads_held_out_rows:
-            raise InputError(
-                "--private_evaluation protects single rows, of which nothing else is read. "
-                "It takes no --users, --noise_decay or vocabulary of words. Drop one of them."
-            )
         if "features" in given and self.model not in (None, "linear", "mlp"):
             raise InputError(f"features={self.features} takes a plain head. Use model=linear or model=mlp.")
         if self.optimizer == "corrected_adam" and (not self.is_private or self.noise_decay):
@@ -197,9 +191,8 @@ class Settings:
         return str(self.model).startswith("hf:")
 
     @property
-    def reads_held_out_rows(self) -> bool:
-        """For more than the final metrics of single rows, which is all that noisy evaluation covers."""
-        return bool(self.users or self.noise_decay or self.model in ("lstm", "tied_lstm"))
+    def usual_sampling(self) -> str:
+        return self.sampling or ("shuffle" if self.buffers else "poisson")
 
     @property
     def brought_in(self) -> tuple[str, ...]:
@@ -218,11 +211,11 @@ class Settings:
     def with_usual_statistics(self, estimates_scale: bool = False) -> "Settings":
         """For a run with a ledger, which can charge for them."""
         whiten = self._usually_whitens if self.whiten is None else self.whiten
-        is_charged = self.is_private and (whiten or estimates_scale or self.private_evaluation)
-        if self.statistics_share and not is_charged:
+        is_charged = self.is_private and (whiten or estimates_scale)
+        if self.statistics_share and not is_charged and not self.private_evaluation:
             raise InputError(f"statistics_share={self.statistics_share} has nothing to pay for. Give whiten=true.")
         return dataclasses.replace(
-            self, whiten=whiten, statistics_share=self.statistics_share or 0.1 if is_charged else None
+            self, whiten=whiten, statistics_share=self.statistics_share or (0.1 if is_charged else None)
         )
 
     def resolve(self, num_examples: int, is_text: bool, is_table: bool = False) -> "Settings":
@@ -249,7 +242,7 @@ class Settings:
                 "epsilon": target,
             }
         if self.is_private:
-            defaults["sampling"] = "shuffle" if self.buffers else "poisson"
+            defaults["sampling"] = self.usual_sampling
         if self.is_private and recipe.optimizer == "adam" and model != "gan":
             # Under noise Adam walks at random, so a longer run needs shorter steps to stray no further.
             steps = (self.epochs or recipe.epochs) * num_examples / (self.batch_size or defaults["batch_size"])

@@ -53,6 +53,8 @@ class Stream(enum.IntEnum):
     VIEWS = 0xD9000009
     SEARCH = 0xD900000A
     FAKES = 0xD900000B
+    CENSUS = 0xD9000020
+    EVALUATION = 0xD9000021
 
 
 def secured(key: Key | None, secure: bool) -> Key | None:

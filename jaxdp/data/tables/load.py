@@ -29,7 +29,7 @@ def load_table(
     listed = read_fields(form.schema) if form.schema is not None else []
     sheet = read_sheet(path, form, names_among(form.label, users) or names_among(*(field.name for field in listed)))
     test_path = test_path if form.test_data is None else Path(os.path.expanduser(form.test_data))
-    test = test_path and _read_test(test_path, sheet, form)
+    test = _read_test(test_path, sheet, form) if test_path else None
     if census:
         sheet, test, schema, declared, units = private.settle(sheet, test, form, users, listed, census)
     else:

@@ -43,7 +43,8 @@ def settle(
     try:
         return _by_votes(sheet, test, form, users, listed, census, units)
     except votes.NoVerdictError as error:
-        cause = f"{sheet.path} has too few {'users' if users else 'rows'} to learn {error} privately at this ε."
+        cause = f"{sheet.path} has too few {'users' if users else 'rows'}, at this ε, to learn {error.fact} privately."
+        cause += f" Give {error.flag}, or a schema." if error.flag else ""
         raise UnlearntError(cause, draft(exact_schema(sheet, declared))) from error
 
 

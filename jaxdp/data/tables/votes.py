@@ -21,7 +21,10 @@ _MOSTLY = 0.8
 
 
 class NoVerdictError(Exception):
-    """The noise drowns a vote. The message names the fact."""
+    """The noise drowns the vote on a `fact`. A `flag` that declares it is simpler than a schema."""
+
+    def __init__(self, fact: str, flag: str | None = None) -> None:
+        self.fact, self.flag = fact, flag
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,7 +137,7 @@ def vote_on_label(
         elif measured:
             return Field(name, "number")
         elif many:
-            raise NoVerdictError("whether its label is a class or a quantity, which --task settles,")
+            raise NoVerdictError("whether its label is a class or a quantity", "--task")
     if found.classes is None or len(found.classes) > MOST_CLASSES:
-        raise NoVerdictError("its classes, which --classes can list,")
+        raise NoVerdictError("its classes", "--classes")
     return Field(name, "category", values=found.classes)
