@@ -20,6 +20,8 @@ from jaxdp.gradients.gram import leaf_gram
 from jaxdp.gradients.leaves import DenseLeaf, Leaf, weigh
 from jaxdp.gradients.norms import Norms
 
+_MOST_NARROW_ROWS = 2**14
+
 
 def _unusable(*_: Any) -> Any:
     raise NotImplementedError
@@ -160,9 +162,18 @@ def sum_by_leaf(grads: PerExampleGrads, weights: Sequence[ArrayLike]) -> Any:
     """`weighted_sum`, with other weights for each leaf."""
     scaled = {place: grads.scale(own)._weights for place, own in {id(own): own for own in weights}.items()}
     return grads._structure.unflatten(
-        leaf.layout.to_parameter(leaf.weighted(scaled[id(own)]).sum(), parameter.shape)
+        leaf.layout.to_parameter(_sum(leaf.weighted(scaled[id(own)]), len(grads._weights)), parameter.shape)
         for leaf, own, parameter in zip(grads._leaves, weights, grads._parameters, strict=True)
     )
+
+
+def _sum(leaf: Leaf, rows: int) -> jax.Array:
+    """Over very many rows, float32's running sums would err by a good part of one example. A TPU has no float64."""
+    if rows <= _MOST_NARROW_ROWS or jax.default_backend() == "tpu":
+        return leaf.sum()
+    with jax.enable_x64(True):
+        wide = jax.tree.map(lambda x: x.astype(jnp.float64) if x.dtype == jnp.float32 else x, leaf)
+        return wide.sum().astype(leaf.dtype)
 
 
 def gram_keeping_sum(grads: PerExampleGrads) -> tuple[jax.Array, PerExampleGrads]:

@@ -8,7 +8,7 @@ import optax
 from jaxdp.errors import require_non_negative, require_positive
 from jaxdp.gradients.per_example import PerExampleGrads, from_updates
 from jaxdp.transforms.checks import check_placement, check_settings
-from jaxdp.transforms.clipping import Clipping, as_clipping, clipped_sum
+from jaxdp.transforms.clipping import Clipping, as_clipping, clipped_sum, steadied
 from jaxdp.transforms.keys import Key, secured
 from jaxdp.transforms.release import Levels, Release
 
@@ -27,7 +27,7 @@ def clip_and_sum(max_norm: float) -> optax.GradientTransformation:
         [0.7, 0.8]
     """
     check_settings(require_positive, max_norm=max_norm)
-    return _reduction(lambda grads: clipped_sum(grads, max_norm))
+    return _reduction(lambda grads: steadied(clipped_sum(grads, max_norm), max_norm))
 
 
 def mean_over_examples() -> optax.GradientTransformation:

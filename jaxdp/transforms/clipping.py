@@ -104,3 +104,17 @@ def clipped_sum(grads: PerExampleGrads, max_norm: Any, clipping: Clipping | None
     by_group = {label: weights(bound) for label, bound in bounds.items()}
     total = sum_by_leaf(grads, [by_group[label] for label in labels])
     return jax.tree.map(lambda leaf: leaf * jnp.asarray(limit, leaf.dtype), total) if clipping.automatic else total
+
+
+def steadied(total: Any, max_norm: Any) -> Any:
+    """A clipped sum S over 1 + 2·eps·‖S‖/C. Apply it once, to a step's whole sum.
+
+    A float32 sum near 2²⁰ C is a multiple of C/8, so rounding alone lets one example move it by more than C.
+    This map shortens every move by the sum's rounding error. A margin on each example cannot do that: if it
+    followed the number of rows, one more row would change every other example's weight.
+    """
+    leaves = jax.tree.leaves(total)
+    squares = sum(jnp.square(leaf * (1 / jnp.asarray(max_norm, leaf.dtype))).sum() for leaf in leaves)
+    growth = 2 * max(float(jnp.finfo(leaf.dtype).eps) for leaf in leaves) * jnp.sqrt(jax.lax.stop_gradient(squares))
+    share = growth / (1 + growth)
+    return jax.tree.map(lambda leaf: leaf - leaf * share.astype(leaf.dtype), total)

@@ -11,7 +11,7 @@ import optax
 
 from jaxdp.gradients.per_example import from_updates
 from jaxdp.transforms.checks import LEAST_SETTING, MOST_SETTING, check_placement
-from jaxdp.transforms.clipping import Clipped, Clipping, clip
+from jaxdp.transforms.clipping import Clipped, Clipping, clip, steadied
 from jaxdp.transforms.correlation import Correlation, marginal_stddevs
 from jaxdp.transforms.keys import Key
 from jaxdp.transforms.noise import NoiseState, add_noise, draw_normals, start_noise
@@ -69,7 +69,7 @@ class Release:
             moved = jnp.clip(max_norm * jnp.exp(-self.clipping.speed * error), LEAST_SETTING, MOST_SETTING)
             state = state._replace(adapted=state.adapted | {"max_norm": moved.astype(jnp.float32)})
         divisor = size if self.clipping.output_norm is None else size * max_norm / self.clipping.output_norm
-        noisy = add_noise(clipped.total, normals.total, multiplier * max_norm, state.noise)
+        noisy = add_noise(steadied(clipped.total, max_norm), normals.total, multiplier * max_norm, state.noise)
         return jax.tree.map(lambda leaf: leaf / jnp.asarray(divisor, leaf.dtype), noisy), state
 
     def stddev_schedule(self, steps: int) -> optax.Schedule:
