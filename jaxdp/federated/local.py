@@ -13,6 +13,7 @@ from jaxdp.gradients.analysis import Loss
 from jaxdp.gradients.differentiate import per_example_grad
 from jaxdp.gradients.per_example import count_unmasked
 from jaxdp.gradients.rounding import working_dtype
+from jaxdp.gradients.separation import call_separated
 from jaxdp.training.step import loops_slowly, mean_loss
 from jaxdp.transforms.aggregate import clip_and_sum, dp_aggregate, mean_over_examples
 from jaxdp.transforms.clipping import clipped_sum
@@ -124,7 +125,7 @@ def _local_training(loss: Loss, settings: Federation, noise: float, pace: Pace) 
     def update_of(params: Any, batches: Any, masks: jax.Array, key: jax.Array) -> Any:
         def gradient_at(local: Any, batch: Any, mask: jax.Array, key: jax.Array) -> Any:
             if settings.protection != "local_example":
-                return jax.grad(mean_loss(loss))(local, (batch, mask))
+                return call_separated(jax.grad(mean_loss(loss)), local, (batch, mask))
             private = noisy_gradient("example", float(settings.max_norm or 0), noise, key)
             return private.update(per_example_grad(loss)(local, batch, mask=mask), private.init(params))[0]
 

@@ -1,13 +1,14 @@
 """A traced function as one flat list of equations, which can be cut and run in part."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
 from jax.extend import core
 from jax.extend.core import primitives
+
+from jaxdp.gradients.separation import separated
 
 Atom: TypeAlias = Any  # core.Var or core.Literal
 
@@ -82,7 +83,7 @@ class Program:
     def _stretch(self, backwards: list[core.JaxprEqn], inputs: list[core.Var], outputs: list[Atom]) -> Stage:
         debug_info = self.source.debug_info._replace(arg_names=None, result_paths=None)
         cut = core.Jaxpr([], inputs, outputs, backwards[::-1], self.source.effects, debug_info)
-        return Stage(functools.partial(jax.core.eval_jaxpr, cut, []), inputs, outputs)
+        return Stage(lambda *values: jax.core.eval_jaxpr(separated(cut), [], *values), inputs, outputs)
 
     def _inline(self, callee: Any, arguments: Sequence[Atom]) -> list[Atom]:
         # Variables are renamed because one cached body can be called many times.

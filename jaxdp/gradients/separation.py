@@ -1,0 +1,106 @@
+"""Keeps examples apart where a primitive's own rule for `vmap` would not.
+
+A kernel that was written for a batch may sum a shared operand's gradient over it, as cuDNN's attention does for
+its bias. That result leaves `vmap` unbatched, so every example would be given the whole batch's gradient.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+from jax.extend.core import primitives
+
+# JAX's own operations, whose rules are right. The bodies of its loops and calls are still searched.
+_TRUSTED = {
+    value.name
+    for module in (jax.lax, primitives)
+    for value in vars(module).values()
+    if isinstance(value, core.Primitive)
+} | {"custom_linear_solve", "random_unwrap", "random_wrap", "shard_map"}
+
+
+def separated(jaxpr: core.Jaxpr) -> core.Jaxpr:
+    """The same program, in which every result that reads a batched operand is batched."""
+    equations = list(map(_separated_equation, jaxpr.eqns))
+    return jaxpr if _same(equations, jaxpr.eqns) else jaxpr.replace(eqns=equations)
+
+
+def call_separated(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`function(*arguments)`, for use inside a `vmap` over examples or clients."""
+    traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
+    results = jax.core.eval_jaxpr(separated(traced.jaxpr), traced.consts, *jax.tree.leaves(arguments))
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+
+def _separated_equation(equation: core.JaxprEqn) -> core.JaxprEqn:
+    if equation.primitive.name in _TRUSTED:
+        params = {name: _separated_param(value) for name, value in equation.params.items()}
+        return equation if _same(params.values(), equation.params.values()) else equation.replace(params=params)
+    if equation.effects or not equation.invars:  # an effect must not happen twice
+        return equation
+    avals = [atom.aval for atom in equation.invars]
+    (call,) = jax.make_jaxpr(_guarded(_as_function(equation)))(*avals).eqns
+    return equation.replace(primitive=call.primitive, params=call.params)
+
+
+def _separated_param(value: Any) -> Any:
+    if isinstance(value, core.Jaxpr):
+        return separated(value)
+    if isinstance(value, core.ClosedJaxpr):
+        inner = separated(value.jaxpr)
+        return value if inner is value.jaxpr else core.ClosedJaxpr(inner, value.consts)
+    if isinstance(value, tuple) and not _same(parts := list(map(_separated_param, value)), value):
+        return getattr(value, "_make", tuple)(parts)
+    return value
+
+
+def _same(new: Any, old: Any) -> bool:
+    """What is unchanged keeps its identity, by which JAX caches its work."""
+    return all(one is other for one, other in zip(new, old, strict=True))
+
+
+def _as_function(equation: core.JaxprEqn) -> Callable[..., list[Any]]:
+    inputs, outputs = ([core.Var(atom.aval) for atom in atoms] for atoms in (equation.invars, equation.outvars))
+    debug_info = jax.make_jaxpr(lambda: None)().jaxpr.debug_info._replace(arg_names=None, result_paths=None)
+    alone = core.Jaxpr([], inputs, outputs, [equation.replace(invars=inputs, outvars=outputs)], debug_info=debug_info)
+    return lambda *operands: jax.core.eval_jaxpr(alone, [], *operands)
+
+
+def _guarded(function: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
+    """Under `vmap`, the results that `function` leaves unbatched are computed again, an example at a time.
+
+    The compiler drops that loop if nothing reads them, as with the gradient of a constant mask.
+    """
+    guarded = jax.custom_batching.custom_vmap(function)
+
+    @guarded.def_vmap
+    def rule(size: int, batched: Sequence[bool], *operands: Any) -> tuple[list[Any], list[bool]]:
+        def of_rows(run: Callable[..., list[Any]], rows: list[Any]) -> list[Any]:
+            remaining = iter(rows)
+            return run(*(next(remaining) if own else x for x, own in zip(operands, batched, strict=True)))
+
+        rows = [x for x, own in zip(operands, batched, strict=True) if own]
+        results, kept = _vmap_and_see(functools.partial(of_rows, function), rows, size)
+        if not all(kept):
+            again = jax.lax.map(functools.partial(of_rows, guarded), rows)
+            results = [first if own else second for first, second, own in zip(results, again, kept, strict=True)]
+        return results, [True] * len(results)
+
+    return guarded
+
+
+def _vmap_and_see(function: Callable[..., list[Any]], rows: list[Any], size: int) -> tuple[list[Any], list[bool]]:
+    """`vmap(function)(rows)`, and which of its results were batched."""
+    seen: list[bool] = []
+    watch = jax.custom_batching.custom_vmap(lambda _, results: results)
+
+    @watch.def_vmap
+    def rule(_: int, batched: Sequence[Any], __: Any, results: list[Any]) -> tuple[list[Any], list[bool]]:
+        seen.extend(batched[1])
+        return results, batched[1]
+
+    # The index makes this vmap call the rule, even if no result is batched.
+    return jax.vmap(lambda index, row: watch(index, function(row)))(jnp.arange(size), rows), seen
