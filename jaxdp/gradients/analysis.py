@@ -11,6 +11,7 @@ import numpy as np
 from jaxdp.errors import InputError
 from jaxdp.gradients import routes
 from jaxdp.gradients.adapters import refusing_batch_statistics, refusing_nnx_updates
+from jaxdp.gradients.batch_norms import refuse_batch_norm
 from jaxdp.gradients.products import NotFactoredError
 from jaxdp.gradients.program import Atom, Program
 from jaxdp.gradients.walk import Decomposition, Walker
@@ -64,6 +65,7 @@ def analyze(loss: Loss, has_aux: bool, params: Any, example: Any, shared: Sequen
         traced, shapes = trace(weights, example)
     program = Program.flatten(traced)
     value, gradients = jax.tree.unflatten(jax.tree.structure(shapes), program.outputs)
+    refuse_batch_norm(program, program.inputs[len(weights) :], program.outputs[:1])
     walker = Walker(program, program.inputs[len(weights) :])
     found: dict[int, Decomposition] = {}
     choices: dict[int, routes.Choice] = {}
