@@ -119,7 +119,9 @@ class Dataset:
     def in_memory(self) -> "Dataset":
         if not self.is_streamed:
             return self
-        return dataclasses.replace(self, train=_check("The training", Split(*map(np.asarray, self.train))))
+        inputs, labels = map(np.asarray, self.train)  # reading checks the labels and tokens
+        inputs = inputs if self.is_text else as_inputs("The training inputs", inputs)
+        return dataclasses.replace(self, train=Split(inputs, labels))
 
     def row_numbers(self) -> np.ndarray:
         """Each training row's number in the user's data."""

@@ -1,6 +1,7 @@
 """Runs a command in this process."""
 
 import json
+from pathlib import Path
 
 from jaxdp.cli.main import main
 
@@ -11,6 +12,10 @@ QUICK = ["--sampling=shuffle", "--noise_multiplier=0.5", "--epochs=8"]
 def result_of(capsys, *arguments):
     assert main([*arguments, "--json"]) == 0
     return json.loads(capsys.readouterr().out)
+
+
+def exact_of(folder):
+    return json.loads(Path(folder, "private/training.json").read_text())
 
 
 def error_of(capsys, *arguments):

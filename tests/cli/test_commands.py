@@ -20,11 +20,11 @@ def test_the_default_run_is_private_and_keeps_raw_statistics_apart(tmp_path, cap
     (folder,) = (tmp_path / "runs").iterdir()
     files = {str(path.relative_to(folder)) for path in folder.rglob("*.*")}
     public = {"result.json", "weights.safetensors", "accuracy.png", "privacy.md", "ledger.json"}
-    assert files == {*public, "private/training.json"}
+    assert files == {*public, "private/training.json", "private/.gitignore"}
     text = (folder / "result.json").read_text()
     assert not any(secret in text for secret in ("987654", "train_loss", "batch_sizes", "seconds"))
     result, private = json.loads(text), json.loads((folder / "private/training.json").read_text())
-    assert result["format_version"] == private["format_version"] == 1
+    assert result["format_version"] == private["format_version"] == 2
     assert result["test_accuracy"] > 0.9
     assert (private["seed"], len(private["train_loss"])) == (987654, result["privacy"]["steps"])
     assert (folder / "private").stat().st_mode & 0o077 == 0
@@ -66,6 +66,7 @@ def test_a_run_that_diverges_says_so_and_frees_its_folder(tmp_path, capsys):
             [
                 "train",
                 f"--data={write_npz(tmp_path)}",
+                "--num_classes=10",
                 "--learning_rate=1e38",
                 "--max_norm=100",
                 "--epochs=1",

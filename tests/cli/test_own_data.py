@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 import sys
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 
 from jaxdp.cli.main import main
-from tests.cli.calls import QUICK, error_of, result_of
+from tests.cli.calls import QUICK, error_of, exact_of, result_of
 from tests.data.tables import NAMES, people, prices, write
 
 MODELS = """
@@ -47,34 +48,39 @@ def predictions(capsys, *flags):
 
 
 def test_a_table_trains_predicts_new_rows_and_leaks_nothing_outside_private(capsys):
-    rows, new = people(300), people(30, seed=1)
+    rows, new = people(600), people(30, seed=1)
     assert (
         main(["train", f"--data={write('a.csv', rows + rows[:40])}", *QUICK, "--seed=987654321", "--tensorboard"]) == 0
     )
     notes, (folder,) = capsys.readouterr().err, Path("runs").iterdir()
-    assert all(part in notes for part in ("exact duplicates", "--drop_duplicates", "--private_evaluation"))
+    assert all(part in notes for part in ("exact duplicates", "--drop_duplicates", "without noise, the test"))
     result = json.loads((folder / "result.json").read_text())
-    assert result["treated_as_public"][1:] == ["the columns' names, types and notation", "the set of labels"]
+    assert result["treated_as_public"] == ["the number of training examples"]  # which shuffled epochs need
     assert "fails against anyone who knows" in (folder / "privacy.md").read_text("utf-8")
     public = b"".join(x.read_bytes() for x in folder.rglob("*") if x.is_file() and "private" not in x.parts)
-    assert [word for word in (b"987654321", b"Paris", b"train/loss", b"test/accuracy") if word in public] == [
-        b"test/accuracy"
-    ]
+    assert [
+        word for word in (b"987654321", b"Paris", b"income", b"train/loss", b"test/accuracy") if word in public
+    ] == [b"test/accuracy"]
     assert b"train/loss" in next((folder / "private/tensorboard").iterdir()).read_bytes()
 
     unlabelled = write("new.csv", [row[3::-1] for row in new], NAMES[3::-1], delimiter=";")
     assert predictions(capsys, f"--data={unlabelled}") == [row[-1] for row in new]
     assert "no column 'age'" in error_of(capsys, "predict", f"--data={write('c.csv', new, ['years', *NAMES[1:]])}")
+    shutil.rmtree(folder / "private")  # as whoever is given the run has it
+    assert predictions(capsys, f"--data={write('d.csv', new)}") == [row[-1] for row in new]
 
 
-@pytest.mark.parametrize("flags", [[], ["--private_evaluation"]])
+@pytest.mark.parametrize("flags", [["--noprivate_evaluation"], []])
 def test_a_regression_finds_its_scale_within_the_budget(capsys, flags):
     data = write("a.csv", prices(4000), ["size", "price"])
     result = result_of(capsys, "train", f"--data={data}", "--sampling=shuffle", "--seed=0", "--out=r", *flags)
     assert result["privacy"]["statistics_noise"] > 0
     assert result["privacy"]["epsilon"] <= 3
-    assert ("evaluation data" in result["privacy"]["not_covered"]) != bool(flags)
-    assert result["test_r2"] > 0.6 if flags else (result["test_r2"] > 0.95 and 450 < result["test_rmse"] < 1100)
+    assert ("evaluation data" in result["privacy"]["not_covered"]) == bool(flags)
+    exact = exact_of("r")
+    assert exact["test_r2"] > 0.95
+    assert 450 < exact["test_rmse"] < 1100
+    assert abs(result["test_r2"] - exact["test_r2"]) <= 4 * (result["metric_noise"] or 0)
     found = predictions(capsys, "--run=r", f"--data={write('b.csv', [[50], [150]], ['size'])}")
     np.testing.assert_allclose(found, [-45_000, -35_000], atol=1000)
 
@@ -82,8 +88,9 @@ def test_a_regression_finds_its_scale_within_the_budget(capsys, flags):
 @pytest.mark.parametrize("name", ["Linen", "in_nnx", "plain"])
 def test_the_users_model_trains_and_runs_again_only_when_it_is_named(capsys, name):
     Path("mine.py").write_text(MODELS)
-    rows, model = people(300), f"--model=mine.py:{name}"
-    assert result_of(capsys, "train", f"--data={write('a.csv', rows)}", model, *QUICK)["test_accuracy"] == 1
+    rows, model = people(600), f"--model=mine.py:{name}"
+    result_of(capsys, "train", f"--data={write('a.csv', rows)}", model, *QUICK, "--out=runs/r")
+    assert exact_of("runs/r")["test_accuracy"] == 1
     assert f"If you trust that file, give {model}" in error_of(capsys, "predict", "--data=a.csv")
     assert predictions(capsys, "--data=a.csv", model) == [row[-1] for row in rows]
 
@@ -129,8 +136,10 @@ def test_cells_stay_text_in_every_report_and_csv(capsys):
 )
 def test_every_command_takes_a_regression(capsys, command):
     Path("s.json").write_text('{"price": [-50000, -30000]}')
-    result = result_of(capsys, *command, f"--data={write('a.csv', prices(1000), ['size', 'price'])}", "--seed=0")
-    assert result["test_r2"] > 0.7
+    result = result_of(
+        capsys, *command, f"--data={write('a.csv', prices(1000), ['size', 'price'])}", "--seed=0", "--out=r"
+    )
+    assert exact_of("r").get("test_r2", result["test_r2"]) > 0.7
 
 
 @pytest.mark.long
@@ -143,7 +152,8 @@ def test_predictions_repeat_the_runs_own_accuracy(capsys, flags):
         "a.npz", x_train=digits.train[0], y_train=digits.train[1], x_test=digits.held_out[0], y_test=digits.held_out[1]
     )
     result_of(capsys, "train", "--model=mlp", "--mechanism=none", "--epochs=1", "--out=public")
-    accuracy = result_of(capsys, "train", "--data=a.npz", *flags, *QUICK)["test_accuracy"]
+    result_of(capsys, "train", "--data=a.npz", "--num_classes=10", *flags, *QUICK, "--out=runs/r")
+    accuracy = exact_of("runs/r")["test_accuracy"]
     assert np.mean(predictions(capsys, "--data=a.npz") == digits.held_out.labels) == pytest.approx(accuracy)
 
 

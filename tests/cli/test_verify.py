@@ -43,5 +43,5 @@ def test_the_statement_has_the_closed_forms_risk_and_an_edit_is_caught(capsys):
     assert "NOT VERIFIED. By the ledger, epsilon is stated as 4, and is 4.377" in capsys.readouterr().out
     edit("r/ledger.json", lambda ledger: ledger.pop("steps"))
     assert "damaged ledger" in error_of(capsys, "epsilon", "--verify=r")
-    edit("r/result.json", lambda result: result.update(format_version=2))
+    edit("r/result.json", lambda result: result.update(format_version=3))
     assert "Upgrade" in error_of(capsys, "epsilon", "--verify=r")

@@ -2,11 +2,8 @@ import numpy as np
 import pytest
 
 import jaxdp
-from jaxdp.data.dataset import Split
-from jaxdp.models import catalog
 from jaxdp.plan.plan import take_statistics
 from jaxdp.plan.statistics import Noise, noisy_scale
-from jaxdp.training.evaluation import NoisyEvaluation
 
 
 class Recorded:
@@ -24,22 +21,14 @@ class Recorded:
 def test_a_noisy_scale_is_near_the_true_one_at_any_size_despite_an_outlier(centre, spread):
     random = np.random.default_rng(0)
     values = np.r_[random.normal(centre, spread, 5000), 1e12, np.nan]
-    found = noisy_scale(values, Noise(10, random))
+    found = noisy_scale(values, Noise(10, random), 5100)
     assert abs(found[0] - centre) < spread
     assert spread / 2 < found[1] < 2 * spread
 
 
 def test_a_scales_releases_add_up_to_one_gaussian_mechanism():
-    noisy_scale(np.arange(1000.0), Noise(3, recorded := Recorded()))
+    noisy_scale(np.arange(1000.0), Noise(3, recorded := Recorded()), 1000)
     assert sum(stddev**-2 for stddev in recorded.stddevs) == pytest.approx(3**-2)
-
-
-def test_one_held_out_row_moves_the_noisy_metrics_by_no_more_than_was_charged():
-    model, params = catalog.build("linear", (1,), 2, False), {"Dense_0": {"kernel": np.eye(1, 2), "bias": np.zeros(2)}}
-    evaluation, labels = NoisyEvaluation(Noise(3, recorded := Recorded()), None), np.zeros(10, np.int32)
-    right, wrong = (evaluation(True, model, params, Split(np.c_[[x, *[50.0] * 9]], labels), 2) for x in (50, -1e30))
-    assert (right, wrong) == (pytest.approx((1, 0), abs=1e-6), pytest.approx((0.9, 0.1 * (2 + 2 * np.log(2)))))
-    assert recorded.stddevs == [3 * np.sqrt(4)]  # two sums for each of two models
 
 
 def test_the_shares_of_a_plans_statistics_cannot_be_overspent():

@@ -112,13 +112,13 @@ def _refuse_doubt(sheet: Sheet, declared: Declared, units: np.ndarray, hides_nam
             "Put a line such as sep=, at its top, or complete its rows."
         )
     is_delimited = sheet.path.suffix.lower() not in (*PARQUET, *JSON_LINES)
+    if is_delimited and sheet.names and not sheet.names[-1]:  # R leaves out the first name, and others the last
+        raise InputError(f"{sheet.path} has cells in a last column that its header does not name. Name or clear it.")
     if hides_names and is_delimited and sheet.names and (sheet.is_shaped_by_header or sheet.names[0] == "Unnamed: 0"):
         raise InputError(
             f"{sheet.path} seems to have a header, which settles how the other rows are read. "
             "Confirm it with --header, or with the label's name as label=NAME."
         )
-    if is_delimited and sheet.names and not sheet.names[-1]:  # R leaves out the first name, and others the last
-        raise InputError(f"{sheet.path} has cells in a last column that its header does not name. Name or clear it.")
     # A blank column with no name is padding, and is dropped. So one cell in it must not keep it.
     last = len(sheet.columns) - 1
     droppable = [last] if hides_names or not sheet.names else [n for n, name in enumerate(sheet.names) if not name]
