@@ -1,4 +1,4 @@
-"""Runs `jaxdp train --epsilon=3` with its defaults over several seeds, and reports test accuracy.
+"""Runs `jaxdp train --epsilon=3` with its defaults over several seeds, and reports the exact test accuracy.
 
 python experiments/accuracy.py --size=cpu --data=MNIST_FOLDER --model=cnn
 """
@@ -31,10 +31,11 @@ def run(size: str, data: str, model: str) -> Row:
             finished = subprocess.run(
                 [*command, f"--seed={seed}", f"--out={folder}"], stdout=subprocess.PIPE, check=False
             )
-        if finished.returncode:
-            sys.exit(finished.returncode)
+            if finished.returncode:
+                sys.exit(finished.returncode)
+            exact = json.loads(Path(folder, "private/training.json").read_bytes())
         result = json.loads(finished.stdout)
-        accuracies.append(100 * result["test_accuracy"])
+        accuracies.append(100 * exact["test_accuracy"])
         seconds.append(round(time.perf_counter() - started))
     return {
         "data": Path(data).name,

@@ -1,8 +1,11 @@
-"""A table at ε = 1, preprocessing included: rates around the default on validation rows, then the default on test rows.
+"""`jaxdp train` on tables, with every fact charged: rates around the default on validation rows, then the default.
 
 python experiments/tabular.py --size=cpu --data=ADULT_FOLDER
 """
 
+import contextlib
+import json
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -12,51 +15,51 @@ import numpy as np
 from sklearn import datasets
 
 from jaxdp.cli import experiment
-from jaxdp.data.dataset import Dataset
-from jaxdp.data.load import load
+from jaxdp.cli.main import main as command
 from jaxdp.reports.experiment import over_seeds
 from jaxdp.reports.tables import Row
-from jaxdp.training.run import Run
-from jaxdp.training.settings import Settings
 
 SEEDS = {"smoke": 1, "cpu": 3, "paper": 20}
-RATE_FACTORS = (1 / 3, 1, 3)
+VALIDATION = ("--validation_size=6500", "--seed=100")
 
 
-def bundled(name: str, **options: bool) -> Dataset:
-    """One of scikit-learn's small tables, through a file."""
-    with tempfile.TemporaryDirectory() as scratch:
-        path = Path(scratch, "table.csv")
-        np.savetxt(path, np.c_[getattr(datasets, f"load_{name}")(return_X_y=True, **options)], "%.6f", ",")
-        return load(str(path))
+def bundled(folder: str, name: str, **options: bool) -> str:
+    """One of scikit-learn's small tables, as a file."""
+    path = Path(folder, f"{name}.csv")
+    np.savetxt(path, np.c_[getattr(datasets, f"load_{name}")(return_X_y=True, **options)], "%.6f", ",")
+    return str(path)
 
 
-def measure(name: str, data: Dataset, settings: Settings, seed: int) -> Row:
-    started, run = time.perf_counter(), Run(settings, data, seed)
-    score = run.train().curve[-1].accuracy
-    setup = {"data": name, "epsilon": settings.epsilon, "measure": str(data.metric), "rate": run.settings.learning_rate}
-    return setup | {"percent": 100 * score, "seconds": time.perf_counter() - started}
+def measure(data: str, epsilon: float, *flags: str) -> Row:
+    started = time.perf_counter()
+    with tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(sys.stderr):
+        if status := command(["train", f"--data={data}", f"--epsilon={epsilon}", f"--out={out}", *flags]):
+            sys.exit(status)
+        result, exact = (json.loads(Path(out, name).read_bytes()) for name in ("result.json", "private/training.json"))
+    name = next(name for name in exact if name.endswith(("_accuracy", "_r2")))
+    row = {"data": Path(data).stem, "epsilon": epsilon, "measure": name, "rate": result["settings"]["learning_rate"]}
+    row |= {"percent": 100 * exact[name], "published": 100 * result[name], "facts": result["privacy"]["facts"][0]}
+    return row | {"seconds": time.perf_counter() - started}
 
 
-def run() -> Iterator[Row]:
-    tables = [("breast_cancer", bundled("breast_cancer"), 3.0)]
+def run(scratch: str) -> Iterator[Row]:
+    tables: list[tuple[str, float, list[str]]] = [(bundled(scratch, "breast_cancer"), 3, [])]
     if not experiment.is_smoke():
         source = experiment.DATA.value[-1]
-        tables += [("diabetes", bundled("diabetes", scaled=False), 3.0), (Path(source).name, data := load(source), 1.0)]
-        split = data.with_validation(len(data.train.labels) // 5)
-        usual = float(Run(Settings(epsilon=1), split).settings.learning_rate or 0)
-        yield from (
-            measure(tables[-1][0], split, Settings(epsilon=1, learning_rate=usual * x), 100) for x in RATE_FACTORS
-        )
-    for name, data, epsilon in tables:
-        yield from (
-            measure(name, data, Settings(epsilon=epsilon), seed) for seed in range(SEEDS[experiment.SIZE.value])
-        )
+        tables += [(bundled(scratch, "diabetes", scaled=False), 3, ["--task=regression"]), (source, 1, [])]
+        usual = measure(source, 1, *VALIDATION)
+        yield usual | {"factor": 1}
+        for factor in 1 / 3, 3:
+            yield measure(source, 1, *VALIDATION, f"--learning_rate={usual['rate'] * factor}") | {"factor": factor}
+    for data, epsilon, flags in tables:
+        for seed in range(SEEDS[experiment.SIZE.value]):
+            yield measure(data, epsilon, *flags, f"--seed={seed}") | {"factor": 1}
 
 
 def main() -> None:
-    rows = over_seeds(run(), "data", "epsilon", "measure", "rate")
-    experiment.write("tabular", rows, panels="data", labels=["measure", "rate"], bars="percent")
+    with tempfile.TemporaryDirectory() as scratch:
+        rows = over_seeds(run(scratch), "data", "epsilon", "measure", "factor")
+    experiment.write("tabular", rows, panels="data", labels=["measure", "factor"], bars="percent")
 
 
 if __name__ == "__main__":
