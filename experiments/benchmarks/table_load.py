@@ -1,4 +1,4 @@
-"""The time and memory that loading a table takes, at one size and at ten times that.
+"""The time and memory that a private run takes to load a table, at one size and at ten times that.
 
 python experiments/benchmarks/table_load.py --size=cpu
 """
@@ -18,8 +18,10 @@ from pyarrow import csv, parquet
 from jaxdp.cli import experiment
 from jaxdp.data.load import load
 from jaxdp.reports.tables import Row
+from jaxdp.training.census import NoisyCensus
+from jaxdp.transforms.keys import Secure
 
-ROWS = {"smoke": 200, "cpu": 100_000, "paper": 1_000_000}
+ROWS = {"smoke": 2000, "cpu": 100_000, "paper": 1_000_000}
 
 
 def make_table(rows: int) -> pa.Table:
@@ -40,8 +42,9 @@ def peak_mib() -> float:
 
 
 def measure(path: Path) -> Row:
+    census = NoisyCensus(3.0, None, Secure(0))
     before, started = peak_mib(), time.perf_counter()
-    load(str(path))
+    load(str(path), census=census)
     return {"seconds": time.perf_counter() - started, "added_peak_mib": peak_mib() - before}
 
 

@@ -87,7 +87,8 @@ class Run:
             self.plan.steps if self.plan else count_steps(self._size, self._batch_size, chosen.epochs, None, "shuffle")
         )
         model_key = jax.random.wrap_key_data(stream_key(seed, Stream.MODEL), impl="threefry2x32")
-        self.initial = self.wrapped(self.model).init(model_key, jnp.asarray(dataset.train.inputs[:1]))
+        # Zeros, since a model may set its first weights from its input.
+        self.initial = self.wrapped(self.model).init(model_key, jnp.zeros_like(dataset.train.inputs[:1]))
         promised = self.plan.guarantee_after(self.steps) if self.plan and chosen.shuffles else None
         self.shuffling = make_shuffling(chosen, self.initial, self.steps, count, promised, seed)
         self._optimizer = self.optimizer()

@@ -49,9 +49,10 @@ def are_classes(seen: np.ndarray, rows: int) -> bool:
     return bool(are_few and (seen % 1 == 0).all())
 
 
-def spelling_of(column: Column, code: int) -> str:
-    cell = " ".join(column.cells[code].as_py().split())
-    return key_of(cell) if column.is_number[code] else cell
+def spellings_of(column: Column) -> list[str]:
+    """Each distinct cell as the name of a class."""
+    cells = (" ".join(cell.split()) for cell in column.cells.to_pylist())
+    return [key_of(cell) if is_number else cell for cell, is_number in zip(cells, column.is_number, strict=True)]
 
 
 def _usual_kind(sheet: Sheet, index: int) -> str:
@@ -67,8 +68,9 @@ def _usual_kind(sheet: Sheet, index: int) -> str:
 def _classes(sheet: Sheet, index: int) -> tuple[str, ...]:
     """In order, each in its commonest spelling."""
     column, spellings = sheet.columns[index], dict[str, str]()
+    names = spellings_of(column)
     for code in np.argsort(-np.bincount(column.codes), kind="stable")[: 10 * MOST_CLASSES]:
-        spellings.setdefault(key_of(spelling_of(column, code)), spelling_of(column, code))
+        spellings.setdefault(key_of(names[code]), names[code])
     keys = in_order(spellings.keys() - set(BLANKS))
     if not 2 <= len(keys) <= min(MOST_CLASSES, max(2, len(column.codes) / 2)):
         raise InputError(

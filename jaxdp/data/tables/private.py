@@ -68,7 +68,7 @@ def _by_votes(
         named = [sheet.titles[place] for place in {*declared.fields, declared.label}]
         sheet = votes.with_common_keys(sheet, voters, named, census, shares.keys)
         declared = Declared.of(sheet, form, users, listed)
-    tested = [(test, speakers(census, _test_units(test, sheet, declared, form)))] if test else []
+    tested = [(test, _test_voters(test, sheet, declared, form, census))] if test else []
     sheet, *tests = votes.with_notations([(sheet, voters), *tested], census, shares.notation)
 
     label, fields = sheet.columns[declared.label], dict(declared.fields)
@@ -98,10 +98,13 @@ def _units(sheet: Sheet, declared: Declared, form: Form) -> np.ndarray:
     return number_units(copies(sheet, ignored)) if form.drop_duplicates else np.arange(len(sheet.lines))
 
 
-def _test_units(test: Sheet, sheet: Sheet, declared: Declared, form: Form) -> np.ndarray:
-    """Only rows of other people vote on a test file."""
+def _test_voters(test: Sheet, sheet: Sheet, declared: Declared, form: Form, census: Census) -> np.ndarray:
+    """A user with training rows has voted there already."""
     owner = None if declared.owner is None else test.place_of(sheet, declared.owner)
-    return _units(test, Declared(-1, owner, {}), form)
+    voters = speakers(census, _units(test, Declared(-1, owner, {}), form))
+    if owner is None or declared.owner is None:
+        return voters
+    return voters[~np.isin(owners_of(test, owner)[voters], owners_of(sheet, declared.owner))]
 
 
 def _refuse_doubt(sheet: Sheet, declared: Declared, units: np.ndarray, hides_names: bool) -> None:

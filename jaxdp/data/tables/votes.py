@@ -10,7 +10,7 @@ from jaxdp.data import classes
 from jaxdp.data.census import Census
 from jaxdp.data.identity import fold
 from jaxdp.data.tables.cells import BLANKS, Column, key_of
-from jaxdp.data.tables.labels import FEW_CLASSES, MOST_CLASSES, are_classes, spelling_of
+from jaxdp.data.tables.labels import FEW_CLASSES, MOST_CLASSES, are_classes, spellings_of
 from jaxdp.data.tables.schema import Field
 from jaxdp.data.tables.sheet import MOST_COLUMNS, Notation, Sheet
 
@@ -52,10 +52,10 @@ def with_common_keys(
 ) -> Sheet:
     """For JSON, where each row brings its own keys. Those that stay are in an order and a spelling of their own."""
     names, wanted = [fold(title) for title in sheet.titles], {fold(name) for name in declared}
-    holds = np.array([~column.is_missing[column.codes[voters]] for column in sheet.columns])
-    holds[[name in wanted for name in names]] = False
-    weights = (holds / np.sqrt(np.maximum(holds.sum(axis=0), 1))).sum(axis=1)
-    held = {name: float(weight) for name, weight in zip(names, weights, strict=True) if weight}
+    unknown = {name: column for name, column in zip(names, sheet.columns, strict=True) if name not in wanted}
+    holds = {name: ~column.is_missing[column.codes[voters]] for name, column in unknown.items()}
+    weights = 1 / np.sqrt(np.maximum(sum(holds.values(), np.zeros(len(voters))), 1))
+    held = {name: float(weights[rows].sum()) for name, rows in holds.items() if rows.any()}
     kept = sorted({*census.select(held, share, MOST_COLUMNS), *wanted.intersection(names)})
     if len(kept) < 2:
         raise NoVerdictError("its fields")
@@ -124,8 +124,10 @@ def vote_on_label(
     name: str, column: Column, sizes: np.ndarray | None, voters: np.ndarray, census: Census, share: float
 ) -> Field:
     """`sizes` are from `vote_on_kinds`, or None if the label is known to be classes."""
-    spellings = [spelling_of(column, code) for code in range(len(column.cells))]
-    labels = (spellings[code] for code in column.codes[voters] if key_of(spellings[code]) not in BLANKS)
+    spellings = np.array(spellings_of(column), object)
+    has_label = ~np.isin([*map(key_of, spellings)], BLANKS)
+    codes = column.codes[voters]
+    labels = spellings[codes[has_label[codes]]]
     found = classes.find_classes(census, labels, key_of, share)
     if sizes is not None and sizes.sum() > 0.5:
         _, many, measured = sizes
