@@ -20,7 +20,8 @@ _LAYER = re.compile(r"BatchNorm(alization)?(\d[dD])?\.")
 
 def refuse_batch_norm(program: Program, example: Sequence[Atom], results: Sequence[Atom]) -> None:
     """Raises if `results` depend on the example through a normalisation by a batch's statistics."""
-    varying, makers = variables(example), {}
+    varying = variables(example)
+    makers: dict[core.Var, core.JaxprEqn] = {}
     for equation in _leading_to(program, results):
         if varying.isdisjoint(variables(equation.invars)):
             continue
@@ -56,7 +57,8 @@ def _moments(root: core.JaxprEqn, makers: dict[core.Var, core.JaxprEqn]) -> core
 
 
 def _sums_behind(equation: core.JaxprEqn, makers: dict[core.Var, core.JaxprEqn]) -> list[core.JaxprEqn]:
-    found, seen, pending = [], set(), [equation]
+    found, pending = [], [equation]
+    seen: set[core.Var] = set()
     while pending:
         for atom in variables(pending.pop().invars) - seen:
             seen.add(atom)

@@ -65,7 +65,9 @@ def _same(new: Any, old: Any) -> bool:
 def _as_function(equation: core.JaxprEqn) -> Callable[..., list[Any]]:
     inputs, outputs = ([core.Var(atom.aval) for atom in atoms] for atoms in (equation.invars, equation.outvars))
     debug_info = jax.make_jaxpr(lambda: None)().jaxpr.debug_info._replace(arg_names=None, result_paths=None)
-    alone = core.Jaxpr([], inputs, outputs, [equation.replace(invars=inputs, outvars=outputs)], debug_info=debug_info)
+    alone = core.Jaxpr(
+        [], inputs, outputs, [equation.replace(invars=[*inputs], outvars=outputs)], debug_info=debug_info
+    )
     return lambda *operands: jax.core.eval_jaxpr(alone, [], *operands)
 
 
