@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from scipy import optimize, special
 
-from jaxdp.accounting import accountants, curves
+from jaxdp.accounting import accountants, curves, tails
 from jaxdp.accounting.curves import Course
 from jaxdp.accounting.guarantee import SAMPLINGS, Guarantee
 from jaxdp.accounting.schedule import MOST_STEPS
@@ -34,11 +34,21 @@ def account_courses(given: tuple[Course, ...], delta: float) -> Guarantee:
     if steps == 0 or min(course.noise_multiplier for course in courses) < _LEAST_NOISE:
         bounds = {"gdp": 0.0 if steps == 0 else math.inf}
     else:
-        bounds = accountants.bounds(courses, delta)
+        bounds = _bounds(courses, delta)
     best = min(bounds, key=bounds.__getitem__)
     run = delta, first.noise_multiplier, first.sampling, first.sampling_rate, first.steps
     relation = SAMPLINGS[first.sampling][0]
     return Guarantee(max(0.0, float(bounds[best])), *run, "example", relation, best, group_size=first.group_size)
+
+
+def _bounds(courses: list[Course], delta: float) -> dict[str, float]:
+    """Each accountant's ε, at what is left of δ once the ends of the noise's range are paid for."""
+    chance = tails.leaving(courses)
+    if chance > tails.SHARE * delta:
+        coupled = accountants.bounds(courses, delta * (1 - tails.SHARE))
+        if chance >= delta or tails.covered(min(coupled.values()), delta) < math.inf:
+            return {name: tails.covered(bound, delta) for name, bound in coupled.items()}
+    return accountants.bounds(courses, delta - chance)
 
 
 def epsilon(
@@ -51,6 +61,8 @@ def epsilon(
     group_size: int = 1,
 ) -> float:
     """An upper bound on the ε of DP-SGD.
+
+    δ covers the ends of the noise's range. Where it cannot, as under a multiplier of 0.07, this is infinite.
 
     Args:
         noise_multiplier: the noise's standard deviation, in units of the clip norm.

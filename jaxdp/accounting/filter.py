@@ -5,9 +5,10 @@ import functools
 import math
 from typing import NamedTuple
 
-from jaxdp.accounting import accountants, budget, phases
+from jaxdp.accounting import accountants, budget, phases, tails
 from jaxdp.accounting.curves import Course
 from jaxdp.accounting.guarantee import Guarantee
+from jaxdp.errors import InputError
 
 
 class Filter(NamedTuple):
@@ -27,13 +28,18 @@ class Filter(NamedTuple):
 
 def allowance(epsilon: float, delta: float, order: float) -> float:
     """The Rényi divergence that gives (ε, δ): Canonne, Kamath and Steinke (2020), Proposition 12."""
-    return epsilon - math.log1p(-1 / order) + math.log(delta * order) / (order - 1)
+    ideal = delta - min(tails.coupling(epsilon), tails.SHARE * delta)
+    return epsilon - math.log1p(-1 / order) + math.log(ideal * order) / (order - 1)
 
 
 def make_filter(
     epsilon: float, delta: float, sampling_rate: float, steps: int, share: float = 1
 ) -> tuple[Filter, float]:
     """The filter that suits `steps` like steps best, and the least noise multiplier at which they fit its `share`."""
+    if tails.covered(epsilon, delta) > epsilon:
+        raise InputError(
+            f"At epsilon={epsilon:g}, delta={delta:g} cannot cover the ends of noise that adapts. Use a smaller ε."
+        )
     room = functools.partial(allowance, epsilon, delta)
 
     @functools.cache

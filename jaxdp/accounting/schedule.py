@@ -4,7 +4,7 @@ import math
 
 from jaxdp.errors import InputError, require_count, require_positive
 
-MOST_STEPS = 10**8
+MOST_STEPS, MOST_WEIGHTS = 10**8, 10**12
 SCHEDULES = ("noise_schedule", "batch_schedule", "norm_schedule")
 
 

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import optimize
 
+from jaxdp.accounting import tails
 from jaxdp.accounting.trade_off import TradeOff
 from jaxdp.errors import InputError
 
@@ -47,12 +48,14 @@ class RunCount:
         def profile(epsilons: np.ndarray) -> np.ndarray:  # a mixture's is at most the mean
             return np.mean([curve.delta(epsilons) for curve in curves], axis=0)
 
-        most = max(curve.epsilon(delta / self.mean) for curve in curves)
+        of_one = delta * (1 - tails.SHARE) / self.mean
+        most = max(curve.epsilon(of_one) for curve in curves)
         if not math.isfinite(most):
             return math.inf
         grid = np.linspace(0, most, 20_001)
         deltas = profile(grid)
         with np.errstate(divide="ignore"):
             choosing = np.logaddexp(grid, np.log(deltas * (1 / self.gamma - 1))).min()
-        one_run = grid[deltas <= delta / self.mean].min(initial=most)
-        return float(one_run + (2 if self.distribution == "geometric" else 1) * choosing)
+        one_run = grid[deltas <= of_one].min(initial=most)
+        ideal = float(one_run + (2 if self.distribution == "geometric" else 1) * choosing)
+        return tails.covered(ideal, delta, runs=self.mean)

@@ -10,12 +10,13 @@ import numpy as np
 from dp_accounting import rdp
 from scipy import optimize
 
+from jaxdp.accounting import tails
 from jaxdp.accounting.guarantee import Guarantee
 from jaxdp.errors import InputError
 
 _ORDERS = np.unique(np.geomspace(2, 10**5, 400).astype(int))  # the bound is for whole orders
 _DEVIATIONS = 4  # of room for the sum. A wrap costs accuracy, and no privacy.
-_MOST_SHARE = 2e6  # of variance. Far above it, numpy's Poisson sampler loses digits.
+_MOST_SHARE = 2e6  # of variance. The table that a share is drawn from grows with its root.
 
 
 class TooFewBitsError(InputError):
@@ -50,8 +51,10 @@ class Grid(NamedTuple):
     def epsilon(self, times: int, delta: float) -> float:
         return float(rdp.compute_epsilon(_ORDERS, times * self.divergences(_ORDERS), delta)[0])
 
-    def guarantee(self, turns: int, delta: float, sampling_rate: float, rounds: int) -> Guarantee:
-        spent = self.epsilon(turns, delta) if turns else 0.0
+    def guarantee(self, turns: int, delta: float, sampling_rate: float, rounds: int, failure: float = 0) -> Guarantee:
+        """δ covers the masks' chance of `failure` at each turn, and the ends of the noise."""
+        ideal = delta * (1 - tails.SHARE) - turns * failure
+        spent = math.inf if ideal <= 0 else tails.covered(self.epsilon(turns, ideal), delta) if turns else 0.0
         return Guarantee(
             spent, delta, self.noise_multiplier, "shuffle", sampling_rate, rounds, "user", "zero_out", "rdp"
         )

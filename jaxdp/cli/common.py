@@ -86,7 +86,7 @@ def _define_plan_flags(define: Definer) -> None:
         define.factors(
             f"{name}_schedule", None, f"Factors on {of}, each for an equal share of the steps, as 1,0.8,0.6."
         )
-    define.switch("secure", False, "Draw the noise and the batches from ChaCha20, and harden the noise's last bits.")
+    define_secure(define)
     define_private_evaluation(define)
     define.number("noise_decay", None, "Multiply the noise by this when the validation loss stalls, and stop sooner.")
     define.count("bands", None, "For dpftrl, correlate the noise over this many steps. Default: the best, up to 64.")
@@ -111,6 +111,11 @@ def _define_recipe_flags(define: Definer) -> None:
         "views", None, "For --augment, the views of an example that are averaged and then clipped. Default: 4."
     )
     define.number("ema_decay", None, "Keep and evaluate an exponential average of the weights, with this decay.")
+
+
+def define_secure(define: Definer) -> None:
+    effect = "Draw the noise and the samples from ChaCha, under 256-bit keys, and harden the noise's last bits."
+    define.switch("secure", True, f"{effect} --nosecure is for simulations.")
 
 
 def define_run_flags(define: Definer) -> None:

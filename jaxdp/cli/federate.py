@@ -6,7 +6,7 @@ import sys
 
 from absl import flags
 
-from jaxdp.cli.common import Definer, define_run_flags, from_flags, new_folder
+from jaxdp.cli.common import Definer, define_run_flags, define_secure, from_flags, new_folder
 from jaxdp.cli.data import define_data_flags, define_users, open_data, tell_how_read
 from jaxdp.cli.progress import RunsBar
 from jaxdp.data.form import Form
@@ -51,6 +51,7 @@ def define_flags(define: Definer) -> None:
     define.number("slowdown", Network.slowdown, "How many times slower they are.")
     define.count("max_staleness", None, "Discard an update whose model is more broadcasts old. Default: keep all.")
     define.count("broadcast_every", None, "Updates between broadcasts. Default: the number of clients.")
+    define_secure(define)
     define_data_flags(define)
     define_run_flags(define)
 

@@ -23,7 +23,7 @@ from jaxdp.gradients.differentiate import per_example_grad
 from jaxdp.sampling.clients import Clients
 from jaxdp.sampling.samplers import FixedSizeSampler
 from jaxdp.transforms.aggregate import mean_over_examples
-from jaxdp.transforms.keys import Key, client_keys, host_generator, sampling_key
+from jaxdp.transforms.keys import Key, client_keys, host_generator, is_seeded, sampling_key, secured
 
 _OF_ROUNDS_ONLY = ("cohort_size", "local_steps", "client_learning_rate", "dropout", "chunk_size")
 
@@ -69,13 +69,14 @@ class AsynchronousSimulation:
             fix="Use fewer clients",
         )
         self.settings = settings = settings.resolve(len(clients))
-        self.ledgers, self.traffic = Ledgers(settings, clients.sizes, key is not None), collections.Counter[str]()
+        key = secured(key, settings.secure)
+        self.ledgers, self.traffic = Ledgers(settings, clients.sizes, is_seeded(key)), collections.Counter[str]()
         self._clients, self._network, self._params, self._random = clients, network, params, host_generator(key)
         self._rows, keys = settings.width(int(clients.sizes.max())), client_keys(key, len(clients))
 
         def aggregate(key: Key | None) -> optax.GradientTransformation:
-            noise = float(settings.max_norm or 0), self.ledgers.noise_multiplier
-            return noisy_gradient(clipping, *noise, key) if settings.is_private else mean_over_examples()
+            noise = self.ledgers.noise_multiplier
+            return noisy_gradient(clipping, settings, noise, key) if settings.is_private else mean_over_examples()
 
         self._states = [aggregate(key).init(params) for key in keys]
         self._samplers = [

@@ -4,6 +4,7 @@ import numpy as np
 from scipy import fft
 
 from jaxdp.accounting.skellam import Grid
+from jaxdp.transforms.host_noise import skellams
 
 
 class FixedPoint:
@@ -27,8 +28,7 @@ class Noised:
         self._signs = random.choice([-1.0, 1.0], grid.length)  # public. The rotation spreads a large element out.
 
     def encode(self, update: np.ndarray, random: np.random.Generator) -> np.ndarray:
-        noise = random.poisson(self._grid.variance / self._grid.honest / 2, (2, len(update)))
-        return self.rounded(update, random) + noise[0] - noise[1]
+        return self.rounded(update, random) + skellams(random, self._grid.variance / self._grid.honest, len(update))
 
     def rounded(self, update: np.ndarray, random: np.random.Generator) -> np.ndarray:
         """Guarantee: integers with a norm of at most the grid's sensitivity, whatever the update holds."""

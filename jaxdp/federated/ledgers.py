@@ -5,8 +5,8 @@ import dataclasses
 
 import numpy as np
 
-from jaxdp.accounting import budget
-from jaxdp.accounting.guarantee import SEEDED, Guarantee
+from jaxdp.accounting import budget, generators
+from jaxdp.accounting.guarantee import Guarantee
 from jaxdp.federated.settings import Federation
 from jaxdp.federated.terms import EVERYONE, NOT_COVERED, SIZES
 
@@ -22,6 +22,7 @@ class Ledgers:
     def __init__(self, settings: Federation, sizes: np.ndarray, seeded: bool) -> None:
         self.sent, self.allowed = np.zeros(len(sizes), int), np.full(len(sizes), settings.rounds)
         self.noise_multiplier, self._is_private, self._seeded = 0.0, settings.is_private, seeded
+        self._secure = settings.secure
         if not settings.is_private:
             return
         # A client is charged as the next smaller of a few sizes, which can only overstate its ε.
@@ -45,9 +46,10 @@ class Ledgers:
             return None
         rates, sent = (column if client is None else column[[client]] for column in (self._rates, self.sent))
         spent = (self._account(rate, sent[rates == rate].max()) for rate in np.unique(rates))
-        public = (*NOT_COVERED, SIZES) + (SEEDED,) * self._seeded
+        public = (*NOT_COVERED, SIZES)
         weakest = max(spent, key=lambda found: found.epsilon)
-        return dataclasses.replace(weakest, method="a client's DP-SGD", holds_against=EVERYONE, not_covered=public)
+        found = dataclasses.replace(weakest, method="a client's DP-SGD", holds_against=EVERYONE, not_covered=public)
+        return generators.named(found, self._secure, self._seeded)
 
     def _account(self, rate: float, steps: int) -> Guarantee:
         return budget.account(self.noise_multiplier, float(rate), int(steps), self._delta, "fixed")

@@ -37,9 +37,9 @@ def choose_pace(loss: Loss, params: Any, example: Any) -> Pace:
     return Pace.LOOPED if is_large else Pace.VECTORISED
 
 
-def noisy_gradient(clipping: str, max_norm: float, noise: float, key: Key | None) -> optax.GradientTransformation:
+def noisy_gradient(clipping: str, settings: Federation, noise: float, key: Key | None) -> optax.GradientTransformation:
     """From per-example gradients to a private mean. Either way, replacing an example moves what is noised by 2C."""
-    private = dp_aggregate(max_norm, noise, 1, key)
+    private = dp_aggregate(float(settings.max_norm or 0), noise, 1, key, secure=settings.secure)
     if clipping == "batch":
         as_one_row = optax.stateless(lambda mean, _: jax.tree.map(lambda leaf: leaf[None], mean))
         return optax.chain(mean_over_examples(), as_one_row, private)
@@ -55,7 +55,8 @@ def noisy_gradient(clipping: str, max_norm: float, noise: float, key: Key | None
 def make_messages(loss: Loss, settings: Federation, noise: float, pace: Pace) -> Callable[..., Any]:
     """`messages(params, batches, masks, keys)`: each client's update, clipped and noised as its protection asks.
 
-    Batches have the axes (client, local step, row). A client with no rows is padding, and sends zeros.
+    Batches have the axes (client, local step, row), and keys (client, local step, word).
+    A client with no rows is padding, and sends zeros.
     """
     message = _make_message(loss, settings, noise, pace)
 
@@ -70,12 +71,13 @@ def make_messages(loss: Loss, settings: Federation, noise: float, pace: Pace) ->
 def _make_message(loss: Loss, settings: Federation, noise: float, pace: Pace) -> Callable[..., Any]:
     max_norm, update_of = float(settings.max_norm or 0), _local_training(loss, settings, noise, pace)
 
-    def message(params: Any, batches: Any, masks: jax.Array, words: jax.Array) -> Any:
-        key = jax.random.wrap_key_data(words, impl="threefry2x32")
-        update = update_of(params, batches, masks, key)
+    def message(params: Any, batches: Any, masks: jax.Array, keys: jax.Array) -> Any:
+        update = update_of(params, batches, masks, keys)
         if settings.protection not in ("none", "local_example"):
             local = settings.protection == "local_user"
-            finish = dp_aggregate(max_norm, noise, 1, key) if local else clip_and_sum(max_norm)
+            finish = (
+                dp_aggregate(max_norm, noise, 1, keys[0], secure=settings.secure) if local else clip_and_sum(max_norm)
+            )
             update, _ = finish.update(jax.tree.map(lambda leaf: leaf[None], update), finish.init(params))
         return jax.tree.map(lambda leaf: jnp.where(masks.any(), leaf, 0), update)
 
@@ -122,18 +124,18 @@ def _shares(mask: jax.Array) -> jax.Array:
 def _local_training(loss: Loss, settings: Federation, noise: float, pace: Pace) -> Callable[..., Any]:
     """One client's SGD. Its update is the mean of its steps' gradients, so its scale suits any number of them."""
 
-    def update_of(params: Any, batches: Any, masks: jax.Array, key: jax.Array) -> Any:
+    def update_of(params: Any, batches: Any, masks: jax.Array, keys: jax.Array) -> Any:
         def gradient_at(local: Any, batch: Any, mask: jax.Array, key: jax.Array) -> Any:
             if settings.protection != "local_example":
                 return call_separated(jax.grad(mean_loss(loss)), local, (batch, mask))
-            private = noisy_gradient("example", float(settings.max_norm or 0), noise, key)
+            private = noisy_gradient("example", settings, noise, key)
             return private.update(per_example_grad(loss)(local, batch, mask=mask), private.init(params))[0]
 
         def step(total: Any, given: Any) -> tuple[Any, None]:
             local = optax.tree.add_scale(params, -settings.client_learning_rate, total)
             return optax.tree.add(total, gradient_at(local, *given)), None
 
-        steps = batches, masks, jax.random.split(key, settings.local_steps)
+        steps = batches, masks, keys
         # All clients take the first step from the same weights, which is cheaper.
         total = gradient_at(params, *jax.tree.map(lambda leaf: leaf[0], steps))
         if settings.local_steps > 1:

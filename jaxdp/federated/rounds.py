@@ -19,7 +19,8 @@ from jaxdp.federated.terms import Terms
 from jaxdp.gradients.analysis import Loss
 from jaxdp.gradients.chunking import working_elements
 from jaxdp.sampling.clients import Clients
-from jaxdp.transforms.keys import Key, host_generator, sampling_key
+from jaxdp.transforms.chacha import KEY_WORDS
+from jaxdp.transforms.keys import Key, host_generator, is_seeded, sampling_key, secured
 from jaxdp.transforms.noise import add_gaussian_noise
 
 _ROWS_AT_ONCE = 4096
@@ -46,9 +47,10 @@ class Simulation:
 
     def __init__(self, loss: Loss, params: Any, clients: Clients, settings: Federation, key: Key | None = None) -> None:
         self.settings = settings = settings.resolve(len(clients))
+        key = secured(key, settings.secure)
         self._params, self._clients, self._key, self._random = params, clients, key, host_generator(key)
         self._length = optax.tree.size(params)
-        self.terms = Terms(settings, clients.sizes, self._length, sampling_key(key), key is not None)
+        self.terms = Terms(settings, clients.sizes, self._length, sampling_key(key), is_seeded(key))
         self._pace = local.choose_pace(loss, params, clients.example())
         given = loss, settings, self.terms.noise_multiplier, local.Pace.VECTORISED if row_axes() else self._pace
         total, messages = local.make_sum(*given), local.make_messages(*given)
@@ -67,7 +69,7 @@ class Simulation:
         noise = self.terms.noise_multiplier * float(settings.max_norm or 0)
         mean = optax.scale(1 / self.terms.divisor)
         if settings.protection == "central":
-            mean = optax.chain(add_gaussian_noise(noise, self._key), mean)
+            mean = optax.chain(add_gaussian_noise(noise, self._key, secure=settings.secure), mean)
         server = optax.chain(mean, optimizer)
         state = server.init(params)
 
@@ -137,8 +139,8 @@ class Simulation:
             part = clients[start : start + size]
             shape = padded_rows(size), self.settings.local_steps, self._rows
             batches, masks = self._clients.read([rows for steps in part for rows in steps], shape)
-            keys = self._random.integers(2**32, size=(size, 2), dtype=np.uint32)
-            yield len(part), (batches, masks, np.pad(keys, [(0, len(masks) - size), (0, 0)]))
+            keys = self._random.integers(2**32, size=(size, self.settings.local_steps, KEY_WORDS), dtype=np.uint32)
+            yield len(part), (batches, masks, np.pad(keys, [(0, len(masks) - size), (0, 0), (0, 0)]))
 
     def _most_at_once(self, summed: bool) -> int:
         most = _ROWS_AT_ONCE // (self._rows * self.settings.local_steps)
@@ -166,7 +168,7 @@ def federate(
         users: each row's client.
         optimizer: the server's. It gets the mean of the clients' updates, in place of a gradient.
         key: for a repeatable run. The guarantee fails against whoever knows it.
-        settings: `protection`, `epsilon`, `rounds`, `cohort_size`, `local_steps` and the other
+        settings: `protection`, `epsilon`, `rounds`, `cohort_size`, `local_steps`, `secure` and the other
             settings of a round, named as the flags of `jaxdp federate` are.
     """
     simulation = Simulation(loss, params, Clients(data, users), Federation(**settings), key)

@@ -11,10 +11,12 @@ from typing import NamedTuple
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from scipy import stats
 
 from jaxdp.federated import shamir
 
 _MOST_HOLDERS = 128  # of shares, so that a client's traffic does not grow with the cohort
+_RING_FAILURE = 2.0**-40
 
 
 class Layout(NamedTuple):
@@ -39,11 +41,21 @@ class Layout(NamedTuple):
         """By a client that also holds shares: its public key, its shares, its vector, and the shares it reveals."""
         return 32 + shamir.SHARE_BYTES * (2 * self.holders + self.size) + math.ceil(self.length * self.bits / 8)
 
+    @property
+    def failure(self) -> float:
+        """The chance that the server can learn more than the sum: the ring is cut, or colluders hold enough shares."""
+        cut = _RING_FAILURE if self._reach < self.size // 2 else 0.0
+        return cut + float(stats.hypergeom.sf(self.shares_needed - 1, self.size, self.colluders, self.holders))
+
     def neighbours(self, client: int) -> set[int]:
-        # It takes two gaps this wide to cut the honest survivors in two, which has a chance under 2**-40.
-        gone = max(1 - (self.threshold - self.colluders) / self.size, 0.1)
-        reach = min(math.ceil(math.log(self.size * 2**20) / -math.log(gone)), self.size // 2)
+        reach = self._reach
         return {(client + step) % self.size for step in range(-reach, reach + 1)} - {client}
+
+    @property
+    def _reach(self) -> int:
+        """It takes two gaps this wide to cut the honest survivors in two."""
+        gone = max(1 - (self.threshold - self.colluders) / self.size, 0.1)
+        return min(math.ceil(math.log(self.size / math.sqrt(_RING_FAILURE)) / -math.log(gone)), self.size // 2)
 
 
 class Revealed(NamedTuple):

@@ -42,6 +42,7 @@ class Federation:
     bits: int | None = None
     tolerated_dropout: float | None = None
     collusion: float | None = None
+    secure: bool = True
 
     def __post_init__(self) -> None:
         if self.protection not in PROTECTIONS:

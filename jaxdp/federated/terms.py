@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxdp.accounting import budget
-from jaxdp.accounting.guarantee import EVALUATION, SEEDED, TUNING, Guarantee
+from jaxdp.accounting import budget, generators
+from jaxdp.accounting.guarantee import EVALUATION, TUNING, Guarantee
 from jaxdp.accounting.skellam import Grid, TooFewBitsError, finest_grid
 from jaxdp.errors import InputError
 from jaxdp.federated.secure_sum import Layout
@@ -42,6 +42,8 @@ class Terms:
         if settings.is_private:
             units = sizes.sum() if settings.protection == "local_example" else len(sizes)
             self._delta = budget.choose_delta(settings.delta, int(units))
+            if settings.is_masked:
+                self._check_failure()
             self.noise_multiplier = settings.noise_multiplier or budget.least_noise(
                 self._share_of_target, f"epsilon={settings.epsilon}"
             )
@@ -69,14 +71,21 @@ class Terms:
         if not self._settings.is_private:
             return None
         found = self._account(self.noise_multiplier, rounds)
-        public = NOT_COVERED + (SIZES,) * (found.unit == "example") + (SEEDED,) * self._seeded
-        return dataclasses.replace(found, not_covered=public)
+        public = NOT_COVERED + (SIZES,) * (found.unit == "example")
+        names = generators.ON_HOST if self._settings.is_masked else generators.USUAL
+        found = dataclasses.replace(found, not_covered=public)
+        return generators.named(found, self._settings.secure, self._seeded, names)
 
     def ledger(self, guarantee: Guarantee) -> Ledger:
         if self._settings.protection != "distributed":
             return of_like_steps(guarantee)
         run = {"delta": guarantee.delta, "sampling_rate": guarantee.sampling_rate, "rounds": guarantee.steps}
+        run["failure"] = self._failure
         return {"kind": "skellam", "grid": self.grid, "turns": -(-guarantee.steps // self._rounds_per_pass)} | run
+
+    @functools.cached_property
+    def _failure(self) -> float:
+        return max(self.layout(size).failure for size in self._cohort_sizes)
 
     def _share_of_target(self, noise: float) -> float:
         try:
@@ -101,7 +110,7 @@ class Terms:
             found = budget.account(noise, 1.0, turns, delta, "fixed")
             named |= {"method": "noising a client's whole update"}
         else:
-            found = self._grid(noise).guarantee(turns, delta, rate, rounds)
+            found = self._grid(noise).guarantee(turns, delta, rate, rounds, self._failure)
             colluders = self.layout(self._cohort_sizes[0]).colluders
             server = f"an honest-but-curious server, with up to {colluders:,} clients of each cohort on its side"
             named |= {"method": f"{settings.bits}-bit secure sums under Skellam noise", "holds_against": server}
@@ -110,6 +119,14 @@ class Terms:
     def _grid(self, noise: float) -> Grid:
         honest = min(layout.threshold - layout.colluders for layout in map(self.layout, self._cohort_sizes))
         return finest_grid(self._length, int(self._settings.bits or 0), noise, self._cohort_sizes[1], honest)
+
+    def _check_failure(self) -> None:
+        chance = self._failure * -(-self._settings.rounds // self._rounds_per_pass)
+        if chance > self._delta / 2:
+            raise InputError(
+                f"The masks fail with a chance of up to {chance:.2g}, which delta={self._delta:g} cannot cover. "
+                "Use a larger delta, fewer rounds, or less collusion."
+            )
 
     def _check_masks(self) -> None:
         least, most = self._cohort_sizes

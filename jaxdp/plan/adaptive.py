@@ -46,7 +46,7 @@ class AdaptivePlan(Plan):
         key: Key | None = None,
         unit: str = "example",
         clipping: Clipping | str = "flat",
-        secure: bool = False,
+        secure: bool = True,
         noisy_count: bool = False,
         statistics_share: float | None = None,
     ) -> None:

@@ -92,7 +92,7 @@ class Design:
 
     def account(self, noise: float, steps: int) -> Guarantee:
         require_count(0, steps=steps)
-        found = budget.account_courses(self._courses(noise, int(steps)), self.delta)
+        found = budget.account_courses(self.courses(noise, int(steps)), self.delta)
         found = phases.describe(found, self._phases(noise, int(steps)))
         found = dataclasses.replace(found, statistics_noise=self.statistics_noise(noise))
         if not self.is_correlated:
@@ -102,7 +102,7 @@ class Design:
         return dataclasses.replace(found, sampling=sampling, method=method)
 
     def trade_off(self, noise: float) -> TradeOff:
-        return functools.reduce(TradeOff.compose, map(curves.curve, self._courses(noise, self.steps)))
+        return functools.reduce(TradeOff.compose, map(curves.curve, self.courses(noise, self.steps)))
 
     def statistics_noise(self, noise: float) -> float | None:
         """The multiplier that gives the features' statistics about their share of the whole run's μ²."""
@@ -142,7 +142,7 @@ class Design:
             for stage, stop in zip(self.stages, stops, strict=True)
         ]
 
-    def _courses(self, noise: float, steps: int) -> tuple[Course, ...]:
+    def courses(self, noise: float, steps: int) -> tuple[Course, ...]:
         training, statistics = self._training(noise, steps), self.statistics_noise(noise)
         if statistics is None:
             return training

@@ -8,6 +8,7 @@ from jaxdp.accounting.filter import Filter, allowance
 from jaxdp.accounting.guarantee import Guarantee
 from jaxdp.accounting.selection import RunCount
 from jaxdp.accounting.skellam import Grid
+from jaxdp.accounting.tails import FirstNoise
 from jaxdp.accounting.trade_off import TradeOff
 from jaxdp.accounting.whole_run import Facts, WholeRun
 from jaxdp.plan.design import Design, make_design
@@ -40,6 +41,16 @@ def of_whole_run(whole: WholeRun, training: Ledger) -> Ledger:
     return {"kind": "run", **vars(whole), "facts": whole.facts and whole.facts._asdict(), "training": training}
 
 
+def with_first_noise(ideal: Guarantee, design: Design | None, multiplier: float, noise: FirstNoise) -> Guarantee:
+    """With the δ that the noise of format 1 gives. A filter has no `design`, and its guarantee lists its steps."""
+    if design:
+        courses = design.courses(multiplier, ideal.steps)
+    else:
+        taken = ideal.phases or ((ideal.steps, ideal.sampling_rate, ideal.noise_multiplier),)
+        courses = phases.courses([phases.Phase(*phase) for phase in taken], "poisson")
+    return dataclasses.replace(ideal, delta=noise.delta(ideal.delta, ideal.epsilon, courses, ideal.steps))
+
+
 def recompute(ledger: Ledger) -> Recomputed:
     entries = {name: value for name, value in ledger.items() if name not in ("kind", "format_version")}
     found = _KINDS[ledger["kind"]](**entries)
@@ -49,6 +60,12 @@ def recompute(ledger: Ledger) -> Recomputed:
 def _plan(design: dict[str, Any], noise_multiplier: float, steps: int) -> Recomputed:
     planned = make_design(**design)
     return Recomputed(planned.account(noise_multiplier, steps), planned.trade_off(noise_multiplier))
+
+
+def _first_noise(run: Ledger, **noise: Any) -> Guarantee:
+    ideal = recompute(run).guarantee
+    design = make_design(**run["design"]) if run["kind"] == "plan" else None
+    return with_first_noise(ideal, design, run.get("noise_multiplier", 0), FirstNoise(**noise))
 
 
 def _steps(delta: float, **course: Any) -> Recomputed:
@@ -76,8 +93,10 @@ def _run(training: Ledger, facts: dict[str, Any] | None, **rest: Any) -> Recompu
     return Recomputed(whole.guarantee(found), whole.curve(found, curve))
 
 
-def _skellam(grid: list[Any], turns: int, delta: float, sampling_rate: float, rounds: int) -> Guarantee:
-    return Grid(*grid).guarantee(turns, delta, sampling_rate, rounds)
+def _skellam(
+    grid: list[Any], turns: int, delta: float, sampling_rate: float, rounds: int, failure: float = 0
+) -> Guarantee:
+    return Grid(*grid).guarantee(turns, delta, sampling_rate, rounds, failure)
 
 
 _KINDS: dict[str, Any] = {
@@ -87,4 +106,5 @@ _KINDS: dict[str, Any] = {
     "filter": _filter,
     "search": _search,
     "skellam": _skellam,
+    "first_noise": _first_noise,
 }

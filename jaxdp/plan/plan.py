@@ -4,15 +4,18 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxdp.accounting import budget
-from jaxdp.accounting.guarantee import SEEDED, Guarantee
+from jaxdp.accounting import budget, generators
+from jaxdp.accounting.guarantee import Guarantee
+from jaxdp.accounting.schedule import MOST_WEIGHTS
+from jaxdp.accounting.tails import FirstNoise
 from jaxdp.devices.hosts import require_same
 from jaxdp.errors import InputError, require_count, require_positive
 from jaxdp.gradients.per_example import PerExampleGrads
@@ -26,6 +29,8 @@ from jaxdp.sampling.prefetch import ReadAhead, Request
 from jaxdp.sampling.samplers import FixedSizeSampler, needs_true_count
 from jaxdp.transforms.checks import check_settings
 from jaxdp.transforms.clipping import Clipping, as_clipping
+from jaxdp.transforms.first_noise import first_normals
+from jaxdp.transforms.gaussian import standard_normals
 from jaxdp.transforms.keys import Key, Stream, host_generator, is_seeded, sampling_key, secured
 from jaxdp.transforms.release import Levels, Release
 from jaxdp.transforms.whitening import Whitening, check_channels, fit_whitening
@@ -49,7 +54,8 @@ class Plan:
             knows it. By default keys come from the operating system.
         unit: "example", or "user" if each item of the data is all that one user has.
         clipping: a `Clipping`, or its name. If it adapts, `max_norm` is where it starts.
-        secure: draw the batches and the noise from ChaCha20, as `add_gaussian_noise` describes.
+        secure: draw the batches and the noise from ChaCha, as `add_gaussian_noise` describes. False is for
+            simulations, and the guarantee says so.
         noisy_count: `num_examples` is a noisy count, or a guess. It sets only the rate of Poisson sampling, and
             the data may have any length, which stays private. Add the count's own ε to the plan's.
         mechanism: any of the following.
@@ -77,7 +83,7 @@ class Plan:
         key: Key | None = None,
         unit: str = "example",
         clipping: Clipping | str = "flat",
-        secure: bool = False,
+        secure: bool = True,
         noisy_count: bool = False,
         **mechanism: Any,
     ) -> None:
@@ -104,7 +110,8 @@ class Plan:
         ]
         for levels in self._levels:
             check_levels(levels.noise_multiplier, levels.max_norm)
-        self._release = Release(self._levels_at, self.clipping, key, design.correlation(), self._ADAPTS)
+        self._release = Release(self._levels_at, self.clipping, key, design.correlation(), self._ADAPTS, self._normals)
+        self._weights = 0  # the most that were given noise, once known
         self._key, self._sampling_key, self._serials = key, sampling_key(key), itertools.count()
         self._drawn, self._merges, self._seeded = 0, 0, is_seeded(key)
         self._statistics_noise, self._statistics_left = design.statistics_noise(self.noise_multiplier), 1.0
@@ -124,7 +131,7 @@ class Plan:
         key: Key | None = None,
         unit: str = "example",
         clipping: Clipping | str = "flat",
-        secure: bool = False,
+        secure: bool = True,
         noisy_count: bool = False,
         **mechanism: Any,
     ) -> "Plan":
@@ -210,7 +217,14 @@ class Plan:
 
     def aggregate(self) -> optax.GradientTransformation:
         """`dp_aggregate` with this plan's settings. It goes first in the chain."""
-        return aggregate.aggregate(self._release, self._owner(), self._serials)
+        made = aggregate.aggregate(self._release, self._owner(), self._serials)
+
+        def init(params: optax.Params) -> optax.OptState:
+            votes = self.clipping.quantile is not None
+            self._weights = max(self._weights, votes + sum(getattr(x, "size", 1) for x in jax.tree.leaves(params)))
+            return made.init(params)
+
+        return made._replace(init=init)
 
     def whiten(self, features: Any) -> Whitening:
         """A function that centres and decorrelates features, from their noisy mean and covariance.
@@ -311,8 +325,20 @@ class Plan:
 
     def _named(self, found: Guarantee) -> Guarantee:
         count = () if self.noisy_count else (f"the number of training {self.unit}s",)
-        public = (*count, *found.not_covered[1:]) + (SEEDED,) * self._seeded
-        return dataclasses.replace(found, unit=self.unit, not_covered=public)
+        found = dataclasses.replace(found, unit=self.unit, not_covered=(*count, *found.not_covered[1:]))
+        if self._restored_version != 1:
+            return generators.named(found, self.secure, self._seeded)
+        design = None if self._ADAPTS else self._design
+        found = ledger.with_first_noise(found, design, self.noise_multiplier, self._first_noise())
+        return generators.named(found, self.secure, self._seeded, generators.OF_FORMAT_1)
+
+    def _first_noise(self) -> FirstNoise:
+        return FirstNoise(self.secure, self._weights or MOST_WEIGHTS)
+
+    def _normals(self, key: jax.Array, step: jax.Array, like: Sequence[jax.Array]) -> list[jax.Array]:
+        """Called as a step is traced, so a plan may be restored after its aggregate is made."""
+        self._weights = max(self._weights, sum(leaf.size for leaf in like))
+        return (first_normals if self._restored_version == 1 else standard_normals)(key, step, like)
 
     def _ledger(self) -> ledger.Ledger:
         return ledger.of_design(self._design, self.noise_multiplier, self._drawn)
@@ -364,7 +390,9 @@ def design_of(plan: Plan) -> Design:
 
 
 def ledger_of(plan: Plan) -> ledger.Ledger:
-    return plan._ledger()
+    if plan._restored_version != 1:
+        return plan._ledger()
+    return {"kind": "first_noise", **plan._first_noise()._asdict(), "run": plan._ledger()}
 
 
 def take_statistics(plan: Plan, share: float) -> Noise:

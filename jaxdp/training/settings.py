@@ -62,7 +62,6 @@ _NOISE = (
     "clip_rule",
     "clip_quantile",
     "statistics_share",
-    "secure",
     "private_evaluation",
 )
 # Each mechanism, and the settings that it reads.
@@ -115,7 +114,7 @@ class Settings:
     whiten: bool | None = None
     statistics_share: float | None = None
     private_evaluation: bool | None = None
-    secure: bool = False
+    secure: bool = True
     augment: str | None = None
     views: int | None = None
     ema_decay: float | None = None

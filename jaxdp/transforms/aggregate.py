@@ -42,7 +42,7 @@ def dp_aggregate(
     key: Key | None = None,
     *,
     clipping: Clipping | str = "flat",
-    secure: bool = False,
+    secure: bool = True,
 ) -> optax.GradientTransformation:
     """DP-SGD's gradient (Abadi et al. 2016): (Σᵢ clip(gᵢ) + N(0, (z·C)²)) / expected_batch_size.
 

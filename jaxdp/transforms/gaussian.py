@@ -1,49 +1,34 @@
-"""Standard normal noise that compiles to one fused loop.
+"""Standard normal noise for a whole step, in kernels that fuse and shard.
 
-`jax.random.normal` costs more than the rest of a wide dense model's step on a CPU, where XLA runs
-its Threefry rounds as a loop over whole arrays. This is the same cipher (Salmon et al. 2011),
-unrolled, followed by the Box-Muller transform. Its tails reach 6.7 standard deviations. A key of
-eight words takes ChaCha20 instead, and more bits, which reach 9.4.
+Each block of 512 bits gives eight neighbouring normals. The bits are ChaCha12's for a key of eight words, and
+ChaCha8's for a key of two. A value depends on the key, the step and its place, and not on how it is drawn.
 """
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxdp.accounting.schedule import MOST_WEIGHTS
 from jaxdp.devices.mesh import count_devices
 from jaxdp.errors import InputError
-from jaxdp.transforms.chacha import KEY_WORDS, chacha20
+from jaxdp.transforms.box_muller import NORMALS, block_normals
+from jaxdp.transforms.chacha import KEY_WORDS, chacha, chacha_unrolled
+from jaxdp.transforms.threefry import threefry
 
-_ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
-_ROOT_HALF_BITS = np.float32(math.sqrt(0.5)).view(np.int32)
-_SMALL_LEAF, _LARGE_LEAF = 2**14, 2**21
-_BLOCKS_AT_ONCE = 1024
-_KEY_PARITY = np.uint32(0x1BD11BDA)
-
-
-def threefry(key: jax.Array, first: jax.Array, second: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Threefry-2x32 with 20 rounds, of the counter (first, second)."""
-    schedule = (key[0], key[1], key[0] ^ key[1] ^ _KEY_PARITY)
-    first, second = first + schedule[0], second + schedule[1]
-    for group in range(1, 6):
-        for rotation in _ROTATIONS[(group - 1) % 2]:
-            first += second
-            second = (second << rotation | second >> (32 - rotation)) ^ first
-        first += schedule[group % 3]
-        second += schedule[(group + 1) % 3] + group
-    return first, second
+_OF_NOISE = 2  # keeps these blocks apart from those of `subkey`
+_SMALL_LEAF, _STREAM = 2**14, 2**23  # these two fix which value goes where
+_LEAST_AWAITED = 2**21
 
 
-def subkey(key: jax.Array, number: jax.Array | int, purpose: int) -> jax.Array:
+def subkey(key: jax.Array, number: jax.Array | np.uint32 | int, purpose: int) -> jax.Array:
     """A key that is independent of `key`'s subkeys for every other number or purpose."""
     if is_secure(key):
-        return _secure_subkey(key, number, purpose)
+        return _secure_subkey(key, jnp.asarray(number, jnp.uint32), purpose)
     return jnp.stack(threefry(key, jnp.asarray(number, jnp.uint32), jnp.uint32(purpose)))
 
 
@@ -51,109 +36,100 @@ def is_secure(key: jax.Array) -> bool:
     return key.shape[-1] == KEY_WORDS
 
 
-@jax.jit
-def _secure_subkey(key: jax.Array, number: jax.Array, purpose: int) -> jax.Array:
-    return chacha20(key, jnp.asarray(number, jnp.uint32)[None], jnp.uint32([purpose, 0, 0]))[:KEY_WORDS, 0]
-
-
-def _polynomial(function: Callable[..., Any], degree: int, low: float, high: float) -> Callable[..., jax.Array]:
-    """`function` on [low, high], as its Chebyshev interpolant."""
-    fitted = np.polynomial.Chebyshev.interpolate(function, degree, (low, high)).convert(kind=np.polynomial.Polynomial)
-    return lambda x: functools.reduce(lambda total, term: total * x + term, fitted.coef[::-1].tolist())
-
-
-# Accurate to float32 on the ranges used. XLA's own spend time on the rest, or do not vectorise.
-_log1p_over_x = _polynomial(lambda x: np.log1p(x) / x, 8, math.sqrt(0.5) - 1, math.sqrt(2) - 1)
-_cos_of_root = _polynomial(lambda x: np.cos(np.sqrt(x)), 4, 0, (math.pi / 2) ** 2)
-_sinc_of_root = _polynomial(lambda x: np.sinc(np.sqrt(x) / np.pi), 4, 0, (math.pi / 2) ** 2)
-
-
-def box_muller(first: jax.Array, second: jax.Array, fraction: Any = 0.5) -> tuple[jax.Array, jax.Array]:
-    """Two independent standard normals from two uniform words. A uniform `fraction` fills in the tails."""
-    # 31 bits make a uniform number, written as 2**(exponent - 31) · (1 + x) with x near 0.
-    bits = lax.bitcast_convert_type(_signed(first >> 1) + fraction, jnp.int32)
-    exponent = (bits - _ROOT_HALF_BITS) >> 23
-    x = lax.bitcast_convert_type(bits - (exponent << 23), jnp.float32) - 1
-    radius = jnp.sqrt(2 * ((31 - exponent).astype(jnp.float32) * math.log(2) - x * _log1p_over_x(x)))
-    # The last bit is the radius's sign, so the angle needs only half a circle.
-    radius = lax.bitcast_convert_type(lax.bitcast_convert_type(radius, jnp.uint32) | first << 31, jnp.float32)
-    angle = _signed(second) * (math.pi * 2.0**-32)
-    return radius * _cos_of_root(angle * angle), radius * angle * _sinc_of_root(angle * angle)
-
-
-def standard_normals(
-    key: jax.Array, shapes: Sequence[tuple[int, ...]], after: Sequence[jax.Array] = ()
-) -> list[jax.Array]:
-    """Independent float32 noise of each shape. `key` must not be used again.
-
-    `after` has an array for each shape, and changes no value. A large draw waits for its array, or
-    XLA would make it first, and hold it through the whole backward pass.
-    """
-    sizes = [math.prod(shape) for shape in shapes]
-    if max(sizes, default=0) >= 2**32:
-        raise InputError(f"A leaf of {max(sizes):,} elements would repeat its noise. Split it below 2**32.")
+def standard_normals(key: jax.Array, step: jax.Array, like: Sequence[jax.Array]) -> list[jax.Array]:
+    """Independent float32 noise in the shape of each array. The key must not be used again for this step."""
+    if max((leaf.size for leaf in like), default=0) >= 2**32:
+        raise InputError("A leaf of 2**32 elements or more would repeat its noise. Split it.")
+    if sum(leaf.size for leaf in like) > MOST_WEIGHTS:
+        raise InputError(f"δ allows for the noise of {MOST_WEIGHTS:,} weights. Train fewer.")
     # Each draw is a kernel to compile, so the small leaves share one.
-    draw, least = (_draw_securely, _LARGE_LEAF // 8) if is_secure(key) else (_draw, _SMALL_LEAF)
-    small = [size for size in sizes if size < least]
-    pooled = iter(jnp.split(draw(key, 0, sum(small)), np.cumsum(small[:-1], dtype=int)))
-    drawn = []
-    for index, (size, shape) in enumerate(zip(sizes, shapes, strict=True)):
-        if size < least:
-            drawn.append(next(pooled).reshape(shape))
-        elif is_secure(key):
-            drawn.append(_draw_securely(key, index + 1, size).reshape(shape))
-        elif count_devices(after[index] if after else key) > 1:
-            drawn.append(_draw_in_place(key, index + 1, shape))
-        else:
-            awaited = after[index].ravel()[0] > 0 if after and size >= _LARGE_LEAF else False
-            drawn.append(_draw(key, index + 1, size, awaited).reshape(shape))
-    return drawn
+    small, large = ([leaf for leaf in like if (leaf.size < _SMALL_LEAF) == is_small] for is_small in (True, False))
+    sizes, drawn = [leaf.size for leaf in small], list[jax.Array]()
+    # Tracing a draw takes longer than a small one runs, so pools come in few sizes. XLA is slow to simplify one block.
+    pool = max(2 * NORMALS, 1 << (sum(sizes) - 1).bit_length())
+    for stream, shapes in enumerate(_streams([(pool,), *(leaf.shape for leaf in large)])):
+        address = jnp.stack([jnp.asarray(word, jnp.uint32) for word in (stream, step, _OF_NOISE)])
+        drawn += _draw_stream(key, address, shapes, [None, *large][len(drawn) + len(shapes) - 1])
+    pooled, separate = iter(jnp.split(drawn[0], np.cumsum(sizes, dtype=int))), iter(drawn[1:])
+    return [next(pooled if leaf.size < _SMALL_LEAF else separate).reshape(leaf.shape) for leaf in like]
 
 
-@functools.partial(jax.jit, static_argnames="size")
-def _draw(key: jax.Array, stream: int, size: int, awaited: jax.Array | bool = False) -> jax.Array:
-    def pairs() -> jax.Array:
-        counters = lax.iota(jnp.uint32, (size + 1) // 2)
-        return lax.complex(*box_muller(*threefry(key, counters, jnp.asarray(stream, jnp.uint32))))
+def _streams(shapes: Sequence[tuple[int, ...]]) -> Iterator[list[tuple[int, ...]]]:
+    """Neighbouring leaves that are few enough to hold the noise of at once."""
+    stream: list[tuple[int, ...]] = []
+    for shape in shapes:
+        if stream and sum(map(math.prod, [*stream, shape])) > _STREAM:
+            yield stream
+            stream = []
+        stream.append(shape)
+    yield stream
 
-    def unfused_pairs() -> jax.Array:
-        # Fused into its consumer, the cipher would run once for each half of a pair, and often not
-        # vectorise. A branch that is always taken stops that on a CPU, where a barrier does not.
-        return lax.cond((key[0] | 1 > 0) | awaited, pairs, lambda: jnp.full((size + 1) // 2, jnp.nan, jnp.complex64))
 
-    drawn = lax.platform_dependent(cpu=unfused_pairs, default=pairs)
-    # Laying the halves out in alternate rows reads each pair twice while it is still in the cache.
-    drawn = drawn.reshape(-1, 1, _run_length(size)) if size else drawn[None, None]
-    return jnp.where(np.array([[[True], [False]]]), drawn.real, drawn.imag).reshape(-1)[:size]
+def _draw_stream(
+    key: jax.Array, address: jax.Array, shapes: Sequence[tuple[int, ...]], after: jax.Array | None
+) -> list[jax.Array]:
+    """`after` is the stream's last leaf, if it has a large one. It changes no value."""
+    *starts, blocks = np.cumsum([0, *(-(-math.prod(shape) // NORMALS) for shape in shapes)]).tolist()
+    if jax.default_backend() != "cpu" or (after is not None and count_devices(after) > 1):
+        return [_draw_in_place(key, address, np.uint32(at), shape) for at, shape in zip(starts, shapes, strict=True)]
+    # A large draw waits for its leaf, or XLA would make it first, and hold it through the whole backward pass.
+    awaited = after is not None and blocks * NORMALS >= _LEAST_AWAITED and after.ravel()[0] > 0
+    whole = _draw_on_cpu(key, address, blocks, awaited).ravel()
+    return [whole[at * NORMALS : at * NORMALS + math.prod(shape)] for at, shape in zip(starts, shapes, strict=True)]
+
+
+@functools.partial(jax.jit, static_argnames="blocks")
+def _draw_on_cpu(key: jax.Array, address: jax.Array, blocks: int, awaited: jax.Array | bool) -> jax.Array:
+    """LLVM unrolls the loop over a block's lanes, finds that they share one cipher, and vectorises across blocks."""
+
+    @functools.partial(jnp.vectorize, signature="(k),(a)->(b,n)")
+    def draw(key: jax.Array, address: jax.Array) -> jax.Array:
+        return _normals(key, address, *(lax.broadcasted_iota(jnp.uint32, (blocks, NORMALS), axis) for axis in (0, 1)))
+
+    # Fused into its consumer, the cipher would run once for each lane. A branch that is always taken stops that
+    # on a CPU, where a barrier does not.
+    @jax.custom_batching.custom_vmap
+    def unfused(key: jax.Array, address: jax.Array, awaited: jax.Array) -> jax.Array:
+        never = functools.partial(jnp.full, (*key.shape[:-1], blocks, NORMALS), jnp.nan, jnp.float32)
+        return lax.cond((key.ravel()[0] | 1 > 0) | awaited.any(), lambda: draw(key, address), never)
+
+    @unfused.def_vmap  # or the branch would become a select
+    def _(size: int, are_batched: list[bool], *given: jax.Array) -> tuple[jax.Array, bool]:
+        pairs = zip(given, are_batched, strict=True)
+        return unfused(*(x if is_batched else jnp.broadcast_to(x, (size, *x.shape)) for x, is_batched in pairs)), True
+
+    return unfused(key, address, jnp.asarray(awaited))
 
 
 @functools.partial(jax.jit, static_argnames="shape")
-def _draw_in_place(key: jax.Array, stream: int, shape: tuple[int, ...]) -> jax.Array:
-    """The values of `_draw`, each from its own index. However the leaf is split, a device draws its part alone."""
-    index, run = jnp.zeros(shape, jnp.uint32), np.uint32(_run_length(math.prod(shape)))
-    for axis, length in enumerate(shape):
+def _draw_in_place(key: jax.Array, address: jax.Array, start: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Each value from its own index. However the leaf is split, a device draws its part alone."""
+    if shape[-1] % NORMALS:
+        index = _indices(shape, len(shape))
+        return _normals(key, address, start + index // NORMALS, index % NORMALS)
+    # With lanes as an axis, the compiler sees that neighbours share a cipher.
+    split = (*shape[:-1], shape[-1] // NORMALS, NORMALS)
+    lanes = lax.broadcasted_iota(jnp.uint32, split, len(shape))
+    return _normals(key, address, start + _indices(split, len(shape)), lanes).reshape(shape)
+
+
+def _normals(key: jax.Array, address: jax.Array, counters: jax.Array, lanes: jax.Array) -> jax.Array:
+    """Elementwise, so that it is one kernel."""
+    words = chacha_unrolled(jnp.tile(key, KEY_WORDS // len(key)), counters, address, 12 if is_secure(key) else 8)
+    picked, *others = block_normals(words)
+    for lane, normal in enumerate(others, 1):
+        picked = jnp.where(lanes == lane, normal, picked)
+    return picked
+
+
+def _indices(shape: tuple[int, ...], axes: int) -> jax.Array:
+    """Each element's place among the first `axes`."""
+    index = jnp.zeros(shape, jnp.uint32)
+    for axis, length in enumerate(shape[:axes]):
         index = index * np.uint32(length) + lax.broadcasted_iota(jnp.uint32, shape, axis)
-    pair = box_muller(*threefry(key, index // run // 2 * run + index % run, jnp.asarray(stream, jnp.uint32)))
-    return jnp.where(index // run % 2 == 0, *pair)
+    return index
 
 
-@functools.partial(jax.jit, static_argnames="size")
-def _draw_securely(key: jax.Array, stream: int, size: int) -> jax.Array:
-    """Ten normals from each block, three words to a pair. Blocks are made in runs that fit a cache."""
-    blocks = -(-size // 10)
-    length = min(blocks, _BLOCKS_AT_ONCE if jax.default_backend() == "cpu" else blocks)
-
-    def run(number: jax.Array) -> jax.Array:
-        words = chacha20(key, number * length + lax.iota(jnp.uint32, length), jnp.uint32([stream, 1, 0]))
-        return jnp.concatenate(box_muller(words[:5], words[5:10], (words[10:15].astype(jnp.float32) + 0.5) * 2.0**-32))
-
-    return lax.map(run, lax.iota(jnp.uint32, -(-blocks // length))).ravel()[:size] if size else jnp.zeros(0)
-
-
-def _run_length(size: int) -> int:
-    """How many pairs' first halves lie in a row, before their second halves."""
-    return 1024 if size % 2048 == 0 else (size + 1) // 2
-
-
-def _signed(words: jax.Array) -> jax.Array:
-    return lax.bitcast_convert_type(words, jnp.int32).astype(jnp.float32)
+@jax.jit
+def _secure_subkey(key: jax.Array, number: jax.Array, purpose: int) -> jax.Array:
+    return chacha(key, number[None], jnp.uint32([purpose, 0, 0]), 20)[:KEY_WORDS, 0]

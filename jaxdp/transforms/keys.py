@@ -16,6 +16,9 @@ from jax.extend.core import get_opaque_trace_state
 from jaxdp.devices.hosts import agreed
 from jaxdp.errors import InputError
 from jaxdp.transforms.chacha import KEY_WORDS
+from jaxdp.transforms.gaussian import subkey
+
+_OF_STREAMS = 3  # a purpose for `subkey`
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +34,7 @@ class Secret:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Secure:
-    """Marks a key, or the lack of one, whose noise and samples must come from ChaCha20."""
+    """Marks a key, or the lack of one, whose noise and samples must come from ChaCha."""
 
     source: "Key | None"
 
@@ -74,6 +77,8 @@ def stream_key(key: Key | None, stream: Stream) -> jax.Array:
         return stream_key(key.source, stream)
     if isinstance(key, Secret):
         return jnp.asarray(_derived(key, stream)[:2])
+    if _is_whole(key):
+        return subkey(jnp.asarray(key), np.uint32(stream), _OF_STREAMS)[:2]
     if isinstance(key, numbers.Integral):
         if not 0 <= int(key) < 2**64:
             raise InputError(f"The seed {key} is out of range. Use a whole number from 0 to 2**64 - 1.")
@@ -90,6 +95,8 @@ def guarded_key(key: Key | None, stream: Stream) -> jax.Array:
         return stream_key(key, stream)
     if key.source is None or isinstance(key.source, Secret):
         return jnp.asarray(_derived(key.source or Secret.new(), stream))
+    if _is_whole(key.source):
+        return subkey(jnp.asarray(key.source), np.uint32(stream), _OF_STREAMS)
     return jnp.resize(stream_key(key.source, stream), (KEY_WORDS,))  # a seed has no more secrecy to give
 
 
@@ -113,9 +120,14 @@ def generator_at(words: Sequence[int], position: int) -> np.random.Generator:
     return np.random.Generator(randomgen.ChaCha(key=key, counter=position << 68, rounds=20))  # it counts in words
 
 
-def client_keys(key: Key | None, count: int) -> list[jax.Array]:
-    root = jax.random.wrap_key_data(stream_key(key, Stream.CLIENTS), impl="threefry2x32")
-    return list(jax.random.split(root, count))
+def client_keys(key: Key | None, count: int) -> list[Key | None]:
+    random = host_generator(key, Stream.CLIENTS)
+    return [secured(Secret(random.bytes(4 * KEY_WORDS)), isinstance(key, Secure)) for _ in range(count)]
+
+
+def _is_whole(key: Key) -> bool:
+    """Whether it is eight words, all of which a secure stream keeps."""
+    return isinstance(key, jax.Array | np.ndarray) and key.shape == (KEY_WORDS,) and key.dtype == np.uint32
 
 
 def _derived(secret: Secret, stream: Stream) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Gaussian noise as an optax transform."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +11,12 @@ from jaxdp.errors import InputError, require_non_negative
 from jaxdp.gradients.per_example import PerExampleGrads
 from jaxdp.gradients.rounding import working_dtype
 from jaxdp.transforms.checks import check_settings
-from jaxdp.transforms.gaussian import is_secure, standard_normals, subkey
+from jaxdp.transforms.gaussian import is_secure, standard_normals
 from jaxdp.transforms.keys import Key, Stream, guarded_key, secured
 
 _GRID_BITS = 8
+
+Draw: TypeAlias = Callable[[jax.Array, jax.Array, Sequence[jax.Array]], list[jax.Array]]
 
 
 class NoiseState(NamedTuple):
@@ -23,7 +26,7 @@ class NoiseState(NamedTuple):
     count: jax.Array  # type: ignore[assignment]  # optax's usual name, though tuples have a `count`
 
 
-def add_gaussian_noise(stddev: float, key: Key | None = None, *, secure: bool = False) -> optax.GradientTransformation:
+def add_gaussian_noise(stddev: float, key: Key | None = None, *, secure: bool = True) -> optax.GradientTransformation:
     """Adds N(0, stddev²) to every element, and returns float32 or wider.
 
     Guarantee: the noise is independent between elements, leaves and steps and, without a `key`,
@@ -31,10 +34,11 @@ def add_gaussian_noise(stddev: float, key: Key | None = None, *, secure: bool = 
 
     Args:
         stddev: the noise's standard deviation.
-        key: a JAX key or an integer seed, for a repeatable run. Whoever knows it can remove the
-            noise. By default `init` takes a key from the operating system.
-        secure: draw from ChaCha20 under a 256-bit key, and round each noisy value to a grid of about
-            stddev / 256, so that its last bits say nothing of the input.
+        key: a JAX key, an integer seed or eight uint32 words, for a repeatable run. Whoever knows or
+            guesses it can remove the noise, and a JAX key or a seed has 64 bits at most. By default
+            `init` takes 256 bits from the operating system.
+        secure: draw from ChaCha12, and round each noisy value to a grid of about stddev / 256, so that
+            its last bits say nothing of the input. False is for simulations: ChaCha8, 64 bits and no grid.
     """
     check_settings(require_non_negative, stddev=stddev)
 
@@ -52,9 +56,9 @@ def start_noise(key: Key | None) -> NoiseState:
     return NoiseState(guarded_key(key, Stream.NOISE), jnp.zeros((), jnp.int32))
 
 
-def draw_normals(like: Any, state: NoiseState) -> tuple[Any, NoiseState]:
+def draw_normals(like: Any, state: NoiseState, draw: Draw = standard_normals) -> tuple[Any, NoiseState]:
     leaves, structure = jax.tree.flatten(like)
-    normals = standard_normals(subkey(state.key, state.count, purpose=0), [leaf.shape for leaf in leaves], after=leaves)
+    normals = draw(state.key, state.count, leaves)
     return jax.tree.unflatten(structure, normals), NoiseState(state.key, state.count + 1)
 
 

@@ -13,8 +13,9 @@ from jaxdp.gradients.per_example import from_updates
 from jaxdp.transforms.checks import LEAST_SETTING, MOST_SETTING, check_placement
 from jaxdp.transforms.clipping import Clipped, Clipping, clip, steadied
 from jaxdp.transforms.correlation import Correlation, marginal_stddevs
+from jaxdp.transforms.gaussian import standard_normals
 from jaxdp.transforms.keys import Key
-from jaxdp.transforms.noise import NoiseState, add_noise, draw_normals, start_noise
+from jaxdp.transforms.noise import Draw, NoiseState, add_noise, draw_normals, start_noise
 
 # Andrew et al.'s noise on the share of votes, unless that would take more than this share of a step's budget.
 _VOTE_NOISE, _MOST_VOTE_SHARE = 0.05, 0.1
@@ -43,6 +44,7 @@ class Release:
     key: Key | None
     correlation: Correlation | None = None
     adapts: tuple[str, ...] = ()
+    draw: Draw = standard_normals
 
     def init(self, params: optax.Params) -> ReleaseState:
         check_placement(params)
@@ -91,7 +93,7 @@ class Release:
         return optax.with_extra_args_support(optax.GradientTransformation(self.init, update))
 
     def _draw(self, like: Clipped, state: ReleaseState) -> tuple[Clipped, ReleaseState]:
-        normals, noise = draw_normals(like, state.noise)
+        normals, noise = draw_normals(like, state.noise, self.draw)
         if self.correlation is None:
             return normals, state._replace(noise=noise)
         leaves, structure = jax.tree.flatten(normals)

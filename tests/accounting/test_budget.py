@@ -91,9 +91,9 @@ def test_epsilon_is_never_negative_or_nan(sampling):
     assert epsilon(1, 0.01, 0, sampling=sampling) == 0
     assert epsilon(0, 0.01, 1, sampling=sampling) == math.inf
     assert 0 <= epsilon(1e300, 0.01, 100, sampling=sampling) < 1e-6
-    assert 0 < epsilon(1e9, 0.5, 100, 1e-300, sampling) < 1e-4  # a tiny δ is not reached for free
-    assert 1 < epsilon(1, 0.01, 100, 1e-300, sampling) < math.inf
-    assert 1e5 < epsilon(1e-3, 0.5, 100, sampling=sampling) < math.inf
+    assert 0 < epsilon(1e9, 0.5, 100, 1e-30, sampling) < 1e-4  # a tiny δ is not reached for free
+    assert 1 < epsilon(1, 0.01, 100, 1e-30, sampling) < math.inf
+    assert 500 < epsilon(0.2, 0.5, 100, sampling=sampling) < math.inf
 
 
 def test_epsilon_grows_with_steps_and_rate_and_falls_with_noise():

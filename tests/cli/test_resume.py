@@ -44,7 +44,7 @@ def assert_same_run(first, second):
 @pytest.mark.parametrize(
     "flags",
     [
-        [NOISE, "--sampling=shuffle", "--secure", "--augment=shift", "--private_evaluation"],
+        [NOISE, "--sampling=shuffle", "--augment=shift", "--private_evaluation"],
         *(
             pytest.param(flags, marks=pytest.mark.long)
             for flags in (
@@ -76,7 +76,7 @@ def test_resuming_refuses_what_would_void_the_ledger_and_survives_damage(capsys,
     resume = ["train", "--resume", "--out=r"]
     assert (Path("r/private").stat().st_mode & 0o077, os.listdir("r")) == (0, ["private"])
     assert "or give --resume" in error_of(capsys, *run, "--epochs=4", "--out=r")
-    for flag in "--noise_multiplier=3", "--epochs=4", "--seed=6", "--secure", "--delta=1e-6":
+    for flag in "--noise_multiplier=3", "--epochs=4", "--seed=6", "--nosecure", "--delta=1e-6":
         assert "would void its ledger" in error_of(capsys, *resume, flag)
     assert "has changed" in error_of(capsys, *resume, f"--data={write('b.csv', [['19', *rows[0][1:]], *rows[1:]])}")
 

@@ -7,7 +7,7 @@ import jaxdp
 from jaxdp.federated.asynchronous import AsynchronousSimulation
 from jaxdp.federated.settings import Federation, Network
 from jaxdp.sampling.clients import Clients
-from jaxdp.transforms.keys import client_keys
+from jaxdp.transforms.keys import Secure, client_keys
 
 X = np.random.default_rng(0).normal(size=(1200, 5)).astype(np.float32)
 TRUE = np.arange(5.0) / 4
@@ -26,7 +26,7 @@ def simulate(network, users=None, rate=0.03, **settings):
 
 
 def test_one_client_with_no_delay_is_central_dpsgd():
-    run, (key,) = {"batch_size": 32, "noise_multiplier": 1.5, "max_norm": 1.0}, client_keys(7, 1)
+    run, (key,) = {"batch_size": 32, "noise_multiplier": 1.5, "max_norm": 1.0}, client_keys(Secure(7), 1)
     found = jaxdp.federate_asynchronously(loss, jnp.zeros(5), DATA, np.zeros(1200), 0.1, rounds=25, key=7, **run)
     plan = jaxdp.Plan(num_examples=1200, steps=25, sampling="fixed", key=key, **run)
     optimizer, params = optax.chain(jaxdp.dp_aggregate(1.0, 1.5, 32, key), optax.sgd(0.1)), jnp.zeros(5)

@@ -29,7 +29,7 @@ def plan_of(name, **changes):
 
 @pytest.mark.parametrize("name", MECHANISMS)
 def test_pieces_change_nothing_and_one_example_moves_the_sum_by_one_norm(name):
-    whole, pieces = plan_of(name), plan_of(name)
+    whole, pieces = (plan_of(name, secure=False) for _ in range(2))  # a grid would blur the move
     first, second = (optax.chain(plan.aggregate(), optax.scale(4)) for plan in (whole, pieces))
     state, other = first.init(PARAMS), second.init(PARAMS)
     update = jax.jit(lambda state, *batch: first.update(jaxdp.as_per_example(*batch), state))
@@ -46,7 +46,7 @@ def test_pieces_change_nothing_and_one_example_moves_the_sum_by_one_norm(name):
         assert_close(flat(found), flat(expected))
     assert whole.guarantee(state) == pieces.guarantee(other)
     with pytest.raises(jaxdp.InputError, match="does not come from this plan"):
-        plan_of(name, key=1).guarantee(state)
+        plan_of(name, key=1, secure=False).guarantee(state)
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ ZEROS = np.zeros((100, 50), np.float32)
 
 @pytest.mark.parametrize("noise", [{"bands": 4}, {"buffers": 3}])
 def test_the_guarantee_and_the_error_are_those_of_the_noise_that_ran(noise):
-    settings = {"sampling": "shuffle", "batch_size": 25, "steps": 11}
+    settings = {"sampling": "shuffle", "batch_size": 25, "steps": 11, "secure": False}  # a grid would blur C
     plan = make_plan(**settings, **noise)
     (correlated, state), (independent, _) = run(plan, ZEROS), run(make_plan(**settings), ZEROS)
     strategy = linalg.lstsq(correlated.T, independent.T)[0].T  # the same seed gives the same Z

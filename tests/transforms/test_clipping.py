@@ -84,7 +84,9 @@ def test_the_votes_are_paid_for_and_the_noise_follows_the_norm(size):
 
 
 def test_padding_and_blanks_cast_no_vote_and_output_norm_fixes_the_scale():
-    aggregate = jaxdp.dp_aggregate(2, 0, 1e6, key=0, clipping=jaxdp.Clipping(quantile=0.5, output_norm=0.1))
+    aggregate = jaxdp.dp_aggregate(
+        2, 0, 1e6, key=0, clipping=jaxdp.Clipping(quantile=0.5, output_norm=0.1), secure=False
+    )
 
     def update(rows, mask):
         mean, state = aggregate.update(jaxdp.as_per_example(np.float32(rows), mask), aggregate.init(jnp.zeros(1)))

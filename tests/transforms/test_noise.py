@@ -7,15 +7,15 @@ import pytest
 from scipy import stats
 
 import jaxdp
-from jaxdp.transforms.gaussian import box_muller, threefry
 from jaxdp.transforms.keys import Stream, stream_key
+from jaxdp.transforms.threefry import threefry
 from tests.brute_force import flat
 
 WORDS = np.random.default_rng(0).integers(2**32, size=(2, 10_000), dtype=np.uint32)
 
 
-def draws(zeros, key=None, steps=1):
-    noise = jaxdp.add_gaussian_noise(1.0, key)
+def draws(zeros, key=None, steps=1, secure=True):
+    noise = jaxdp.add_gaussian_noise(1.0, key, secure=secure)
     state, drawn = noise.init(zeros), []
     for _ in range(steps):
         update, state = noise.update(zeros, state)
@@ -28,20 +28,11 @@ def test_the_cipher_is_jaxs_threefry():
     np.testing.assert_array_equal(threefry(key, *jnp.asarray(WORDS)), jax.extend.random.threefry_2x32(key, WORDS))
 
 
-def test_box_muller_matches_float64_out_to_the_extreme_words():
-    first, second = np.concatenate([WORDS, np.array([[0, 1, 1], [0, 2**31, 2**31 - 1]], np.uint32)], axis=1)
-    radius = np.sqrt(-2 * np.log((first // 2 + 0.5) / 2**31)) * np.where(first % 2, -1, 1)
-    angle = second.view(np.int32) * np.pi / 2**32
-    found = box_muller(jnp.asarray(first), jnp.asarray(second))
-    np.testing.assert_allclose(found, [radius * np.cos(angle), radius * np.sin(angle)], atol=2e-5)
-    assert np.abs(found).max() == pytest.approx(6.66, abs=0.01)
-
-
-def test_noise_is_standard_normal_with_independent_halves():
-    (noise,) = np.asarray(draws(jnp.zeros(2_000_001), key=1), np.float64)
+def test_noise_for_simulations_is_standard_normal_with_independent_halves():
+    (noise,) = np.asarray(draws(jnp.zeros(2_000_001), key=1, secure=False), np.float64)
     assert stats.kstest(noise, "norm").pvalue > 1e-3
     assert np.sum(np.abs(noise) > 4) == pytest.approx(2 * stats.norm.sf(4) * len(noise), abs=45)
-    cosines, sines = noise[:1_000_000], noise[1_000_001:]
+    cosines, sines = noise[:-1:2], noise[1::2]
     for first, second in (cosines, sines), (cosines**2, sines**2), (noise[1:], noise[:-1]):
         assert abs(np.corrcoef(first, second)[0, 1]) < 0.005
 
@@ -58,7 +49,7 @@ def test_a_key_makes_the_noise_repeatable(key):
     zeros = {"scalar": jnp.zeros(()), "empty": jnp.zeros((0, 3)), "odd": jnp.zeros((3, 3)), "constant": None}
     first = flat(draws(zeros, key))
     np.testing.assert_array_equal(first, flat(draws(zeros, key)))
-    assert len(set(first)) == 10
+    assert len(set(first)) >= 9
 
 
 def test_every_bit_of_a_default_key_varies():

@@ -6,9 +6,9 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 from scipy import stats
 
 import jaxdp
+from jaxdp.accounting.guarantee import INSECURE, SEEDED
 from jaxdp.sampling.samplers import PoissonSampler
-from jaxdp.transforms.chacha import chacha20
-from jaxdp.transforms.gaussian import box_muller
+from jaxdp.transforms.chacha import chacha, chacha_unrolled
 from jaxdp.transforms.keys import Secure, generator_at, sampling_key
 
 KEY = np.random.default_rng(0).integers(2**32, size=8, dtype=np.uint32)
@@ -20,14 +20,29 @@ def openssl_stream(block, count):
 
 
 def test_the_device_and_the_host_both_run_openssls_chacha20():
-    found = jax.jit(chacha20)(KEY, jnp.arange(7, 12, dtype=jnp.uint32), jnp.uint32([1, 2, 3]))
+    found = chacha(KEY, jnp.arange(7, 12, dtype=jnp.uint32), jnp.uint32([1, 2, 3]), 20)
     np.testing.assert_array_equal(found.T.ravel(), openssl_stream([7, 1, 2, 3], 80))
     drawn = generator_at(KEY.tolist(), 5).integers(2**32, size=40, dtype=np.uint32)
     np.testing.assert_array_equal(drawn, openssl_stream([0, 0, 5, 0], 40))
 
 
+@pytest.mark.parametrize(
+    ("rounds", "start"),  # the first case of draft-strombergson-chacha-test-vectors: a key and nonce of zeros
+    [
+        (8, "3e00ef2f895f40d67f5bb8e81f09a5a12c840ec3ce9a7f3b181be188ef711a1e"),
+        (12, "9bf49a6a0755f953811fce125f2683d50429c3bb49e074147e0089a52eae155f"),
+        (20, "76b8e0ada0f13d90405d6ae55386bd28bdd219b8a08ded1aa836efcc8b770dc7"),
+    ],
+)
+def test_the_unrolled_cipher_gives_the_published_stream(rounds, start):
+    zeros = jnp.zeros(8, jnp.uint32)
+    assert np.array(chacha_unrolled(zeros, zeros[:1], zeros[:3], rounds), "<u4").tobytes().hex().startswith(start)
+    given = KEY, jnp.arange(7, 12, dtype=jnp.uint32), jnp.uint32([1, 2, 3]), rounds
+    np.testing.assert_array_equal(chacha_unrolled(*given), chacha(*given))
+
+
 def test_secure_noise_is_gaussian_independent_and_on_one_grid_whatever_the_input():
-    noise = jaxdp.add_gaussian_noise(3.0, key=0, secure=True)
+    noise = jaxdp.add_gaussian_noise(3.0, key=0)
     given = {"large": jnp.zeros(2**18), "small": jnp.full(2**17, 1e-4), "twin": jnp.full(2**17, 1 / 3)}
     update = jax.jit(noise.update)
     first, state = update(given, noise.init(given))
@@ -44,17 +59,36 @@ def test_secure_noise_is_gaussian_independent_and_on_one_grid_whatever_the_input
         assert np.abs(lagged[1:] / lagged[0]).max() < 6 / np.sqrt(len(series)) * np.sqrt(2)
 
 
-def test_the_tails_reach_past_nine_deviations():
-    assert float(box_muller(jnp.uint32(0), jnp.uint32(0), 2.0**-33)[0]) == pytest.approx(np.sqrt(128 * np.log(2)), 1e-5)
-
-
 def test_unseeded_keys_have_256_fresh_bits_and_a_plan_keeps_its_guarantee():
     run = {"num_examples": 100, "batch_size": 100, "steps": 2, "noise_multiplier": 2, "max_norm": 1}
-    plans = [jaxdp.Plan(**run, secure=True) for _ in range(2)]
+    plans = [jaxdp.Plan(**run) for _ in range(2)]
     states = [plan.aggregate().init(jnp.zeros(2)) for plan in plans]
     words = [state.release.noise.key.tolist() for state in states] + [plan.snapshot()["sampling_key"] for plan in plans]
     assert len(np.unique(words)) == 32
-    assert plans[0].guarantee_after(2) == jaxdp.Plan(**run).guarantee_after(2)
+    assert plans[0].guarantee_after(2).epsilon == jaxdp.Plan(**run, secure=False).guarantee_after(2).epsilon
+
+
+@pytest.mark.parametrize(
+    ("given", "named", "left_out"),
+    [
+        ({}, "ChaCha12 and ChaCha20, under 256-bit keys", set()),
+        ({"key": 1}, "ChaCha20, under keys that are only as secret as the seed", {SEEDED}),
+        ({"key": jax.random.key(1)}, "only as secret as the seed", {SEEDED}),
+        ({"secure": False}, "not cryptographic, under 64-bit keys", {INSECURE}),
+    ],
+)
+def test_the_guarantee_names_its_generator_and_claims_256_bits_for_no_seed(given, named, left_out):
+    found = jaxdp.Plan(num_examples=9, batch_size=9, steps=2, noise_multiplier=2, max_norm=1, **given).guarantee_after(
+        2
+    )
+    assert named in str(found)
+    assert ("256" in found.generator, {SEEDED, INSECURE} & set(found.not_covered)) == (not given, left_out)
+
+
+def test_each_word_of_a_whole_key_counts_even_under_vmap():
+    keys = np.concatenate([KEY[None], KEY ^ np.eye(8, dtype=np.uint32) << 31])
+    states = jax.vmap(lambda key: jaxdp.add_gaussian_noise(1.0, key).init(None))(keys)
+    assert len(np.unique(states.key)) == 9 * 8
 
 
 def test_secure_batches_are_poisson():
