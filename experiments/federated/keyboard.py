@@ -24,7 +24,8 @@ from jaxdp.models.model import Model
 from jaxdp.reports.experiment import over_seeds
 from jaxdp.reports.tables import Row
 from jaxdp.sampling.clients import Clients
-from jaxdp.studies.federation import Study, embedding, make_clients
+from jaxdp.studies.clients import make_clients
+from jaxdp.studies.federation import Study, embedding
 from jaxdp.training.settings import Settings
 
 SEEDS = {"smoke": 1, "cpu": 3, "paper": 10}
@@ -42,7 +43,7 @@ def protections(data: Dataset) -> Iterator[Row]:
             row = {"model": model, "protection": name, "bytes": found.traffic["bytes_per_message"]}
             row |= {key: getattr(found.guarantee, key, None) for key in ("epsilon", "unit")}
             row |= {"perplexity": np.exp(found.curve[-1]["loss"]), "accuracy": 100 * found.curve[-1]["accuracy"]}
-            for adversary, (_, fed, guessed, recovered) in zip(ADVERSARIES, found.recoveries, strict=True):
+            for adversary, (_, fed, guessed, recovered) in zip(ADVERSARIES, found.private.recoveries, strict=True):
                 row |= {adversary: recovered / fed, f"{adversary}_precision": recovered / max(guessed, 1)}
             print(row, flush=True)
             yield row

@@ -15,7 +15,8 @@ from jaxdp.data.load import load
 from jaxdp.federated.settings import Federation
 from jaxdp.reports.experiment import over_seeds
 from jaxdp.reports.tables import Row
-from jaxdp.studies.federation import Study, make_clients
+from jaxdp.studies.clients import make_clients
+from jaxdp.studies.federation import Study
 from jaxdp.training.settings import Settings
 
 SEEDS = {"smoke": 1, "cpu": 3, "paper": 10}

@@ -10,10 +10,12 @@ SAMPLINGS = {
     "fixed": ("replace_one", "replacing {}", "fixed-size batches drawn afresh"),
     "shuffle": ("zero_out", "replacing {} by a blank", "shuffled epochs, with no amplification,"),
 }
-# With the forms that correlated noise takes.
+# With the forms that correlated noise takes, and those of examples that are dealt to clients.
 _SAMPLERS = SAMPLINGS | {
     "cyclic_poisson": (*SAMPLINGS["poisson"][:2], "Poisson sampling from random groups in turn, one to a band,"),
     "repeated_order": (*SAMPLINGS["shuffle"][:2], "one shuffled order for all epochs, with no amplification,"),
+    "dealt_poisson": (*SAMPLINGS["poisson"][:2], "Poisson sampling of made-up clients, each example dealt by a coin,"),
+    "dealt_turns": (*SAMPLINGS["poisson"][:2], "made-up clients in turns, each example dealt by a coin,"),
 }
 SEEDED, TUNING, EVALUATION = "anyone who knows or guesses the seed", "hyperparameter tuning", "evaluation data"
 INSECURE = "anyone who attacks the generator, or the noise's last bits"

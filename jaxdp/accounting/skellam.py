@@ -11,6 +11,7 @@ from dp_accounting import rdp
 from scipy import optimize
 
 from jaxdp.accounting import tails
+from jaxdp.accounting.dealing import of_one_example
 from jaxdp.accounting.guarantee import Guarantee
 from jaxdp.errors import InputError
 
@@ -30,6 +31,7 @@ class Grid(NamedTuple):
     clip_norm: float
     noise_multiplier: float
     honest: int  # the fewest clients whose noise is sure to be in the sum, and secret
+    is_dealt: bool = False  # whether neighbours differ in an example of a made-up client, whose update is then replaced
 
     @property
     def sensitivity(self) -> float:
@@ -42,8 +44,8 @@ class Grid(NamedTuple):
         return (self.noise_multiplier * self.sensitivity) ** 2
 
     def divergences(self, orders: np.ndarray) -> np.ndarray:
-        """Rényi divergences of one sum, between a client's update and zeros: their Corollary 3.6."""
-        square, variance = self.sensitivity**2, self.variance
+        """Rényi divergences of one sum, between a client's update and zeros, or another: their Corollary 3.6."""
+        square, variance = ((2 if self.is_dealt else 1) * self.sensitivity) ** 2, self.variance
         absolute = min(math.sqrt(self.length * square), square)
         discrete = np.minimum(((2 * orders - 1) * square + 6 * absolute) / (4 * variance**2), 1.5 * absolute / variance)
         return orders * square / (2 * variance) + discrete
@@ -55,9 +57,10 @@ class Grid(NamedTuple):
         """δ covers the masks' chance of `failure` at each turn, and the ends of the noise."""
         ideal = delta * (1 - tails.SHARE) - turns * failure
         spent = math.inf if ideal <= 0 else tails.covered(self.epsilon(turns, ideal), delta) if turns else 0.0
-        return Guarantee(
+        found = Guarantee(
             spent, delta, self.noise_multiplier, "shuffle", sampling_rate, rounds, "user", "zero_out", "rdp"
         )
+        return of_one_example(found, in_turns=True) if self.is_dealt else found
 
 
 def finest_grid(length: int, bits: int, noise_multiplier: float, size: int, honest: int) -> Grid:

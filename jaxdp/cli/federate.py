@@ -3,16 +3,20 @@
 import dataclasses
 import json
 import sys
+from typing import TYPE_CHECKING
 
 from absl import flags
 
-from jaxdp.cli.common import Definer, define_run_flags, define_secure, from_flags, new_folder
+from jaxdp.cli.common import Definer, define_private_evaluation, define_run_flags, define_secure, from_flags, new_folder
 from jaxdp.cli.data import define_data_flags, define_users, open_data, tell_how_read
 from jaxdp.cli.progress import RunsBar
 from jaxdp.data.form import Form
 from jaxdp.errors import InputError
 from jaxdp.federated.settings import CLIPPINGS, PROTECTIONS, Federation, Network
 from jaxdp.training.settings import Settings
+
+if TYPE_CHECKING:
+    from jaxdp.data.dataset import Dataset
 
 _OF_NETWORK = (*vars(Network()), "clipping")
 
@@ -53,21 +57,27 @@ def define_flags(define: Definer) -> None:
     define.count("broadcast_every", None, "Updates between broadcasts. Default: the number of clients.")
     define_secure(define)
     define_data_flags(define)
+    define_private_evaluation(define)
     define_run_flags(define)
 
 
 def run(values: flags.FlagValues) -> None:
     federations, network = _federations(values), _network(values)
+    if values.users is not None and (values.num_clients, values.dirichlet) != (None, None):
+        raise InputError("The data's users are the clients. Drop --num_clients and --dirichlet, or --users.")
     server = Settings(
         values.model, "none", optimizer=values.optimizer, learning_rate=values.learning_rate, schedule=values.schedule
     )
-    folder, dataset = new_folder(values), open_data(values, text_model="lstm")
+    folder, dataset = new_folder(values), _open_data(values, federations)
 
     from jaxdp.reports import federation_folder, folders
-    from jaxdp.studies.federation import Study, make_clients
+    from jaxdp.studies.clients import make_clients
+    from jaxdp.studies.federation import Study
+    from jaxdp.transforms.keys import secured
 
-    clients = make_clients(dataset, values.num_clients, values.dirichlet, values.seed)
-    studies = [Study(dataset, clients, server, one, values.seed, network, values.clipping) for one in federations]
+    clients = make_clients(dataset, values.num_clients, values.dirichlet, secured(values.seed, values.secure))
+    options = values.seed, network, values.clipping, values.private_evaluation
+    studies = [Study(dataset, clients, server, one, *options) for one in federations]
     given = {name: values[name].value for name in ("data", "users", "dirichlet", "validation_size", "asynchronous")}
     tell_how_read(dataset)
     with folders.claimed(folder):
@@ -77,6 +87,9 @@ def run(values: flags.FlagValues) -> None:
         result = federation_folder.write(
             folder, given | vars(from_flags(Form, values)), dataset.outline(), runs, private
         )
+    if runs[0].metric_noise:
+        exact = dataset.metric.show(runs[0].private.curve[-1]["accuracy"], 2)
+        print(f"Not private: without noise, the {dataset.metric} is {exact}.", file=sys.stderr)
     print(f"Wrote {folder}", file=sys.stderr)
     if values.json:
         print(json.dumps(result))
@@ -84,12 +97,41 @@ def run(values: flags.FlagValues) -> None:
     for trained in runs:
         aborted = trained.traffic.get("aborted_rounds")
         quality = dataset.metric.show(trained.curve[-1]["accuracy"], 2)
+        if trained.metric_noise:
+            quality += f" ± {dataset.metric.show(2 * trained.metric_noise, 2)}, with noise"
         print(f"{trained.settings['protection']}: {dataset.metric} {quality}", end="")
         print(f", with {aborted:,} rounds aborted" if aborted else "")
         print(f"  Privacy: {trained.guarantee or 'none.'}")
     if len(runs) > 1:
         print("Each ε is for its own run. None covers them together.")
     print(f"Report: {folder / 'report.html'}")
+
+
+def _open_data(values: flags.FlagValues, federations: list[Federation]) -> "Dataset":
+    """Through a census, if one guarantee is to cover the folder."""
+    federation, *others = federations
+    if others or not federation.is_private:
+        if values.private_evaluation:
+            raise InputError("--private_evaluation is for one protection, with a guarantee. Drop it, or name only one.")
+        return open_data(values, text_model="lstm")
+
+    from jaxdp.accounting.budget import choose_delta
+    from jaxdp.studies.clients import make_census
+    from jaxdp.transforms.keys import secured
+
+    def read(delta: float | None) -> "Dataset":
+        chosen, key = dataclasses.replace(federation, delta=delta), secured(values.seed, values.secure)
+        census = make_census(chosen, values.users is not None, key, values.private_evaluation is False)
+        return open_data(values, text_model="lstm", census=census)
+
+    dataset = read(federation.delta)
+    if federation.protection == "local_example" and dataset.census and dataset.users is not None:
+        # δ must suit the number of examples, which is public here, and the census took it from that of the users.
+        rows = len(dataset.train.labels) + dataset.is_split_off * len(dataset.held_out.labels)
+        delta = choose_delta(federation.delta, rows)
+        if delta != choose_delta(federation.delta, dataset.census.count):
+            return read(delta)  # nothing of the first reading is kept
+    return dataset
 
 
 def _federations(values: flags.FlagValues) -> list[Federation]:

@@ -43,14 +43,24 @@ class Federated(NamedTuple):
 
 
 class Simulation:
-    """A federated run whose settings have all been checked."""
+    """A federated run whose settings have all been checked. `count` and `dealt` are as for `Terms`."""
 
-    def __init__(self, loss: Loss, params: Any, clients: Clients, settings: Federation, key: Key | None = None) -> None:
-        self.settings = settings = settings.resolve(len(clients))
+    def __init__(
+        self,
+        loss: Loss,
+        params: Any,
+        clients: Clients,
+        settings: Federation,
+        key: Key | None = None,
+        count: int | None = None,
+        dealt: bool = False,
+    ) -> None:
+        self._count = count or len(clients)
+        self.settings = settings = settings.resolve(self._count)
         key = secured(key, settings.secure)
         self._params, self._clients, self._key, self._random = params, clients, key, host_generator(key)
         self._length = optax.tree.size(params)
-        self.terms = Terms(settings, clients.sizes, self._length, sampling_key(key), is_seeded(key))
+        self.terms = Terms(settings, clients.sizes, self._length, sampling_key(key), is_seeded(key), count, dealt)
         self._pace = local.choose_pace(loss, params, clients.example())
         given = loss, settings, self.terms.noise_multiplier, local.Pace.VECTORISED if row_axes() else self._pace
         total, messages = local.make_sum(*given), local.make_messages(*given)
@@ -133,7 +143,7 @@ class Simulation:
     def _chunks(self, drawn: dict[int, Any], summed: bool) -> Iterator[tuple[int, tuple[Any, ...]]]:
         """A few clients at a time, in one shape, so that memory does not grow even with the cohort."""
         most, expected, clients = self._most_at_once(summed), int(self.settings.cohort_size or 0), list(drawn.values())
-        size = min(self.settings.chunk_size or -(-expected // -(-expected // most)), len(self._clients))
+        size = min(self.settings.chunk_size or -(-expected // -(-expected // most)), self._count)
         size = max(size, padded_rows(1))  # a client for each device, at least
         for start in range(0, len(clients), size):
             part = clients[start : start + size]

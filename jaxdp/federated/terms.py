@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdp.accounting import budget, generators
+from jaxdp.accounting import budget, dealing, generators
 from jaxdp.accounting.guarantee import EVALUATION, TUNING, Guarantee
 from jaxdp.accounting.skellam import Grid, TooFewBitsError, finest_grid
 from jaxdp.errors import InputError
@@ -17,30 +17,43 @@ from jaxdp.plan.ledger import Ledger, of_like_steps
 from jaxdp.sampling.samplers import EvenShuffleSampler, PoissonSampler
 
 EVERYONE = "everyone, the server included"
-NOT_COVERED = ("the number of clients", EVALUATION, TUNING)
+CLIENT_COUNT = "the number of clients"
+NOT_COVERED = (CLIENT_COUNT, EVALUATION, TUNING)
 SIZES = "each client's number of examples"
 
 
 class Terms:
-    """For resolved settings, the clients' sizes, and a model of `length` parameters."""
+    """For resolved settings, the clients' sizes, and a model of `length` parameters.
+
+    Poisson sampling can take a noisy `count` of the clients. If coins `dealt` them their rows, ε is for one row.
+    """
 
     def __init__(
-        self, settings: Federation, sizes: np.ndarray, length: int, key: tuple[int, ...], seeded: bool
+        self,
+        settings: Federation,
+        sizes: np.ndarray,
+        length: int,
+        key: tuple[int, ...],
+        seeded: bool,
+        count: int | None = None,
+        dealt: bool = False,
     ) -> None:
         self._settings, self._sizes, self._length, self._seeded = settings, sizes, length, seeded
+        self._count, self._dealt = count or len(sizes), dealt
         self._cohort_size = int(settings.cohort_size or 0)
         self._rounds_per_pass = math.ceil(len(sizes) / self._cohort_size)
         # Only a trusted server's sample is secret. Otherwise clients take turns, which gives each the fewest.
         self._takes_turns = settings.sampling in (None, "shuffle")
         sampler = EvenShuffleSampler if self._takes_turns else PoissonSampler
-        self.sampler = sampler(len(sizes), self._cohort_size, key)
+        assert self._count == len(sizes) or not self._takes_turns, "turns need the true number of clients"
+        self.sampler = sampler(self._count, self._cohort_size, key, length=len(sizes))
         self.divisor = len(sizes) / self._rounds_per_pass if self._takes_turns else self._cohort_size
         self._cohort_sizes = math.floor(self.divisor), math.ceil(self.divisor)
         if settings.is_masked:
             self._check_masks()
         self.noise_multiplier = 0.0
         if settings.is_private:
-            units = sizes.sum() if settings.protection == "local_example" else len(sizes)
+            units = sizes.sum() if settings.protection == "local_example" else self._count
             self._delta = budget.choose_delta(settings.delta, int(units))
             if settings.is_masked:
                 self._check_failure()
@@ -71,14 +84,14 @@ class Terms:
         if not self._settings.is_private:
             return None
         found = self._account(self.noise_multiplier, rounds)
-        public = NOT_COVERED + (SIZES,) * (found.unit == "example")
+        public = NOT_COVERED + (SIZES,) * (self._settings.protection == "local_example")
         names = generators.ON_HOST if self._settings.is_masked else generators.USUAL
         found = dataclasses.replace(found, not_covered=public)
         return generators.named(found, self._settings.secure, self._seeded, names)
 
     def ledger(self, guarantee: Guarantee) -> Ledger:
         if self._settings.protection != "distributed":
-            return of_like_steps(guarantee)
+            return of_like_steps(guarantee) | ({"kind": "dealt"} if self._dealt else {})
         run = {"delta": guarantee.delta, "sampling_rate": guarantee.sampling_rate, "rounds": guarantee.steps}
         run["failure"] = self._failure
         return {"kind": "skellam", "grid": self.grid, "turns": -(-guarantee.steps // self._rounds_per_pass)} | run
@@ -95,9 +108,14 @@ class Terms:
 
     def _account(self, noise: float, rounds: int) -> Guarantee:
         settings, delta, turns = self._settings, self._delta, -(-rounds // self._rounds_per_pass)
-        rate, named = self._cohort_size / len(self._sizes), dict[str, Any](unit="user", holds_against=EVERYONE)
+        rate, named = self._cohort_size / self._count, dict[str, Any](holds_against=EVERYONE)
+        named["unit"] = "example" if self._dealt else "user"
         if settings.protection == "central":
-            found = budget.account(noise, rate, rounds, delta, str(settings.sampling))
+            if self._dealt:
+                course = (1.0, turns) if self._takes_turns else (rate, rounds)
+                found = dealing.account(noise, *course, delta, self._takes_turns)
+            else:
+                found = budget.account(noise, rate, rounds, delta, str(settings.sampling))
             named |= {
                 "method": "DP-FedAvg",
                 "holds_against": "other users and whoever sees the models, but not the server",
@@ -108,6 +126,7 @@ class Terms:
             named |= {"method": "DP-SGD on the smallest client", "unit": "example"}
         elif settings.protection == "local_user":
             found = budget.account(noise, 1.0, turns, delta, "fixed")
+            found = dealing.of_one_example(found, in_turns=True) if self._dealt else found
             named |= {"method": "noising a client's whole update"}
         else:
             found = self._grid(noise).guarantee(turns, delta, rate, rounds, self._failure)
@@ -118,7 +137,8 @@ class Terms:
 
     def _grid(self, noise: float) -> Grid:
         honest = min(layout.threshold - layout.colluders for layout in map(self.layout, self._cohort_sizes))
-        return finest_grid(self._length, int(self._settings.bits or 0), noise, self._cohort_sizes[1], honest)
+        grid = finest_grid(self._length, int(self._settings.bits or 0), noise, self._cohort_sizes[1], honest)
+        return grid._replace(is_dealt=self._dealt)
 
     def _check_failure(self) -> None:
         chance = self._failure * -(-self._settings.rounds // self._rounds_per_pass)

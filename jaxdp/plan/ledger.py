@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any, NamedTuple, TypeAlias
 
-from jaxdp.accounting import budget, phases
+from jaxdp.accounting import budget, dealing, phases
 from jaxdp.accounting.filter import Filter, allowance
 from jaxdp.accounting.guarantee import Guarantee
 from jaxdp.accounting.selection import RunCount
@@ -72,6 +72,11 @@ def _steps(delta: float, **course: Any) -> Recomputed:
     return Recomputed(budget.account(delta=delta, **course), budget.trade_off(**course))
 
 
+def _dealt(delta: float, sampling: str, **course: Any) -> Recomputed:
+    found = dealing.account(delta=delta, in_turns=sampling == "dealt_turns", **course)
+    return Recomputed(found, budget.trade_off(sampling="fixed", **course))
+
+
 def _filter(epsilon: float, delta: float, order: float, taken: list[Any], statistics_noise: float | None) -> Guarantee:
     limit, steps = Filter(order, allowance(epsilon, delta, order)), [phases.Phase(*phase) for phase in taken]
     spent = sum(phase.steps * limit.cost(phase.noise_multiplier, phase.sampling_rate) for phase in steps)
@@ -103,6 +108,7 @@ _KINDS: dict[str, Any] = {
     "run": _run,
     "plan": _plan,
     "steps": _steps,
+    "dealt": _dealt,
     "filter": _filter,
     "search": _search,
     "skellam": _skellam,

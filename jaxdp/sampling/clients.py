@@ -73,9 +73,7 @@ def partition(labels: np.ndarray, num_clients: int, dirichlet: float | None, ran
     users = np.arange(len(labels)) % num_clients
     if dirichlet is None:
         return random.permutation(users)
-    require_positive(dirichlet=dirichlet)
-    if labels.ndim != 1 or labels.dtype.kind == "f":
-        raise InputError(f"dirichlet={dirichlet} skews classes, and this data has none. Drop it, or give users=NAME.")
+    _check_skew(labels, dirichlet)
     # Each place wishes for a class. Lined up by wish, the places take the rows lined up by class.
     shares = np.unique(labels, return_counts=True)[1] / len(labels)
     sizes, classes = np.bincount(users), np.arange(len(shares))
@@ -83,3 +81,25 @@ def partition(labels: np.ndarray, num_clients: int, dirichlet: float | None, ran
     places = np.repeat(np.arange(num_clients), sizes)[np.lexsort((random.random(len(labels)), np.concatenate(wishes)))]
     users[np.lexsort((random.random(len(labels)), labels))] = places
     return users
+
+
+def deal(
+    labels: np.ndarray, num_classes: int, num_clients: int, dirichlet: float | None, random: np.random.Generator
+) -> np.ndarray:
+    """As `partition`, but by a coin for each row, so that no row changes where another goes. Sizes vary, down to 0."""
+    if dirichlet is None:
+        return random.integers(num_clients, size=len(labels))
+    _check_skew(labels, dirichlet)
+    # The last column is for rows of no known class. The floor leaves no class without a taker.
+    tastes = np.pad(random.dirichlet(np.full(num_classes, dirichlet), num_clients), [(0, 0), (0, 1)]) + 1e-12
+    coins, users = random.random(len(labels)), np.zeros(len(labels), int)
+    for label in np.unique(labels):
+        ends, rows = tastes[:, label].cumsum(), labels == label
+        users[rows] = np.searchsorted(ends[:-1], coins[rows] * ends[-1], "right")
+    return users
+
+
+def _check_skew(labels: np.ndarray, dirichlet: float) -> None:
+    require_positive(dirichlet=dirichlet)
+    if labels.ndim != 1 or labels.dtype.kind == "f":
+        raise InputError(f"dirichlet={dirichlet} skews classes, and this data has none. Drop it, or give users=NAME.")

@@ -11,6 +11,7 @@ import optax
 
 from jaxdp import attacks
 from jaxdp.accounting.guarantee import Guarantee
+from jaxdp.accounting.whole_run import WholeRun
 from jaxdp.data.dataset import Dataset
 from jaxdp.errors import InputError
 from jaxdp.federated.asynchronous import AsynchronousSimulation
@@ -19,13 +20,14 @@ from jaxdp.federated.settings import Federation, Network
 from jaxdp.models.lstm import LSTM
 from jaxdp.models.model import Model
 from jaxdp.models.tokenizer import MARKS
-from jaxdp.plan.ledger import Ledger, of_like_steps
-from jaxdp.sampling.clients import Clients, partition
+from jaxdp.plan.ledger import Ledger, of_like_steps, of_whole_run
+from jaxdp.studies.clients import Population, in_words
 from jaxdp.training.assembly import build_model, estimates_scale, with_scale
-from jaxdp.training.evaluation import evaluate
+from jaxdp.training.census import spent_on_facts
+from jaxdp.training.evaluation import NoisyEvaluation, exact_metrics, fit_of_rows
 from jaxdp.training.optimizers import build_optimizer
 from jaxdp.training.settings import Settings
-from jaxdp.transforms.keys import Stream, host_generator, stream_key
+from jaxdp.transforms.keys import Key, Stream, secured, stream_key
 
 _EVALUATIONS = 10
 _RATE = 0.03  # the server's, with Adam
@@ -40,39 +42,45 @@ class Recovery(NamedTuple):
     recovered: int
 
 
+class Unprotected(NamedTuple):
+    """What a run measured without noise."""
+
+    curve: list[dict[str, float]]
+    recoveries: list[Recovery]
+    traffic: dict[str, Any]
+
+
 class Trained(NamedTuple):
+    """A guarantee covers all but `private`."""
+
     settings: dict[str, Any]
     model: Model
     params: Any
     curve: list[dict[str, float]]
+    metric_noise: float | None
     guarantee: Guarantee | None
-    traffic: dict[str, Any]
-    recoveries: list[Recovery]  # measured against the training data, so not private
     ledger: Ledger | None
-
-
-def make_clients(dataset: Dataset, num_clients: int | None, dirichlet: float | None, seed: int | None) -> Clients:
-    """The data's own users, or else made-up ones."""
-    if dataset.users is not None:
-        if num_clients is not None or dirichlet is not None:
-            raise InputError("The data's users are the clients. Drop --num_clients and --dirichlet, or --users.")
-        return Clients(dataset.train, dataset.users)
-    count = min(max(len(dataset.train.labels) // 4, 1), 1000) if num_clients is None else num_clients
-    return Clients(dataset.train, partition(dataset.train.labels, count, dirichlet, host_generator(seed, Stream.USERS)))
+    traffic: dict[str, Any]
+    is_attacked: bool  # by its settings. Whether anybody was there to attack is private.
+    private: Unprotected
 
 
 class Study:
-    """A run whose settings have all been checked. With a `network`, its clients are asynchronous."""
+    """A run whose settings have all been checked. With a `network`, its clients are asynchronous.
+
+    Its metrics have noise under `private_evaluation`, which is the default where the data set has a census.
+    """
 
     def __init__(
         self,
         dataset: Dataset,
-        clients: Clients,
+        population: Population,
         server: Settings,
         federation: Federation,
-        seed: int | None,
+        seed: Key | None,
         network: Network | None = None,
         clipping: str = "example",
+        private_evaluation: bool | None = None,
     ) -> None:
         if server.is_pretrained:
             raise InputError(f"model={server.model} is too large to simulate clients of. Use model=lstm or gpt.")
@@ -84,51 +92,87 @@ class Study:
             raise InputError(
                 'No client knows the label\'s scale. Give its bounds with schema=FILE, as {"price": [0, 500]}.'
             )
-        rate = server.learning_rate or (_RATE if network is None else _descent_rate(federation, len(clients)))
+        count, cohort_size = population.count, federation.cohort_size or 0
+        if population.is_count_noisy and count < cohort_size <= 2 * count:
+            count = cohort_size  # calling about everyone is no mistake, though a noisy count may fall short of it
+        rate = server.learning_rate or (_RATE if network is None else _descent_rate(federation, count))
         name = server.model or ("lstm" if dataset.is_text else "linear")
         self._server = dataclasses.replace(server, model=name, optimizer=server.optimizer or "adam", learning_rate=rate)
-        self._dataset, self._count = dataset, len(clients)
+        self._dataset, self._population, self._seed = dataset, population, secured(seed, federation.secure)
+        self._is_noisy = dataset.census is not None if private_evaluation is None else private_evaluation
+        target = federation.resolve(count).epsilon
+        self._whole = whole = spent_on_facts(dataset, target)
+        left = dataclasses.replace(
+            federation, epsilon=target and whole.epsilon_left(target), delta=whole.delta_left(federation.delta)
+        )
         self._model = with_scale(build_model(self._server, dataset), dataset)
         key = jax.random.wrap_key_data(stream_key(seed, Stream.MODEL), impl="threefry2x32")
-        self._initial = self._model.init(key, jax.numpy.asarray(dataset.train.inputs[:1]))
-        given = self._model.loss, self._initial, clients, federation
+        # Zeros, since a model may set its first weights from its input.
+        self._initial = self._model.init(key, jax.numpy.zeros_like(dataset.train.inputs[:1]))
+        given = self._model.loss, self._initial, population.clients, left
         self._simulation = (
-            AsynchronousSimulation(*given, network, clipping, seed) if network else Simulation(*given, seed)
+            AsynchronousSimulation(*given, network, clipping, seed)
+            if network
+            else Simulation(*given, seed, count, population.is_dealt)
         )
         shown = ("model", "learning_rate") if network else ("model", "learning_rate", "optimizer", "schedule")
         self._settings = {name: getattr(self._server, name) for name in shown} | vars(self._simulation.settings)
         self._settings |= vars(network) | {"clipping": clipping, "cohort_size": None} if network else {}
+        self._settings |= {"epsilon": target, "delta": federation.delta, "num_clients": population.count}
+        self._settings["private_evaluation"] = self._is_noisy
+
+    @property
+    def _is_attacked(self) -> bool:
+        return isinstance(self._model.module, LSTM) and isinstance(self._simulation, Simulation)
 
     def run(self, advance: Callable[[float], None] = lambda _: None) -> Trained:
-        self._curve, self._recoveries = [self._point(0, self._initial)], list[Recovery]()
+        fits, self._recoveries = [(0.0, self._fit(self._initial))], list[Recovery]()
         simulation, done, params = self._simulation, 0.0, self._initial
         stages = self._rounds(simulation) if isinstance(simulation, Simulation) else self._moments(simulation)
         for share, when, params in stages:
             if math.floor(_EVALUATIONS * share) > math.floor(_EVALUATIONS * done):
-                self._curve.append(self._point(when, params))
+                fits.append((float(when), self._fit(params)))
             advance(share - done)
             done = share
         if isinstance(simulation, Simulation):
-            guarantee = simulation.terms.guarantee_after(simulation.settings.rounds)
+            guarantee, by_client = simulation.terms.guarantee_after(simulation.settings.rounds), {}
             ledger = simulation.terms.ledger(guarantee) if guarantee else None
             traffic: dict[str, Any] = {
                 "bytes_per_message": simulation.terms.bytes_sent,
                 "aborted_rounds": self._aborted,
             }
         else:
-            guarantee, sent = simulation.ledgers.guarantee(), simulation.ledgers.sent.tolist()
+            guarantee, by_client = simulation.ledgers.guarantee(), {"sent_by_client": simulation.ledgers.sent.tolist()}
             ledger = of_like_steps(guarantee) if guarantee else None
-            traffic = {"bytes_per_message": 4 * optax.tree.size(params), **simulation.traffic, "sent_by_client": sent}
-        if guarantee:
-            public = (*guarantee.not_covered, *self._dataset.public_facts(), *self._server.brought_in)
-            public += ("how the rows were dealt to made-up clients",) * (self._dataset.users is None)
-            guarantee = dataclasses.replace(guarantee, not_covered=public)
-        settings = self._settings | {"num_clients": self._count}
-        return Trained(settings, self._model, params, self._curve, guarantee, traffic, self._recoveries, ledger)
+            traffic = {"bytes_per_message": 4 * optax.tree.size(params), **simulation.traffic}
+        exact = [_point(when, *exact_metrics(fit, self._dataset.held_out.labels)) for when, fit in fits]
+        curve, noise = exact, None
+        if guarantee and ledger:
+            whole = self._whole.with_evaluation(guarantee) if self._is_noisy else self._whole
+            curve, noise = self._noisy_curve(fits, whole) if self._is_noisy else (exact, None)
+            guarantee, ledger = self._stated(whole.guarantee(guarantee)), of_whole_run(whole, ledger)
+        private = Unprotected(exact, self._recoveries, by_client)
+        return Trained(
+            self._settings, self._model, params, curve, noise, guarantee, ledger, traffic, self._is_attacked, private
+        )
+
+    def _stated(self, whole: Guarantee) -> Guarantee:
+        found = in_words(whole, self._simulation.settings.protection, self._dataset, self._population)
+        return dataclasses.replace(found, not_covered=found.not_covered + self._server.brought_in)
+
+    def _noisy_curve(
+        self, fits: list[tuple[float, np.ndarray]], whole: WholeRun
+    ) -> tuple[list[dict[str, float]], float]:
+        """It comes with the noise in its last accuracy."""
+        assert whole.evaluation_noise
+        steps = [*range(len(fits) - 1), None]
+        noisy = NoisyEvaluation(whole.evaluation_noise, len(fits) - 1, self._seed, self._dataset)
+        found = [(when, noisy(fit, self._model.scale, step)) for (when, fit), step in zip(fits, steps, strict=True)]
+        return [_point(when, one.accuracy, one.loss) for when, one in found], found[-1][1].stddev
 
     def _rounds(self, simulation: Simulation) -> Iterator[tuple[float, float, Any]]:
         rounds, read, self._aborted = simulation.settings.rounds, dict[int, np.ndarray](), 0
-        has_words, protection = isinstance(self._model.module, LSTM), simulation.settings.protection
+        has_words, protection = self._is_attacked, simulation.settings.protection
         # The adversary knows the protection, and so whether what it sees has noise.
         in_models = simulation.settings.is_private or self._server.model == "tied_lstm"
         at_server = in_models and (protection != "central" or self._server.model == "tied_lstm")
@@ -150,7 +194,7 @@ class Study:
 
     def _attack(self, first: Round, read: dict[int, np.ndarray], noisy_sum: bool, noisy_models: bool) -> list[Recovery]:
         def words(rows: np.ndarray) -> np.ndarray:
-            inputs, labels = (column[rows] for column in self._dataset.train)
+            (inputs, labels), _ = self._population.clients.read([rows], rows.shape)
             counts = np.logical_or.accumulate(labels[:, ::-1] >= 0, axis=1)[:, ::-1]  # a prompt's words too
             return np.bincount(inputs[counts], minlength=self._dataset.num_classes) > 0
 
@@ -170,13 +214,18 @@ class Study:
             score("a user, of the others", in_models & ~fed[0], fed[1:].any(axis=0) & ~fed[0]),
         ]
 
-    def _point(self, when: float, params: Any) -> dict[str, float]:
-        accuracy, loss = evaluate(self._model, params, self._dataset.held_out, self._dataset.num_classes)
-        if not math.isfinite(loss):
+    def _fit(self, params: Any) -> np.ndarray:
+        fit = fit_of_rows(self._model, params, self._dataset.held_out, self._dataset.num_classes)
+        # One held-out row can make the exact loss infinite, and must not be what stops a run.
+        if not math.isfinite(optax.tree.norm(params) if self._is_noisy else fit[1].sum()):
             raise InputError(
                 f"The model diverged. Lower learning_rate={self._server.learning_rate}, or scale the inputs."
             )
-        return {"time": float(when), "accuracy": accuracy, "loss": loss}
+        return fit
+
+
+def _point(when: float, accuracy: float, loss: float) -> dict[str, float]:
+    return {"time": when, "accuracy": accuracy, "loss": loss}
 
 
 def embedding(params: Any) -> np.ndarray:

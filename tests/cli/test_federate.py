@@ -40,7 +40,7 @@ def test_words_leak_until_there_is_noise(capsys):
 
 
 def test_a_private_run_keeps_what_the_attacks_found_apart(capsys):
-    result = result_of(capsys, "federate", *TEXT, "--rounds=2", "--cohort_size=8")
+    result = result_of(capsys, "federate", *TEXT, "--rounds=2", "--cohort_size=8", "--vocabulary=public.txt")
     assert words_of("central")[0] == (1, 1)  # the server is trusted
     assert 'id="words"' in Path("run/private/report.html").read_text()
     assert 'id="words"' not in Path("run/report.html").read_text()
@@ -51,7 +51,7 @@ def test_a_private_run_keeps_what_the_attacks_found_apart(capsys):
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    ("flags", "unit"), [("", "user"), ("--asynchronous --num_clients=4 --message_loss=0.3", "example")]
+    ("flags", "unit"), [("", "made-up user"), ("--asynchronous --num_clients=4 --message_loss=0.3", "example")]
 )
 def test_the_defaults_learn_the_digits(capsys, flags, unit):
     result = result_of(capsys, "federate", "--epsilon=8", "--seed=0", *flags.split())
@@ -63,8 +63,9 @@ def test_train_protects_a_user_however_many_rows_they_have(capsys):
     def weights(copies, out):
         x = np.concatenate([np.eye(40), np.full((copies, 40), 50)])
         labels, users = np.append(np.arange(40) % 2, [1] * copies), np.append(np.arange(40), [99] * copies)
-        np.savez("a.npz", x_train=x, y_train=labels, x_test=x[:2], y_test=labels[:2], Owner=users)
+        np.savez("a.npz", x_train=x, y_train=labels, x_test=-x[:2], y_test=labels[:2], Owner=users)
         flags = "--noise_multiplier=1", "--batch_size=41", "--epochs=1", "--seed=0", "--rows_per_user=4"
+        flags += "--num_classes=2", "--sampling=shuffle"
         result = result_of(capsys, "train", "--data=a.npz", "--users=owner", f"--out={out}", *flags)
         return result, load_file(f"{out}/weights.safetensors")["Dense_0/kernel"]
 
@@ -75,7 +76,8 @@ def test_train_protects_a_user_however_many_rows_they_have(capsys):
         41,
         False,
     )
-    assert result["privacy"]["epsilon"] == jaxdp.epsilon(noise_multiplier=1, sampling_rate=1, steps=1, delta=1e-5)
+    expected = jaxdp.epsilon(noise_multiplier=1, sampling_rate=1, steps=1, delta=1e-5)
+    assert result["privacy"]["epsilon"] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(
@@ -101,7 +103,7 @@ def test_train_protects_a_user_however_many_rows_they_have(capsys):
         ("--asynchronous --local_steps=2", "no effect on asynchronous"),
         ("--users=name", "is for tables"),
         ("--data=chat.jsonl --users=name --num_clients=3", "users are the clients"),
-        ("--data=chat.jsonl --dirichlet=1", "this data has none"),
+        ("--data=chat.jsonl --vocabulary=public.txt --test_data=public.txt --dirichlet=1", "this data has none"),
     ],
 )
 def test_bad_input_gets_one_line(capsys, arguments, message):

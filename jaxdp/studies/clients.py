@@ -1,0 +1,78 @@
+"""Who the clients of a federated run are, and so whom its guarantee hides."""
+
+import dataclasses
+
+import numpy as np
+
+from jaxdp.accounting.guarantee import Guarantee
+from jaxdp.data.dataset import Dataset, Split
+from jaxdp.errors import InputError, require_count
+from jaxdp.federated.settings import Federation
+from jaxdp.federated.terms import CLIENT_COUNT
+from jaxdp.sampling.clients import Clients, deal, partition
+from jaxdp.training.census import NoisyCensus
+from jaxdp.training.settings import Settings
+from jaxdp.transforms.keys import Key, Stream, host_generator
+
+
+@dataclasses.dataclass(frozen=True)
+class Population:
+    clients: Clients
+    count: int  # what settings may follow, and what may be published
+    is_count_noisy: bool = False
+    is_dealt: bool = False  # by a coin for each row, so that ε can be for one row
+    is_skewed: bool = False
+
+
+def make_census(
+    federation: Federation, has_users: bool, key: Key | None, holds_out_public_rows: bool = False
+) -> NoisyCensus:
+    """Its unit is a user if the data has any, and otherwise a row. Either way it holds the guarantee's unit."""
+    # Turns need the number of real clients, and a client's own DP-SGD needs its number of rows.
+    takes_turns = federation.protection != "central" or federation.sampling == "shuffle"
+    is_count_public = takes_turns if has_users else federation.protection == "local_example"
+    epsilon = federation.epsilon or Settings.USUAL_EPSILON
+    return NoisyCensus(epsilon, federation.delta, key, is_count_public, holds_out_public_rows)
+
+
+def make_clients(dataset: Dataset, num_clients: int | None, dirichlet: float | None, seed: Key | None) -> Population:
+    """The data's own users, or else made-up ones."""
+    if dataset.users is not None:
+        return Population(Clients(dataset.train, dataset.users), dataset.count, dataset.is_count_noisy)
+    count = min(max(dataset.count // 4, 1), 1000) if num_clients is None else num_clients
+    labels, random, is_skewed = dataset.train.labels, host_generator(seed, Stream.USERS), dirichlet is not None
+    if not dataset.is_count_noisy:
+        clients = Clients(dataset.train, partition(labels, count, dirichlet, random))
+        return Population(clients, count, is_skewed=is_skewed)
+    require_count(1, num_clients=count)
+    if count > 2 * dataset.count:  # a client for each row is no mistake, though a noisy count may fall short of it
+        raise InputError(f"num_clients={count} exceeds the rows, about {dataset.count:,}. Use at most {dataset.count}.")
+    owners = deal(labels, dataset.num_classes, count, dirichlet, random)
+    # A client that is dealt nothing must still take its turns and add its noise, so it holds a blank.
+    idle = np.setdiff1d(np.arange(count), owners)
+    clients = Clients(_with_blanks(dataset, len(idle)), np.concatenate([owners, idle]))
+    return Population(clients, count, is_dealt=True, is_skewed=is_skewed)
+
+
+def _with_blanks(dataset: Dataset, count: int) -> Split:
+    if not count:
+        return dataset.train
+    inputs, labels = (
+        np.concatenate([column, np.full((count, *column.shape[1:]), blank, column.dtype)])
+        for column, blank in zip(dataset.train, (0, np.nan if dataset.is_regression else -1), strict=True)
+    )
+    return Split(inputs, labels)
+
+
+def in_words(guarantee: Guarantee, protection: str, dataset: Dataset, population: Population) -> Guarantee:
+    """A whole run's guarantee, with its unit and all that it leaves out."""
+    unit, left_out = guarantee.unit, [item for item in guarantee.not_covered if item != CLIENT_COUNT]
+    left_out[:0] = [*dataset.outline().treated_as_public, *dataset.not_covered(bool(guarantee.evaluation_noise))]
+    if dataset.users is None and unit == "user":
+        unit = "made-up user"
+        left_out.append("any real person or row, since the users are made up")
+    elif population.is_skewed and not population.is_dealt:
+        left_out.append("the examples' labels, by which they were dealt to the clients")
+    if protection != "central" and (guarantee.facts or guarantee.evaluation_noise):
+        left_out.append("whoever reads the files and measures the model, which is done in one place")
+    return dataclasses.replace(guarantee, unit=unit, not_covered=tuple(dict.fromkeys(left_out)))
