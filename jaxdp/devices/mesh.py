@@ -77,6 +77,11 @@ def count_devices(array: Any) -> int:
 
 
 def refuse_explicit_axes(tree: Any = None) -> None:
+    if get_abstract_mesh().manual_axes:
+        raise InputError(
+            "Under shard_map or pmap, gradients may be summed over devices before they are clipped, and each device "
+            "would add noise of its own. Use jit, under jax.set_mesh(jaxdp.make_mesh()), which splits the batch."
+        )
     arrays = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
     if any(mesh.explicit_axes for mesh in (get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays))):
         raise InputError(

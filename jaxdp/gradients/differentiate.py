@@ -15,6 +15,7 @@ from jaxdp.gradients.layout import Layout
 from jaxdp.gradients.leaves import DenseLeaf, FactoredLeaf, Leaf, StackedLeaf
 from jaxdp.gradients.per_example import PerExampleGrads, assemble, count_rows
 from jaxdp.gradients.program import Atom
+from jaxdp.gradients.provenance import provenance
 from jaxdp.gradients.rounding import working_dtype
 from jaxdp.gradients.routes import Route
 from jaxdp.gradients.walk import Scalars
@@ -33,16 +34,20 @@ def per_example_value_and_grad(loss: Loss, has_aux: bool = False) -> Callable[..
         refuse_explicit_axes((params, batch))
         size, like = count_rows(batch, "the batch"), trainable(params)
         analyses: list[LeafAnalysis] = []
+        read: list[Any] = []  # by the loss, whether shared or closed over
 
         def one_example(example: Any) -> tuple[Any, Any, Any]:
             analysis = analyze(loss, has_aux, params, example, shared)
             analyses.extend(analysis.leaves)
+            read.extend(analysis.program.constants.values())
             return _run(analysis)
 
         value, parts, matrices = jax.vmap(one_example, out_axes=(0, 0, None))(batch)
         if splits_parameters():  # the compiler might otherwise move the activations to the weights
             parts = split_rows(parts)
-        grads = assemble(list(map(_build_leaf, analyses, parts, matrices)), like, size, mask, ids)
+        leaves = list(map(_build_leaf, analyses, parts, matrices))
+        source = provenance(batch, like, [*jax.tree.leaves(shared), *read], is_marked=mask is not None)
+        grads = assemble(leaves, like, size, mask, ids, source)
         losses = value[0] if has_aux else value
         if mask is not None:
             losses = jnp.where(jnp.asarray(mask).astype(bool), losses, 0)

@@ -19,6 +19,7 @@ from jaxdp.gradients.factors import static
 from jaxdp.gradients.gram import leaf_gram
 from jaxdp.gradients.leaves import DenseLeaf, Leaf, weigh
 from jaxdp.gradients.norms import Norms
+from jaxdp.gradients.provenance import Provenance, provenance
 
 _MOST_NARROW_ROWS = 2**14
 
@@ -69,6 +70,7 @@ class PerExampleGrads:
     _present: jax.Array
     _nonfinite: jax.Array
     _sums: tuple[jax.Array | None, ...]  # each leaf's sum at these weights, if it is already known
+    _provenance: Provenance
     ids: jax.Array | None
     _parameters: tuple[Parameter, ...] = static()
     _structure: Any = static()
@@ -104,6 +106,10 @@ class PerExampleGrads:
             raise InputError(f"weights has shape {weights.shape}. Give one per example: {self._weights.shape}.")
         scaled = dataclasses.replace(self, _weights=weigh(weights, self._weights), _sums=(None,) * len(self._sums))
         return dataclasses.replace(scaled, _weights=jnp.where(jnp.isfinite(scaled._weights), scaled._weights, 0))
+
+    def with_public_rows(self, count: ArrayLike) -> "PerExampleGrads":
+        """Tells a plan that `count` of the rows that the mask keeps hold no training data, as a GAN's fakes do."""
+        return dataclasses.replace(self, _provenance=self._provenance._replace(public_rows=jnp.int32(count)))
 
     def weighted_sum(self, weights: ArrayLike) -> Any:
         """Σᵢ weights[i] · gᵢ, shaped like the parameters, in float32 or wider."""
@@ -196,12 +202,16 @@ def count_unmasked(grads: PerExampleGrads) -> jax.Array:
     return grads._present.sum()
 
 
+def provenance_of(grads: PerExampleGrads) -> Provenance:
+    return grads._provenance
+
+
 def count_parameters(grads: PerExampleGrads) -> int:
     return sum(math.prod(parameter.shape) for parameter in grads._parameters)
 
 
 def assemble(
-    leaves: Sequence[Leaf], like: Any, size: int, mask: ArrayLike | None, ids: ArrayLike | None
+    leaves: Sequence[Leaf], like: Any, size: int, mask: ArrayLike | None, ids: ArrayLike | None, source: Provenance
 ) -> PerExampleGrads:
     """Wraps `leaves`, which belong to the leaves of `like`, and finds the examples that count."""
     for name, rows in (("mask", mask), ("ids", ids)):
@@ -220,6 +230,7 @@ def assemble(
         _present=present,
         _nonfinite=present & ~finite,
         _sums=(None,) * len(leaves),
+        _provenance=source,
         ids=None if ids is None else jnp.asarray(ids),
         _parameters=tuple(Parameter(tuple(leaf.shape), leaf.dtype) for leaf in parameters),
         _structure=structure,
@@ -254,7 +265,9 @@ def as_per_example(grads: Any, mask: ArrayLike | None = None, ids: ArrayLike | N
     if not all(jnp.issubdtype(array.dtype, jnp.floating) for array in arrays):
         raise InputError("Per-example gradients must be real floating-point arrays. Leave other leaves as None.")
     like = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape[1:], array.dtype), grads)
-    return assemble([DenseLeaf.of(array) for array in arrays], like, size, mask, ids)
+    return assemble(
+        [DenseLeaf.of(array) for array in arrays], like, size, mask, ids, provenance(arrays, is_marked=mask is not None)
+    )
 
 
 def from_updates(updates: Any, params: Any) -> PerExampleGrads:

@@ -1,7 +1,7 @@
 """A plan's aggregate, and the running clipped sum that it also accepts."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,9 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from jaxdp.devices.mesh import refuse_explicit_axes
 from jaxdp.errors import InputError
 from jaxdp.gradients.factors import static
 from jaxdp.gradients.per_example import PerExampleGrads, seal
+from jaxdp.gradients.provenance import glance, scramble
+from jaxdp.plan import inbox, receipts
 from jaxdp.transforms.clipping import Clipped, clip
 from jaxdp.transforms.gaussian import subkey
 from jaxdp.transforms.release import Release, ReleaseState
@@ -26,6 +29,7 @@ class ClippedSum:
     clipped: Clipped
     merges: jax.Array  # how many microbatches it holds beyond the first
     max_norm: jax.Array  # the largest that any of them was clipped to
+    used: receipts.Usage
     owner: int = static()
 
     def __contains__(self, _: object) -> bool:
@@ -44,10 +48,33 @@ class Owner(NamedTuple):
         return bool(np.isin(settings, (self.settings, *self.earlier)).all() and (key == self.key).all())
 
 
-class AggregateState(NamedTuple):
+class _Fields(NamedTuple):
     release: ReleaseState  # secret
     merges: jax.Array  # summed over all updates, for the plan to compare with the pieces it made
     owner: jax.Array  # of the plan that made this state
+    receipt: jax.Array | None = None  # of the last update. A state that format 1 pickled has none.
+
+
+class AggregateState(_Fields):
+    __slots__ = ()
+
+    def __new__(cls, *fields: Any, **named: Any) -> "AggregateState":
+        # JAX comes through here with each state that a jitted step returns.
+        state = super().__new__(cls, *fields, **named)
+        inbox.post(state.receipt)
+        return state
+
+
+class StateOfFormat1(NamedTuple):
+    """What `init` gives after a snapshot of format 1, so that the state stored with it can be loaded into it."""
+
+    release: ReleaseState
+    merges: jax.Array
+    owner: jax.Array
+
+    @property
+    def receipt(self) -> None:
+        return None
 
 
 def states_in(tree: Any) -> list[AggregateState]:
@@ -72,21 +99,28 @@ def accumulate(
     if not grads.has_mask:
         raise InputError("These gradients were built without a mask, so padding counts as data. Pass mask=mask.")
     part, max_norm = clip(grads, max_norm, release.clipping), jnp.asarray(max_norm, float)
+    used = receipts.usage(grads, part.total)
     if total is None:
-        return ClippedSum(seal(), part, jnp.int32(0), max_norm, owner)
+        return ClippedSum(seal(), part, jnp.int32(0), max_norm, used, owner)
     _check_owner(total, owner)
     part = jax.tree.map(jnp.add, total.clipped, part)
-    return ClippedSum(seal(), part, total.merges + 1, jnp.maximum(total.max_norm, max_norm), owner)
+    return ClippedSum(
+        seal(), part, total.merges + 1, jnp.maximum(total.max_norm, max_norm), total.used.plus(used), owner
+    )
 
 
-def aggregate(release: Release, owner: Owner, serials: Iterator[int]) -> optax.GradientTransformation:
-    def init(params: optax.Params) -> AggregateState:
-        state = release.init(params)
+def aggregate(
+    release: Release, owner: Owner, new_state: Callable[[], tuple[int, jax.Array | None]]
+) -> optax.GradientTransformation:
+    def init(params: optax.Params) -> Any:
+        state, (number, receipt) = release.init(params), new_state()
         # Two states of one seeded plan must not share their noise.
-        noise = state.noise._replace(key=subkey(state.noise.key, next(serials), purpose=1))
-        return AggregateState(state._replace(noise=noise), jnp.int32(0), jnp.array(owner[:2], jnp.int32))
+        noise = state.noise._replace(key=subkey(state.noise.key, number, purpose=1))
+        fields = state._replace(noise=noise), jnp.int32(0), jnp.array(owner[:2], jnp.int32)
+        return StateOfFormat1(*fields) if receipt is None else AggregateState(*fields, receipt)
 
     def update(grads: Any, state: AggregateState, params: optax.Params | None = None) -> tuple[Any, AggregateState]:
+        refuse_explicit_axes()
         total = grads
         if not isinstance(grads, ClippedSum):
             total = accumulate(None, grads, release.levels(state.release).max_norm, release, owner.settings)
@@ -94,7 +128,9 @@ def aggregate(release: Release, owner: Owner, serials: Iterator[int]) -> optax.G
         mean, released = release.finish(total.clipped, total.max_norm, state.release)
         # A state that an aggregate with other settings has touched belongs to neither plan.
         is_own = (state.owner[0] == jnp.int32([owner.settings, *owner.earlier])).any()
-        return mean, AggregateState(released, state.merges + total.merges, jnp.where(is_own, state.owner, -1))
+        used = total.used._replace(digest=total.used.digest + scramble(glance(params)))
+        receipt = receipts.following(state.receipt, used, released.noise, state.owner[1])
+        return mean, AggregateState(released, state.merges + total.merges, jnp.where(is_own, state.owner, -1), receipt)
 
     return optax.GradientTransformation(init, update)
 
@@ -105,4 +141,4 @@ def _check_owner(total: ClippedSum, owner: int) -> None:
 
 
 def _is_state(node: Any) -> bool:
-    return isinstance(node, AggregateState)
+    return isinstance(node, AggregateState | StateOfFormat1)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -21,10 +20,12 @@ from jaxdp.errors import InputError, require_count, require_positive
 from jaxdp.gradients.per_example import PerExampleGrads
 from jaxdp.plan import aggregate, comparison, ledger, snapshots
 from jaxdp.plan.aggregate import ClippedSum, Owner
+from jaxdp.plan.conduct import FOREIGN_STATE, Conduct
 from jaxdp.plan.design import Design, make_design
+from jaxdp.plan.journal import Draw
 from jaxdp.plan.spec import Spec, checksum
 from jaxdp.plan.statistics import Noise
-from jaxdp.sampling.batches import Batch, open_data
+from jaxdp.sampling.batches import Batch, Marks, open_data
 from jaxdp.sampling.prefetch import ReadAhead, Request
 from jaxdp.sampling.samplers import FixedSizeSampler, needs_true_count
 from jaxdp.transforms.checks import check_settings
@@ -112,8 +113,10 @@ class Plan:
             check_levels(levels.noise_multiplier, levels.max_norm)
         self._release = Release(self._levels_at, self.clipping, key, design.correlation(), self._ADAPTS, self._normals)
         self._weights = 0  # the most that were given noise, once known
-        self._key, self._sampling_key, self._serials = key, sampling_key(key), itertools.count()
+        self._key, self._sampling_key = key, sampling_key(key)
         self._drawn, self._merges, self._seeded = 0, 0, is_seeded(key)
+        in_order = bool(self._ADAPTS) or len(self._levels) > 1 or design.is_correlated
+        self._conduct = Conduct(checksum(str(self._sampling_key)), in_order)
         self._statistics_noise, self._statistics_left = design.statistics_noise(self.noise_multiplier), 1.0
 
     @classmethod
@@ -183,7 +186,8 @@ class Plan:
         All hosts must have the same `data`, in the same order. With `prefetch`, a thread reads ahead.
         """
         read, length = self._open(data, prefetch)
-        return (read(draw, functools.partial(self._next_draw, length)) for draw in self._draws(length))
+        guess = functools.partial(self._next_draw, length)
+        return (self._noted(draw, read(request, guess)) for request, draw in self._draws(length))
 
     def microbatches(self, data: Any, size: int, *, prefetch: bool = False) -> Iterator[Iterator[Batch]]:
         """Like `batches`, but yields each step as one or more `(batch, mask)` pieces of `size` rows."""
@@ -194,13 +198,16 @@ class Plan:
             draw = (left,) if len(left) else self._next_draw(length)
             return draw and (draw[0][:size], size)
 
-        def pieces(indices: np.ndarray) -> Iterator[Batch]:
+        def pieces(indices: np.ndarray, draw: Draw) -> Iterator[Batch]:
             starts = range(0, max(len(indices), 1), size)
             self._merges += len(starts) - 1
             for_each = ((indices[start : start + size], indices[start + size :]) for start in starts)
-            return (read((own, size), functools.partial(next_piece, left)) for own, left in for_each)
+            return (
+                self._noted(draw, read((own, size), functools.partial(next_piece, left)), is_last=not len(left))
+                for own, left in for_each
+            )
 
-        return (pieces(indices) for indices, _ in self._draws(length))
+        return (pieces(indices, draw) for (indices, _), draw in self._draws(length))
 
     def accumulate(self, total: ClippedSum | None, grads: PerExampleGrads, state: Any = None) -> ClippedSum:
         """Clips a microbatch's gradients and adds them to `total`, which starts each step as None.
@@ -217,7 +224,7 @@ class Plan:
 
     def aggregate(self) -> optax.GradientTransformation:
         """`dp_aggregate` with this plan's settings. It goes first in the chain."""
-        made = aggregate.aggregate(self._release, self._owner(), self._serials)
+        made = aggregate.aggregate(self._release, self._owner(), self._conduct.new_state)
 
         def init(params: optax.Params) -> optax.OptState:
             votes = self.clipping.quantile is not None
@@ -256,36 +263,13 @@ class Plan:
     def guarantee(self, state: Any) -> Guarantee:
         """The guarantee for the batches drawn so far. `state` is, or holds, the optimizer's state.
 
-        Guarantee: raises unless the noise came from this plan, at most once for each batch, and
-        each sum held the pieces of one batch.
+        Guarantee: raises unless each update that the plan has seen, in this state or in one that was dropped,
+        had noise of its own from this plan, and a batch of its own, with no more rows than were drawn.
         """
         states = aggregate.states_in(state)
         if not states or not all(map(self._owner().owns, states)):
-            raise InputError("This state does not come from this plan's aggregate(). Pass its optimizer's state.")
-        draws = sum(int(np.sum(found.release.noise.count)) for found in states)
-        if draws > self._drawn:
-            raise InputError(
-                f"Noise was drawn {draws:,} times for {self._drawn:,} batches, so no guarantee holds. "
-                "Take every batch from this plan, and make one update with each."
-            )
-        if sum(int(np.sum(found.merges)) for found in states) > self._merges:
-            raise InputError(
-                "One draw of noise covered more than one batch, so no guarantee holds. Accumulate only the "
-                "pieces of one step of plan.microbatches, starting from None each step."
-            )
-        keys = np.concatenate([np.reshape(found.release.noise.key, (-1, len(self._sampling_key))) for found in states])
-        # Prefetching or an early stop leaves some batches unused, but not all of them.
-        if len(np.unique(keys, axis=0)) < len(keys) or (draws <= 1 and self._drawn > draws + 2):
-            raise InputError(
-                f"The same noise seems to have been reused: {draws:,} draws for {self._drawn:,} batches. "
-                "Pass each update's new state to the next update, and the last one here."
-            )
-        in_order = self._ADAPTS or len(self._levels) > 1 or self._design.is_correlated
-        if in_order and (len(keys) > 1 or self._drawn != draws):
-            raise InputError(
-                f"This plan ties each batch to its own step's noise, and {len(keys)} states made {draws:,} updates "
-                f"for {self._drawn:,} batches. Use one state, and make one update with each batch drawn."
-            )
+            raise InputError(FOREIGN_STATE)
+        self._conduct.check(states, self._drawn, self._merges)
         return self.guarantee_after(self._drawn)
 
     def guarantee_after(self, steps: int) -> Guarantee:
@@ -295,10 +279,10 @@ class Plan:
     def snapshot(self) -> dict[str, Any]:
         """The sampler and the ledger, as plain data for a checkpoint. It holds the sampling key, so keep it secret."""
         counts = {name: getattr(self, f"_{name}") for name in self._COUNTS}
-        return snapshots.write(self._spec, counts | {"secure": self.secure})
+        return snapshots.write(self._spec, counts | {"secure": self.secure, "journal": self._conduct.stored()})
 
     def restore(self, snapshot: dict[str, Any]) -> None:
-        """Makes this new plan go on from a `snapshot`. Use it with the optimizer's state from the same step."""
+        """Makes this new plan go on from a `snapshot`. Take the weights and the optimizer's state of its step."""
         counts = snapshots.read(snapshot, self._spec)
         if self._drawn:
             raise InputError("This plan has drawn batches, which its ledger would forget. Restore a new plan.")
@@ -309,6 +293,7 @@ class Plan:
             vars(self).update(secure=counts["secure"], _key=secured(self._given_key, counts["secure"]))
             self._release = dataclasses.replace(self._release, key=self._key)
         vars(self).update({f"_{name}": counts[name] for name in self._COUNTS if name in counts})
+        self._conduct.restore(self._owner().key, counts.get("journal"), self._drawn)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self) and not name.startswith("_"):
@@ -358,7 +343,7 @@ class Plan:
 
     def _open(self, data: Any, prefetch: bool) -> tuple[ReadAhead, int]:
         """A reader, and the data's true length."""
-        read, length = open_data(data, None if self.noisy_count else self.num_examples)
+        read, length = open_data(data, None if self.noisy_count else self.num_examples, marked=True)
         require_same(
             f"{self._owner()} {length}",
             "The processes made different plans, which could draw an example twice. Give all one key and one design.",
@@ -373,16 +358,27 @@ class Plan:
         indices = sampler.indices(self._drawn)
         return indices, sampler.padded_size(len(indices))
 
-    def _draws(self, length: int) -> Iterator[Request]:
+    def _noted(self, draw: Draw, marked: tuple[Any, Any, Marks], is_last: bool = True) -> Batch:
+        batch, mask, marks = marked
+        self._conduct.mark(draw, marks.words, is_last)
+        return batch, mask
+
+    def _draws(self, length: int) -> Iterator[tuple[Request, Draw]]:
         if not self.steps_left():
             raise InputError(f"The budget is spent: all {self._drawn:,} batches were drawn. Plan a longer run.")
 
-        def remaining() -> Iterator[Request]:
-            while draw := self._next_draw(length):
-                self._drawn += 1
-                yield draw
+        def remaining() -> Iterator[tuple[Request, Draw]]:
+            while request := self._next_draw(length):
+                self._drawn, size = self._drawn + 1, len(request[0])
+                yield request, self._conduct.issue(self._drawn - 1, size, is_everyone=size == length)
 
         return remaining()
+
+
+def resume(plan: Plan, snapshot: dict[str, Any]) -> None:
+    """`restore`, for a trainer that goes back to the snapshot's own weights, and answers for the steps that it lost."""
+    plan._conduct.remembers = False
+    plan.restore(snapshot)
 
 
 def design_of(plan: Plan) -> Design:

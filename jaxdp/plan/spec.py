@@ -42,7 +42,7 @@ def name_of(function: Any) -> str:
 
 
 def _changed_fields(part: Any) -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for field in dataclasses.fields(part):
         value = getattr(part, field.name)
         if dataclasses.is_dataclass(value):

@@ -1,5 +1,6 @@
 """Reads chosen examples into a batch of a fixed size, padded with zeros and masked."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
@@ -10,11 +11,19 @@ import numpy as np
 
 from jaxdp.data.disk import DiskColumn
 from jaxdp.errors import InputError
+from jaxdp.gradients.provenance import host_marks
 from jaxdp.sampling.rows import gather, is_key
 from jaxdp.sampling.shares import over_mesh
 
 Batch: TypeAlias = tuple[Any, Any]  # the examples, and the mask of the real ones
-Reader: TypeAlias = Callable[[np.ndarray, int], Batch]  # from indices and a number of rows
+Reader: TypeAlias = Callable[[np.ndarray, int], Any]  # from indices and a number of rows
+
+
+@dataclasses.dataclass(frozen=True)
+class Marks:
+    """What a plan knows a batch's arrays by. It is no array, so it stays on the host."""
+
+    words: np.ndarray
 
 
 def open_reader(data: Any, num_examples: int) -> Reader:
@@ -22,8 +31,11 @@ def open_reader(data: Any, num_examples: int) -> Reader:
     return open_data(data, num_examples)[0]
 
 
-def open_data(data: Any, num_examples: int | None) -> tuple[Reader, int]:
-    """`open_reader`, with the data's length. Without `num_examples`, any length will do."""
+def open_data(data: Any, num_examples: int | None, marked: bool = False) -> tuple[Reader, int]:
+    """`open_reader`, with the data's length. Without `num_examples`, any length will do.
+
+    A `marked` reader gives the batch's `Marks` after its mask.
+    """
     columns = _as_columns(data, num_examples)
     if columns is not None:
         lengths = {len(column) for column in jax.tree.leaves(columns)}
@@ -41,7 +53,13 @@ def open_data(data: Any, num_examples: int | None) -> tuple[Reader, int]:
         raise InputError(f"The data has {found} rows. Give one or more examples, with a row for each in every array.")
     if num_examples is not None and lengths != {num_examples}:
         raise InputError(f"The data has {found} rows, not {num_examples:,}. Set num_examples to the data's length.")
-    return over_mesh(lambda indices, rows: (read(indices, rows), np.arange(rows) < len(indices))), lengths.pop()
+
+    def read_masked(indices: np.ndarray, rows: int) -> tuple[Any, ...]:
+        batch, mask = read(indices, rows), np.arange(rows) < len(indices)
+        # A host of several holds only its own rows, which mark nothing.
+        return (batch, mask, Marks(host_marks(batch if jax.process_count() == 1 else ()))) if marked else (batch, mask)
+
+    return over_mesh(read_masked), lengths.pop()
 
 
 def _as_columns(data: Any, num_examples: int | None) -> Any:

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from jaxdp.sampling.batches import Batch, Reader
+from jaxdp.sampling.batches import Reader
 
 Request: TypeAlias = tuple[np.ndarray, int]  # the arguments of a reader
 
@@ -16,9 +16,9 @@ class ReadAhead:
 
     def __init__(self, read: Reader, enabled: bool) -> None:
         self._read, self._thread = read, ThreadPoolExecutor(1) if enabled else None
-        self._started: dict[tuple[bytes, int], Future[Batch]] = {}
+        self._started: dict[tuple[bytes, int], Future[Any]] = {}
 
-    def __call__(self, request: Request, guess_next: Callable[[], Request | None]) -> Batch:
+    def __call__(self, request: Request, guess_next: Callable[[], Request | None]) -> Any:
         if self._thread is None:
             return self._read(*request)
         batch = self._started.get(_name(request)) or self._thread.submit(self._read, *request)

@@ -29,7 +29,9 @@ def over_mesh(read: Callable[[np.ndarray, int], Any]) -> Callable[[np.ndarray, i
         places = sharding.addressable_devices_indices_map((rows,)).values()
         own = np.unique([np.arange(rows)[place] for place in places])
 
-        def spread(column: Any) -> jax.Array:
+        def spread(column: Any) -> Any:
+            if not hasattr(column, "shape"):
+                return column
             if is_key(column):
                 words = spread(np.asarray(jax.random.key_data(column)))
                 return jax.random.wrap_key_data(words, impl=jax.random.key_impl(column))

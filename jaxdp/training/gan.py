@@ -94,6 +94,9 @@ class GANRun(Run):
         forger = optax.chain(optax.adam(rate, b1=0.5), average_weights(_GENERATOR_DECAY))
         root = jax.random.wrap_key_data(stream_key(self.seed, Stream.FAKES), impl="threefry2x32")
 
+        def update(grads: Any, *rest: Any) -> Any:
+            return critic.update(grads.with_public_rows(count), *rest)
+
         @jax.jit
         def criticise(state: State, generator: Any, key: jax.Array, real: Split, mask: jax.Array) -> Any:
             # Fakes are clipped too, or they would outweigh the real rows. Their number does not follow the draw's.
@@ -101,7 +104,9 @@ class GANRun(Run):
             reals = real._replace(inputs=as_floats(real.inputs)), jnp.ones(len(mask)), mask  # type: ignore[arg-type]
             fakes = fake, -jnp.ones(count), jnp.ones(count, bool)
             batch, signs, mask = jax.tree.map(lambda *parts: jnp.concatenate(parts), reals, fakes)
-            return make_step(model.surprise, critic)(state, (batch, signs), mask)
+            return make_step(model.surprise, optax.GradientTransformation(critic.init, update))(
+                state, (batch, signs), mask
+            )
 
         @jax.jit
         def forge(state: State, discriminator: Any, key: jax.Array) -> State:

@@ -25,7 +25,7 @@ from jaxdp.models.model import Model
 from jaxdp.models.pretrained.language_model import LanguageModel
 from jaxdp.plan.adaptive import AdaptivePlan
 from jaxdp.plan.ledger import of_whole_run
-from jaxdp.plan.plan import ledger_of, take_statistics
+from jaxdp.plan.plan import ledger_of, resume, take_statistics
 from jaxdp.sampling.batches import Batch, open_reader
 from jaxdp.sampling.clients import Clients, UserSource
 from jaxdp.sampling.samplers import ShuffleSampler
@@ -253,7 +253,7 @@ class Run:
         if saved.record["frozen"] != self._frozen_digest:
             raise InputError("The pretrained weights have changed since the checkpoint. Restore them, or start anew.")
         if self.plan:
-            self.plan.restore(saved.record["plan"])
+            resume(self.plan, saved.record["plan"])
         for random, position in zip(self._generators, saved.record["generators"], strict=True):
             random.bit_generator.state = position
         curves = ([Point(*point) for point in saved.record[name]] for name in ("curve", "noisy_curve"))

@@ -4,6 +4,7 @@ import hashlib
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxdp.devices.hosts import on_every_host
@@ -28,6 +29,8 @@ def refilled(state: State, arrays: dict[str, np.ndarray]) -> State:
 
     def refill(path: Any, like: jax.Array) -> jax.Array:
         name = jax.tree_util.keystr(path, simple=True, separator="/")
+        if name not in arrays and name.endswith("/receipt"):  # format 1 kept none, and zeros are its blank
+            return jnp.zeros_like(like)
         if name not in arrays or (arrays[name].shape, arrays[name].dtype) != (like.shape, like.dtype):
             raise InputError(f"The checkpoint does not fit this model or optimizer, at {name}. Restore the old one.")
         if like.is_fully_addressable:

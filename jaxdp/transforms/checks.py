@@ -11,6 +11,21 @@ import optax
 from jaxdp.errors import InputError
 
 LEAST_SETTING, MOST_SETTING = 1e-15, 1e30
+_WRAPPERS = {
+    "MultiSteps.init": (
+        "optax.MultiSteps around the aggregate would average examples before clipping them. Use "
+        "chain(clip_and_sum, MultiSteps(chain(add_gaussian_noise, scale, optimizer), k, "
+        "use_grad_mean=False)), or Plan.microbatches with Plan.accumulate."
+    ),
+    "apply_if_finite.<locals>.init": (
+        "optax.apply_if_finite around the aggregate would let one example skip a step, which no noise hides. "
+        "Use chain(aggregate, apply_if_finite(optimizer, n)). The aggregate drops examples that are not finite."
+    ),
+    "lookahead.<locals>.update_fn": (
+        "optax.lookahead(reset_state=True) around the aggregate would rewind its state, and reuse its noise. "
+        "Use chain(aggregate, lookahead(optimizer, ...))."
+    ),
+}
 
 
 def check_settings(require: Callable[..., None], /, **settings: Any) -> None:
@@ -37,15 +52,11 @@ def check_placement(params: optax.Params) -> None:
             "Inside optax.masked or multi_transform, the aggregate would clip only part of each gradient. "
             "Put it first in the chain, and the masked transforms after it."
         )
-    # MultiSteps hands its inner transform nothing that gives it away, so look at who is calling.
+    # A wrapper hands its inner transform nothing that gives it away, so look at who is calling.
     frame = inspect.currentframe()
     while frame is not None:
-        if frame.f_code is optax.MultiSteps.init.__code__:
-            raise InputError(
-                "optax.MultiSteps around the aggregate would average examples before clipping them. Use "
-                "chain(clip_and_sum, MultiSteps(chain(add_gaussian_noise, scale, optimizer), k, "
-                "use_grad_mean=False)), or Plan.microbatches with Plan.accumulate."
-            )
+        if frame.f_globals.get("__name__", "").startswith("optax.") and frame.f_code.co_qualname in _WRAPPERS:
+            raise InputError(_WRAPPERS[frame.f_code.co_qualname])
         frame = frame.f_back
 
 

@@ -33,6 +33,7 @@ def test_pieces_change_nothing_and_one_example_moves_the_sum_by_one_norm(name):
     first, second = (optax.chain(plan.aggregate(), optax.scale(4)) for plan in (whole, pieces))
     state, other = first.init(PARAMS), second.init(PARAMS)
     update = jax.jit(lambda state, *batch: first.update(jaxdp.as_per_example(*batch), state))
+    probe = jax.jit(lambda *given: update(*given)[0])  # it drops the state, so the plan does not count it
     add = jax.jit(lambda total, state, *batch: pieces.accumulate(total, jaxdp.as_per_example(*batch), state))
     finish = jax.jit(second.update)
     for (batch, mask), parts in zip(whole.batches(DATA), pieces.microbatches(DATA, 3), strict=True):
@@ -40,7 +41,7 @@ def test_pieces_change_nothing_and_one_example_moves_the_sum_by_one_norm(name):
         for part in parts:
             total = add(total, other, *part)
         huge = jax.tree.map(lambda rows, one=one: np.where(one[:, None], np.float32(1e12), rows), batch)
-        moved = flat(update(state, huge, mask | one)[0]) - flat(update(state, batch, mask & ~one)[0])
+        moved = flat(probe(state, huge, mask | one)) - flat(probe(state, batch, mask & ~one))
         assert np.linalg.norm(moved) == pytest.approx(float(total.max_norm), rel=1e-4)
         (expected, state), (found, other) = update(state, batch, mask), finish(total, other)
         assert_close(flat(found), flat(expected))

@@ -83,7 +83,8 @@ def test_other_samplers_are_never_accounted_as_poisson(sampling, relation):
 def test_accumulated_batches_are_accounted_at_the_whole_batchs_rate():
     plan = make_plan(num_examples=1000, batch_size=80, steps=100)
     step = make_microbatch_step(loss, plan.aggregate(), plan.accumulate)
-    _, state = jaxdp.fit(step, (PARAMS, plan.aggregate().init(PARAMS)), plan.microbatches(np.tile(DATA, (10, 1)), 10))
+    first = PARAMS.copy(), plan.aggregate().init(PARAMS)  # the step uses up its state
+    _, state = jaxdp.fit(step, first, plan.microbatches(np.tile(DATA, (10, 1)), 10))
     assert plan.guarantee(state).epsilon == pytest.approx(5.61, abs=0.01)
 
 
