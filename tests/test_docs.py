@@ -71,6 +71,12 @@ def test_a_variation_trains_privately(heading):
     assert 2.9 < names["guarantee"].epsilon <= 3
 
 
+def test_the_contrastive_recipe_learns_what_its_views_share():
+    names = run_recipe("A contrastive loss")
+    assert np.linalg.norm(names["params"][4:]) < 0.1 * np.linalg.norm(names["params"][:4])
+    assert 2.9 < names["guarantee"].epsilon <= 3
+
+
 def test_the_readmes_example_runs(capsys):
     exec(python_blocks((ROOT / "README.md").read_text()), {})
     assert "differential privacy for adding or removing one example" in capsys.readouterr().out
