@@ -23,7 +23,7 @@ from absl import flags
         ("benchmarks/language_step", "language_step", "peak_mib", 1, np.inf),
         ("benchmarks/federated_round", "federated_round", "ratio", 0, np.inf),
         ("benchmarks/clip_rules", "clip_rules", "ratio_to_flat", 0, np.inf),
-        ("benchmarks/secure", "secure_step", "ratio_to_usual", 0, np.inf),
+        ("benchmarks/secure", "secure_step", "ratio_to_secure", 0, np.inf),
         ("benchmarks/table_load", "table_load", "seconds", 0, np.inf),
         ("tabular", "tabular", "percent", 70, 100),
         ("benchmarks/scanned", "scanned_compile", "seconds", 0, np.inf),

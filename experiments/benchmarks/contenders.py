@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 import time
 from collections.abc import Callable
 from typing import Any
@@ -83,8 +84,16 @@ def ours(work: Workload) -> Contender:
 
 
 def varied(work: Workload, **options: Any) -> Contender:
-    aggregate = jaxdp.dp_aggregate(work.max_norm, NOISE_MULTIPLIER, work.batch_size, **options)
-    return _compile(work, jaxdp.per_example_grad(work.loss), aggregate)
+    """A plan's step, with its mask and its checks, as `jaxdp train` takes it."""
+    sizes = {"num_examples": 100 * work.batch_size, "batch_size": work.batch_size, "steps": 1}
+    plan = jaxdp.Plan(noise_multiplier=NOISE_MULTIPLIER, max_norm=work.max_norm, **sizes, **options)
+    logging.getLogger("jaxdp.plan").setLevel(logging.ERROR)  # it would warn that one batch is timed again and again
+
+    def gradient(params: Any, batch: Any, mask: jax.Array, *shared: Any) -> Any:
+        return jaxdp.per_example_grad(work.loss)(params, batch, *shared, mask=mask)
+
+    masked = dataclasses.replace(work, shared=(jnp.ones(work.batch_size, bool), *work.shared))
+    return _compile(masked, gradient, plan.aggregate())
 
 
 def gnq(work: Workload) -> Contender:

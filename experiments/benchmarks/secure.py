@@ -1,4 +1,4 @@
-"""Times the private step with its usual noise, and with secure noise.
+"""Times the private step with secure noise, which is the default, and without.
 
 python experiments/benchmarks/secure.py --size=cpu
 """
@@ -19,13 +19,13 @@ def run() -> Iterator[Row]:
     smoke = experiment.is_smoke()
     for name in workloads.NAMES[: 1 if smoke else None]:
         work = workloads.build(name, smoke)
-        found = {"usual": contenders.varied(work), "secure": contenders.varied(work, secure=True)}
+        found = {"secure": contenders.varied(work), "nosecure": contenders.varied(work, secure=False)}
         times = timing.measure(found, ROUNDS[experiment.SIZE.value], 0 if smoke else 0.2)
-        yield from ({"workload": name} | row for row in timing.against_first(times, "noise", "ratio_to_usual"))
+        yield from ({"workload": name} | row for row in timing.against_first(times, "noise", "ratio_to_secure"))
 
 
 def main() -> None:
-    experiment.write("secure_step", list(run()), panels="workload", labels=["noise"], bars="ratio_to_usual")
+    experiment.write("secure_step", list(run()), panels="workload", labels=["noise"], bars="ratio_to_secure")
 
 
 if __name__ == "__main__":

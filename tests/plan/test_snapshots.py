@@ -32,6 +32,13 @@ def test_a_stored_plan_goes_on_with_the_batches_that_it_would_have_drawn(version
     assert plan._restored_version == version
 
 
+@pytest.mark.parametrize(("sampling", "released"), [("poisson", 3.1049), ("fixed", 3.6222), ("shuffle", 6.3051)])
+def test_calibration_finds_the_multiplier_that_format_1_knew_a_plan_by(sampling, released):
+    run = (32_561, 1024, 20, 1) if sampling == "poisson" else (5000, 250, 10, 2)
+    settings = dict(zip(("num_examples", "batch_size", "epochs", "epsilon"), run, strict=True))
+    assert jaxdp.Plan.calibrate(max_norm=1, sampling=sampling, **settings).noise_multiplier == released
+
+
 @pytest.mark.parametrize("secure", [False, True])
 def test_a_plan_of_format_1_keeps_its_generator_and_its_origin_through_later_snapshots(secure):
     first, second = make("plain", secure=secure), make("plain", secure=secure)
