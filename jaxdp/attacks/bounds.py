@@ -46,7 +46,7 @@ def epsilon_lower_bound(
         (some_in, inside), (some_out, outside) = (
             np.split(random.permutation(side), [math.ceil(_CHOOSING_SHARE * len(side))]) for side in (inside, outside)
         )
-        threshold = _best_threshold(np.sort(some_in), np.sort(some_out), delta, tail)
+        threshold = best_threshold(np.sort(some_in), np.sort(some_out), delta, tail)
     elif math.isnan(threshold):
         raise InputError("threshold is NaN. Give a score, or leave it out.")
     fnr, fpr = (
@@ -65,7 +65,7 @@ def _epsilon(fnr: np.ndarray | float, fpr: np.ndarray | float, delta: float) -> 
     return np.log(np.maximum(np.maximum((1 - delta - fnr) / fpr, (1 - delta - fpr) / fnr), 1))
 
 
-def _best_threshold(inside: np.ndarray, outside: np.ndarray, delta: float, tail: float) -> float:
+def best_threshold(inside: np.ndarray, outside: np.ndarray, delta: float, tail: float) -> float:
     """The gap between sorted scores with the best bound, at Wilson's interval, which is quick."""
     values = np.unique(np.nan_to_num(np.concatenate([inside, outside])))
     gaps = values[:-1] / 2 + values[1:] / 2 if len(values) > 1 else values

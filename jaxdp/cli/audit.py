@@ -1,18 +1,24 @@
-"""Attacks a mechanism, and sets the measured ε beside the stated one."""
+"""Attacks a mechanism or a whole command, and sets the measured ε beside the stated one."""
 
 import dataclasses
 import json
 import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
+from jaxdp.cli import command_audit
 from jaxdp.cli.common import Definer, define_microbatches, define_training_flags, from_flags, new_folder
-from jaxdp.cli.data import define_data_flags, open_data, tell_how_read
+from jaxdp.cli.data import define_data_flags, define_users, open_data, tell_how_read
 from jaxdp.cli.progress import ProgressBar
 from jaxdp.data.form import Form
 from jaxdp.errors import InputError
-from jaxdp.studies.audit_settings import CANARIES, NEIGHBOURINGS, ONE_RUN_TESTS, OneRun, Trials
+from jaxdp.studies.audit_settings import CANARIES, COMMAND_TRIALS, NEIGHBOURINGS, ONE_RUN_TESTS, OneRun, Trials
 from jaxdp.training.settings import Settings
+
+if TYPE_CHECKING:
+    from jaxdp.studies.verdict import Verdict
 
 REFUTED = 1  # the exit status; bad input has 2
 _ALWAYS = {"epsilon", "delta", "max_norm", "confidence", "seed", "out", "json"}
@@ -21,7 +27,10 @@ _BUILT_IN = {"mechanism", "noise_multiplier", "clip_rule", "clip_quantile", "buf
 
 def define_flags(define: Definer) -> None:
     define.number("confidence", 0.95, "A true claim is refuted with probability at most 1 minus this.")
-    define.count("trials", Trials.trials, "Runs of the mechanism for each test, with and without its canary.")
+    whole = "Run this command on files with a hostile row and without, and attack only the files that it publishes."
+    define.choice("command", None, ["train"], f"{whole} Default data: a small table and text.")
+    runs = f"Runs for each test, with and without its canary; {COMMAND_TRIALS} for --command."
+    define.count("trials", Trials.trials, runs)
     define.count("steps", Trials.steps, "Updates in each trial, all of which the claim covers.")
     define.count("tensor_size", Trials.tensor_size, "The elements to update: one tensor, or three for --transform.")
     define.text("transform", None, "FILE.py:NAME of your own optax transform, whose claim is --epsilon.")
@@ -35,10 +44,18 @@ def define_flags(define: Definer) -> None:
     define.choice("test", OneRun.test, list(ONE_RUN_TESTS), "fdp is tighter, and needs a full batch.")
     define_training_flags(define, "dpsgd", " In trials: 1.")
     define_data_flags(define)
+    define_users(define, "It is for --command.")
     define_microbatches(define)
 
 
 def run(values: flags.FlagValues) -> int:
+    verdict, result = command_audit.run(values) if values.command else _audit_mechanism(values)
+    print(f"Wrote {values.out}", file=sys.stderr)
+    print(json.dumps(result) if values.json else f"{verdict}\nReport: {Path(values.out) / 'report.html'}")
+    return REFUTED if verdict.refuted else 0
+
+
+def _audit_mechanism(values: flags.FlagValues) -> tuple["Verdict", dict[str, Any]]:
     if values["data"].present and values.canaries is None:
         values["canaries"].value = "gradient"
     _refuse_idle_flags(values)
@@ -65,13 +82,12 @@ def run(values: flags.FlagValues) -> int:
             audited = audit_mechanism(settings, from_flags(Trials, values), values.confidence, values.seed, pure=pure)
         # The user's own data is read, and evaluated on, with no noise.
         sensitive = bool(values.canaries) and (study.reads_real_rows or not is_public(values.data))
-        result = audit_folder.write(folder, audited, values.seed, sensitive)
-    print(f"Wrote {folder}", file=sys.stderr)
-    print(json.dumps(result) if values.json else f"{audited.verdict}\nReport: {folder / 'report.html'}")
-    return REFUTED if audited.verdict.refuted else 0
+        return audited.verdict, audit_folder.write(folder, audited, values.seed, sensitive)
 
 
 def _refuse_idle_flags(values: flags.FlagValues) -> None:
+    if values.users is not None:
+        raise InputError("--users is for an audit of a whole command. Add --command=train.")
     of_trials = {field.name for field in dataclasses.fields(Trials)}
     for name in (name for name in values if values[name].present and name not in _ALWAYS):
         if values.canaries and name in of_trials:

@@ -39,7 +39,7 @@ def load(
     Text also needs a `vocabulary`, made from public records. One of words comes with `words_in`, which finds them.
     """
     form = form or Form()
-    kind, path, test_path = _locate(data, form)
+    kind, path, test_path = locate(data, form)
     form.check_for(kind, data)
     if users is not None and kind not in ("tables", "text") and path.suffix.lower() != ".npz":
         raise InputError(f"users={users} is for tables, text and .npz files, and data={data} is none. Drop it.")
@@ -77,7 +77,7 @@ def _with_classes(data: str, dataset: Dataset, census: Census | None) -> Dataset
     return with_declared_classes(f"data={data}", dataset, dataset.form.num_classes)
 
 
-def _locate(data: str, form: Form) -> tuple[str, Path, Path | None]:
+def locate(data: str, form: Form) -> tuple[str, Path, Path | None]:
     """The kind of data, its file or folder, and any test file beside it."""
     path, test_path = Path(os.path.expanduser(data)), None
     if is_public(data):

@@ -4,6 +4,7 @@ import dataclasses
 
 CANARIES = ("gradient", "input")
 ONE_RUN_TESTS = ("steinke", "fdp")
+COMMAND_TRIALS = 40  # enough to refute ε = 1
 NEIGHBOURINGS = ("add_or_remove", "zero_out")
 
 

@@ -25,6 +25,7 @@ class Verdict:
     reach: float  # the bound that a perfect attack would have shown
     limited_by: str
     notes: tuple[str, ...] = ()
+    unit: str = "example"
 
     @property
     def epsilon_lower_bound(self) -> float:
@@ -42,7 +43,7 @@ class Verdict:
     def headline(self) -> str:
         measured = (
             f"the empirical lower bound is ε ≥ {round_down(self.epsilon_lower_bound, 3)} at δ = {self.delta:g}, "
-            f"for one example ({self.neighbouring}), with {100 * self.confidence:g}% confidence"
+            f"for one {self.unit} ({self.neighbouring}), with {100 * self.confidence:g}% confidence"
         )
         if self.epsilon is None:
             return f"No ε is claimed; {measured}."
