@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxdp.training.census import NoisyCensus
 
-_QUESTIONS = ("open", "tally", "select", "coins")
+_REAL = {question: getattr(NoisyCensus, question) for question in ("open", "tally", "select", "coins")}
 _SLACK = 1 + 1e-9
 
 
@@ -55,19 +55,19 @@ def _answering(answer):
 
         return ask
 
-    with mock.patch.multiple(NoisyCensus, **{question: method(question) for question in _QUESTIONS}):
+    with mock.patch.multiple(NoisyCensus, **{question: method(question) for question in _REAL}):
         yield
 
 
 @contextlib.contextmanager
 def recording():
     """Gives a list, which gets each question that any census is asked."""
-    real, tape, busy = {name: getattr(NoisyCensus, name) for name in _QUESTIONS}, [], []
+    tape, busy = [], []
 
     def answer(census, question, exact, terms):
         busy.append(question)
         try:
-            found = real[question](census, exact, *terms)
+            found = _REAL[question](census, exact, *terms)
         finally:
             busy.pop()
         if not busy:  # a selection makes a tally of its own
@@ -83,21 +83,21 @@ def recording():
 
 @contextlib.contextmanager
 def replaying(tape, place, held_out_by):
-    """`place` units come before the new one. The toss of coins numbered `held_out_by`, from 0, holds it out."""
-    left, tosses = list(tape), itertools.count()
+    """`place` units come before the new one. The toss of coins numbered `held_out_by`, from 0, holds it out.
+
+    After a wrong question the real census answers, since a file that is refused in the end publishes nothing.
+    """
+    left, tosses, leaks = list(tape), itertools.count(), []
 
     def answer(census, question, exact, terms):
         nonlocal place
-        require(left, f"one more question, {question}")
-        asked = left.pop(0)
-        require((question, terms) == (asked.question, asked.terms), f"{question}{terms}, in place of {asked.terms}")
+        try:
+            require(left and not leaks, f"one more question, {question}")
+            _check(asked := left.pop(0), question, exact, terms)
+        except LeakError as leak:
+            leaks.append(leak)
+            return _REAL[question](census, exact, *terms)
         vars(census).update(asked.state)
-        if question == "tally":
-            _check_tally(asked.exact, exact, terms[1])
-        elif question == "select":
-            _check_names(asked.exact, exact, terms[1])
-        else:
-            require(exact - asked.exact in (0, 1), f"{question} has {exact} units, in place of {asked.exact}")
         if question != "coins":
             return asked.answer
         before, after = np.split(asked.answer, [place])
@@ -106,7 +106,19 @@ def replaying(tape, place, held_out_by):
 
     with _answering(answer):
         yield
+    if leaks:
+        raise leaks[0]
     require(not left, "fewer questions")
+
+
+def _check(asked, question, exact, terms):
+    require((question, terms) == (asked.question, asked.terms), f"{question}{terms}, in place of {asked.terms}")
+    if question == "tally":
+        _check_tally(asked.exact, exact, terms[1])
+    elif question == "select":
+        _check_names(asked.exact, exact, terms[1])
+    else:
+        require(exact - asked.exact in (0, 1), f"{question} has {exact} units, in place of {asked.exact}")
 
 
 def _check_tally(before, after, norm):
