@@ -13,8 +13,10 @@ from unittest import mock
 import numpy as np
 
 from jaxdp.training.census import NoisyCensus
+from jaxdp.transforms import host_noise
 
 _REAL = {question: getattr(NoisyCensus, question) for question in ("open", "tally", "select", "coins")}
+_ON_GRID = host_noise.on_grid
 _SLACK = 1 + 1e-9
 
 
@@ -46,6 +48,12 @@ def _arguments(question, exact, *terms, **named):
     return exact, (*terms, 1)[:2] if question in ("tally", "select") else terms
 
 
+def _really_ask(census, question, exact, terms):
+    """Unseen by the test of a whole command, which listens to the other releases."""
+    with mock.patch.object(host_noise, "on_grid", _ON_GRID):
+        return _REAL[question](census, exact, *terms)
+
+
 @contextlib.contextmanager
 def _answering(answer):
     def method(question):
@@ -67,7 +75,7 @@ def recording():
     def answer(census, question, exact, terms):
         busy.append(question)
         try:
-            found = _REAL[question](census, exact, *terms)
+            found = _really_ask(census, question, exact, terms)
         finally:
             busy.pop()
         if not busy:  # a selection makes a tally of its own
@@ -96,7 +104,7 @@ def replaying(tape, place, held_out_by):
             _check(asked := left.pop(0), question, exact, terms)
         except LeakError as leak:
             leaks.append(leak)
-            return _REAL[question](census, exact, *terms)
+            return _really_ask(census, question, exact, terms)
         vars(census).update(asked.state)
         if question != "coins":
             return asked.answer

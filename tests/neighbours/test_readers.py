@@ -1,0 +1,83 @@
+"""One hostile row changes nothing that a reader finds, but through the census's noise."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from experiments.audits import planted_leaks
+from jaxdp.data import classes, images, private_arrays
+from jaxdp.data.tables import votes
+from tests.neighbours.cases import CASES
+from tests.neighbours.readers import check
+from tests.neighbours.replay import LeakError
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_few_hostile_rows_show_only_through_noise(tmp_path, name):
+    assert check(CASES[name](), tmp_path, most=4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
+def test_many_hostile_rows_show_only_through_noise(tmp_path, name):
+    assert check(CASES[name](), tmp_path, most=30, seed=1)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", CASES)
+def test_every_hostile_row_shows_only_through_noise(tmp_path, name):
+    assert check(CASES[name](), tmp_path, seed=2)
+
+
+def exact_labels():
+    def find_classes(census, labels, key, share):
+        return classes.Found(tuple(sorted(set(labels))), has_rest=False, is_complete=True)
+
+    return mock.patch.object(classes, "find_classes", find_classes)
+
+
+def exact_colour():
+    return mock.patch.object(images, "_vote_on_colour", lambda _, paths, census: any(map(images._is_colour, paths)))
+
+
+def exact_keys():
+    return mock.patch.object(votes, "with_common_keys", lambda sheet, *_: sheet)
+
+
+def exact_number_of_classes():
+    def with_exact_classes(source, dataset, census):
+        census.open(len(dataset.train.labels), classes.PRECISION)
+        return dataset
+
+    return mock.patch("jaxdp.data.load.with_noisy_classes", with_exact_classes)
+
+
+def a_vote_for_each_row_of_a_user():
+    return mock.patch.object(private_arrays, "speakers", lambda _, units: np.arange(len(units)))
+
+
+def a_norm_that_is_too_small():
+    def with_notations(sheets, census, share):
+        census.tally(np.array([len(voters) * 2 for _, voters in sheets]), share)
+        return [sheet for sheet, _ in sheets]
+
+    return mock.patch.object(votes, "with_notations", with_notations)
+
+
+@pytest.mark.parametrize(
+    ("plant", "name", "leak"),
+    [
+        (planted_leaks.old_hold_out, "csv", "the facts change|other rows are read otherwise"),
+        (planted_leaks.old_vocabulary, "words with a test file", "its text is published|the facts change"),
+        (exact_labels, "images", "its text is published|the facts change"),
+        (exact_colour, "images", "the facts change"),
+        (exact_keys, "json table", "its text is published|in place of|another shape"),
+        (exact_number_of_classes, "npz", "the facts change"),
+        (a_vote_for_each_row_of_a_user, "npz with users", "past its norm"),
+        (a_norm_that_is_too_small, "csv", "past its norm"),
+    ],
+)
+def test_a_planted_leak_is_found(tmp_path, plant, name, leak):
+    with plant(), pytest.raises(LeakError, match=leak):
+        check(CASES[name](), tmp_path)
