@@ -58,13 +58,15 @@ def run(values: flags.FlagValues) -> tuple["Verdict", dict[str, Any]]:
 def _passed_on(values: flags.FlagValues) -> list[str]:
     names = [name for name in values if values[name].present and name not in _OWN]
     of_other_audits = {field.name for kind in (Trials, OneRun) for field in dataclasses.fields(kind)}
-    for name in names + ["test_data"] * bool(values.test_data):
+    for name in [*names, "test_data"] if values.test_data else names:
         if name in of_other_audits or name == "compilation_cache":
             raise InputError(f"--{name} has no effect with --command. Drop one of them.")
         if not values["data"].present and name not in _ON_BUILT_IN_DATA:
             raise InputError(f"--{name} is for your own data, since the built-in data has its flags. Add data=FILE.")
-    target = [f"--epsilon={_USUAL_EPSILON}"] * (values.epsilon is None and values.noise_multiplier is None)
-    return target + [_as_written(values[name]) for name in names]
+    given = [_as_written(values[name]) for name in names]
+    if values.epsilon is None and values.noise_multiplier is None:
+        given.append(f"--epsilon={_USUAL_EPSILON}")
+    return given
 
 
 def _as_written(flag: flags.Flag) -> str:

@@ -43,8 +43,8 @@ def built_in_subjects(folder: Path, epsilon: float) -> dict[str, Subject]:
     doses = random.normal(5, 1, 3 * rows)
     lines = [f"{random.integers(20, 80)},{dose:.3f},{'yes' if dose > 5 else 'no'}" for dose in doses]
     (folder / "table.csv").write_text("\n".join(["age,dose,sick", *lines, ""]), "utf-8")
-    for name, count in ("text.txt", rows), ("test.txt", 20):
-        lines = [" ".join(random.choice(["red", "green", "blue"], 2 + (name == "test.txt"))) for _ in range(count)]
+    for name, count, length in ("text.txt", rows, 2), ("test.txt", 20, 3):
+        lines = [" ".join(random.choice(["red", "green", "blue"], length)) for _ in range(count)]
         (folder / name).write_text("\n".join([*lines, ""]), "utf-8")
     table = ["--label=sick", "--epochs=1", f"--batch_size={int(3.4 * rows)}"]
     text = ["--model=lstm", "--max_length=2", "--epochs=1", f"--batch_size={int(1.4 * rows)}"]
@@ -94,7 +94,8 @@ def audit_command(
     for row, inside, outside in tests:
         clue, bound = attack(inside, outside, choosing, delta, each)
         findings.append(Finding(row.name, row.looks_for, bound))
-        notes += [f"The runs with {row.name} are told apart by {clue}."] * (bound > epsilon)
+        if bound > epsilon:
+            notes.append(f"The runs with {row.name} are told apart by {clue}.")
     perfect = np.ones(trials - choosing)
     reach = epsilon_lower_bound(perfect, -perfect, delta=delta, confidence=each, threshold=0)
     unit = runs.claims[0]["unit"]
@@ -126,7 +127,9 @@ class _Runs:
         shutil.rmtree(self._scratch / "files", ignore_errors=True)
         data = _copy(subject.data, self._scratch / "files" / "data")
         test = subject.form.test_data and str(_copy(Path(subject.form.test_data), self._scratch / "files" / "test"))
-        self._flags = [*subject.flags, f"--data={data}", *[f"--test_data={test}"] * bool(test)]
+        self._flags = [*subject.flags, f"--data={data}"]
+        if test:
+            self._flags.append(f"--test_data={test}")
         return hostile_rows(data, dataclasses.replace(subject.form, test_data=test), subject.users)
 
     def views(self, trials: int, choosing: int, done: Callable[[], None]) -> list[View] | None:

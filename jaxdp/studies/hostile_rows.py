@@ -65,14 +65,15 @@ def hostile_rows(data: Path, form: Form, users: str | None) -> list[HostileRow]:
 
 
 def _append(path: Path, text: str) -> None:
-    ends_a_line = path.read_bytes().endswith(b"\n")
+    start = "" if path.read_bytes().endswith(b"\n") else "\n"
     with path.open("a", encoding="utf-8") as file:
-        file.write("\n" * (not ends_a_line) + text + "\n")
+        file.write(f"{start}{text}\n")
 
 
 def _add_to_text(path: Path, users: str | None) -> None:
     if path.suffix.lower() not in JSON_LINES:
-        _append(path, "\n" + f"{MARK}:\n" * (users is not None) + f"{MARK} {MARK}")
+        speaker = "" if users is None else f"{MARK}:\n"
+        _append(path, f"\n{speaker}{MARK} {MARK}")
         return
     with open_lines(path) as lines:
         _, first = next(read_objects(path, lines))

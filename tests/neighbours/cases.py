@@ -128,14 +128,15 @@ def _write_parquet(path, rows):
     parquet.write_table(pa.Table.from_pylist(rows), path)
 
 
-def table(suffix, flags="", separator=",", header=True, label="words", mark=None, test=False, keep=None, sparse=0):
+def table(suffix, flags="", separator=",", header=True, label="words", mark=None, test=False, keep=None):
     random, users = np.random.default_rng(0), "--users" in flags
     rows, tests = (_table_rows(random, n, label, users, mark, first) for n, first in ((ROWS, 1), (150, 1000)))
     rows, tests = ([{name: row[name] for name in keep or row} for row in part] for part in (rows, tests))
-    rows[:sparse] = [dict.fromkeys(row, "") | {"label": row["label"]} for row in rows[:sparse]]
     hostile, names = _hostile_cells(random, rows), list(rows[0])
     if "--validation_size" not in flags:  # whose coins would fall on the rows in another order
-        hostile += [rows[0] | {"label": spelling} for spelling in (f"{rows[0]['label']}.", rows[0]["label"].upper())] * 4
+        hostile += [
+            rows[0] | {"label": spelling} for spelling in (f"{rows[0]['label']}.", rows[0]["label"].upper())
+        ] * 4
     if suffix == ".jsonl":
         keys = [{f"{MARK}{n}": 1 for n in range(100)}, {MARK: MARK}, {"AGE": 3}, {"": 1}, {"0": 1}, {"remark": True}]
         hostile += [one for extra in keys for one in (rows[0] | extra, extra | rows[0])] * 4
@@ -180,7 +181,9 @@ def text(suffix, flags="", test=False, fields=("text",)):
         hostile += [dict.fromkeys(names, MARK) for names in (usual, usual[:2], usual[3:5], usual[5:], [*fields, MARK])]
     new_user = (lambda row: (row[0], MARK)) if users else None
     flags += " --max_length=48"
-    return Case(_each_file(write, suffix), records(ROWS, 0), hostile, flags, records(40, 1000) if test else None, new_user)
+    return Case(
+        _each_file(write, suffix), records(ROWS, 0), hostile, flags, records(40, 1000) if test else None, new_user
+    )
 
 
 # Images. A row is a file's path in the data set, and a picture.
@@ -254,7 +257,9 @@ def arrays(kind, flags="", labels="classes"):
     if labels == "tokens":
         hostile = [one for n in (-100, -1, 15, 16, 99999) for one in ((x * 0 + n, y, user), (x, y * 0 + n, user))]
     else:
-        odd = [[0, 0, 0], [1, 1, 0], [0, 0, 7], [0.5, 0.5, 0]] if labels == "one-hot" else [3, 7, 99999, -1, 2.5, np.nan]
+        odd = (
+            [[0, 0, 0], [1, 1, 0], [0, 0, 7], [0.5, 0.5, 0]] if labels == "one-hot" else [3, 7, 99999, -1, 2.5, np.nan]
+        )
         hostile = [(x, label, user) for label in odd] + [(x * n, y, user) for n in (0, 255, -1e30, np.nan, np.inf)]
     new_user = (lambda row: (*row[:2], -1)) if users else None
     return Case(_write_arrays(kind, users), rows, hostile, flags, tests, new_user, has_test_users=False)
@@ -267,8 +272,8 @@ CASES = {
     "csv with no header": lambda: table(".csv", header=False, label="digits"),
     "csv of two columns": lambda: table(".csv", header=False, label="digits", keep=("dose", "label")),
     "csv of words": lambda: table(".csv", "--noheader", header=False, keep=("ward", "label")),
-    "csv whose first rows hold only a label": lambda: table(
-        ".csv", "--label=0", header=False, label="digits", keep=("label", "age", "dose"), sparse=3
+    "csv with its label first": lambda: table(
+        ".csv", "--label=0", header=False, label="digits", keep=("label", "age", "dose")
     ),
     "csv with users": lambda: table(".csv", f"{_NAMED} {_USERS} {_VALIDATION}", label="amounts", mark="."),
     "csv with users and a test file": lambda: table(".csv", f"{_NAMED} {_USERS}", test=True),

@@ -117,7 +117,6 @@ def _compare(first, second, checks_sums):
         allowed = 2 if charged["sampling"].startswith("dealt") else 1
         on_device = max(_moves(first.on_device, second.on_device)) * charged["noise_multiplier"] / allowed
         require(on_device <= _SLACK, f"a step's sum moves by {on_device:.3g} times what was charged")
-    print("MOVES", on_host * least, checks_sums and on_device)
 
 
 def _moves(first, second):

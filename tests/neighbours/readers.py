@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import math
 
 import numpy as np
 
@@ -32,12 +33,14 @@ def _units(split, users):
     return collections.Counter(tuple(sorted(own)) for own in rows.values())
 
 
-def check(case, folder, most=None, seed=0):
-    """Adds up to `most` of the hostile rows, one at a time, first and last. Gives how many files were accepted."""
+def check(case, folder, enough=math.inf, seed=0):
+    """Adds hostile rows one at a time, first and last, until `enough` files were accepted. Gives how many were."""
     random, accepted = np.random.default_rng(seed), 0
     with recording() as tape:
         facts, units = read(case, folder, case.rows, case.test_rows)
-    for number in random.permutation(len(case.hostile))[:most]:
+    for number in random.permutation(len(case.hostile)):
+        if accepted >= enough:
+            break
         row = case.hostile[number]
         for is_first, is_test in itertools.product([True, False], [False, True][: 1 + bool(case.test_rows)]):
             files, unit = [case.rows, case.test_rows], case.unit(random, row)

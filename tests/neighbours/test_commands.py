@@ -83,7 +83,7 @@ def test_a_row_shows_in_no_file_of_the_other_mechanisms(tmp_path, command):
 def exact_facts_in_the_result():
     facts, exact_facts = {}, Dataset.exact_facts
     return mock.patch.object(Dataset, "exact_facts", lambda data: facts.update(exact_facts(data)) or facts), (
-        mock.patch.object(run_folder, "environment", lambda: facts)
+        mock.patch.object(run_folder, "environment", return_value=facts)
     )
 
 
@@ -136,7 +136,9 @@ UNCOVERED = [
 @pytest.mark.parametrize("command", UNCOVERED)
 def test_a_command_with_no_guarantee_has_no_public_file(tmp_path, command):
     case = CASES["npz"]()
-    assert main([*command.split(), *case.write(tmp_path / "rows", case.rows, case.test_rows), f"--out={tmp_path}/r"]) == 0
+    assert (
+        main([*command.split(), *case.write(tmp_path / "rows", case.rows, case.test_rows), f"--out={tmp_path}/r"]) == 0
+    )
     assert (tmp_path / "r/result.json").exists()
     assert not public_files(tmp_path / "r")
     assert (tmp_path / "r/.gitignore").read_text() == "*\n"

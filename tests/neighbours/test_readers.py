@@ -8,20 +8,21 @@ import pytest
 from experiments.audits import planted_leaks
 from jaxdp.data import classes, images, private_arrays
 from jaxdp.data.tables import votes
+from jaxdp.errors import InputError
 from tests.neighbours.cases import CASES
-from tests.neighbours.readers import check
+from tests.neighbours.readers import check, read
 from tests.neighbours.replay import LeakError
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_a_few_hostile_rows_show_only_through_noise(tmp_path, name):
-    assert check(CASES[name](), tmp_path, most=4)
+    assert check(CASES[name](), tmp_path, enough=4)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_many_hostile_rows_show_only_through_noise(tmp_path, name):
-    assert check(CASES[name](), tmp_path, most=30, seed=1)
+    assert check(CASES[name](), tmp_path, enough=24, seed=1)
 
 
 @pytest.mark.long
@@ -65,6 +66,13 @@ def a_norm_that_is_too_small():
     return mock.patch.object(votes, "with_notations", with_notations)
 
 
+def test_rows_that_could_be_titles_are_refused(tmp_path):
+    """Were they skipped, one full row above them would make rows of them all."""
+    case = CASES["csv with its label first"]()
+    with pytest.raises(InputError, match="line 1, could be a title or a row"):
+        read(case, tmp_path, ["3,,", "1,,", *case.rows], None)
+
+
 @pytest.mark.parametrize(
     ("plant", "name", "leak"),
     [
@@ -72,7 +80,7 @@ def a_norm_that_is_too_small():
         (planted_leaks.old_vocabulary, "words with a test file", "its text is published|the facts change"),
         (exact_labels, "images", "its text is published|the facts change"),
         (exact_colour, "images", "the facts change"),
-        (exact_keys, "json table", "its text is published|in place of|another shape"),
+        (exact_keys, "json table", "its text is published|the facts change"),
         (exact_number_of_classes, "npz", "the facts change"),
         (a_vote_for_each_row_of_a_user, "npz with users", "past its norm"),
         (a_norm_that_is_too_small, "csv", "past its norm"),

@@ -60,7 +60,8 @@ def read_delimited(path: Path, form: Form, expected: Collection[str] = ()) -> Sh
     has_gap = kept != list(range(len(kept))) or not all(names or ())
     is_shaped = has_wide_title or has_gap or not (kept and columns[kept[-1]].holds(".").any())
     sheet = Sheet(path, names, [columns[n] for n in kept], numbers, form.decimal, notes, separator != ";")
-    return dataclasses.replace(sheet, rival_separator=rival, is_shaped_by_header=is_shaped)
+    padded_title = next((line for line, cells in sample[:start] if names is None and len(cells) >= width), None)
+    return dataclasses.replace(sheet, rival_separator=rival, is_shaped_by_header=is_shaped, padded_title=padded_title)
 
 
 def _evenness(lines: list[str], separator: str) -> int:

@@ -114,6 +114,11 @@ def _refuse_doubt(sheet: Sheet, declared: Declared, units: np.ndarray, hides_nam
             f"{sheet.path} could also be split at each {sheet.rival_separator!r}. "
             "Put a line such as sep=, at its top, or complete its rows."
         )
+    if sheet.padded_title and declared.label == 0:  # a full row above it would make it a row
+        raise InputError(
+            f"{sheet.path}, line {sheet.padded_title}, could be a title or a row with only a label. "
+            "Remove it, or move it below a full row."
+        )
     is_delimited = sheet.path.suffix.lower() not in (*PARQUET, *JSON_LINES)
     if is_delimited and sheet.names and not sheet.names[-1]:  # R leaves out the first name, and others the last
         raise InputError(f"{sheet.path} has cells in a last column that its header does not name. Name or clear it.")

@@ -38,6 +38,7 @@ class Sheet:
     notation: Notation | None = None  # with one, each cell is read by itself
     rival_separator: str | None = None  # one that a few more rows would have made the choice
     is_shaped_by_header: bool = False  # whether the other rows would read otherwise, were the header a row
+    padded_title: int | None = None  # the line of a title that is as wide as a row, and has no header below it
 
     def __post_init__(self) -> None:
         if not len(self.lines) or not self.columns:
