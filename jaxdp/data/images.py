@@ -72,7 +72,7 @@ def _units(paths: list[Path], folders: list[str], form: Form) -> np.ndarray:
     """Copies are told by their files, since how those become pixels is not settled yet."""
     if not form.drop_duplicates:
         return np.arange(len(paths))
-    contents = (fold(name).encode(errors="replace") + x.read_bytes() for x, name in zip(paths, folders, strict=True))
+    contents = (os.fsencode(name) + b"/" + x.read_bytes() for x, name in zip(paths, folders, strict=True))
     return number_units(digests(contents))
 
 

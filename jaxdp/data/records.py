@@ -52,7 +52,7 @@ def _lines(path: Path, lines: Iterable[str]) -> Iterator[str]:
             raise InputError(f"{path}, line {number}, has over {MOST_CHARACTERS:,} characters. Split it into records.")
         if "\0" in line:
             raise InputError(f"{path}, line {number}, holds a NUL, as UTF-16 and binary files do. Save it as UTF-8.")
-        yield line
+        yield line.lstrip("\ufeff")  # files that were joined have a byte-order mark on later lines too
 
 
 def _plain(lines: Iterable[str], paragraphs: bool) -> Iterable[Record]:

@@ -180,7 +180,7 @@ def text(suffix, flags="", test=False, fields=("text",)):
         usual = ["prompt", "response", "completion", "question", "answer", "text"]
         hostile += [dict.fromkeys(names, MARK) for names in (usual, usual[:2], usual[3:5], usual[5:], [*fields, MARK])]
     new_user = (lambda row: (row[0], MARK)) if users else None
-    flags += " --max_length=48"
+    flags += " --max_length=8" if "lstm" in flags else " --max_length=48"
     return Case(
         _each_file(write, suffix), records(ROWS, 0), hostile, flags, records(40, 1000) if test else None, new_user
     )

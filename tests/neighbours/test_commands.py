@@ -44,10 +44,10 @@ def long(*values):
     [
         (TRAIN, "csv"),
         (FEDERATE, "npz"),
-        slow(TRAIN, "csv with users"),
+        slow("train --epochs=2 --batch_size=150", "csv with users"),
         slow(TRAIN, "words with a test file"),
         slow("train --epochs=2 --batch_size=90", "images"),
-        slow("federate --rounds=2 --cohort_size=250", "json text with users"),
+        long("federate --rounds=2 --cohort_size=250", "json text with users"),
         long(TRAIN, "json table with a test file"),
         long(TRAIN, "json prompts"),
         long(TRAIN, "npy"),

@@ -1,5 +1,6 @@
 """One hostile row changes nothing that a reader finds, but through the census's noise."""
 
+import dataclasses
 from unittest import mock
 
 import numpy as np
@@ -9,7 +10,7 @@ from experiments.audits import planted_leaks
 from jaxdp.data import classes, images, private_arrays
 from jaxdp.data.tables import votes
 from jaxdp.errors import InputError
-from tests.neighbours.cases import CASES
+from tests.neighbours.cases import CASES, table
 from tests.neighbours.readers import check, read
 from tests.neighbours.replay import LeakError
 
@@ -59,11 +60,22 @@ def a_vote_for_each_row_of_a_user():
 
 
 def a_norm_that_is_too_small():
-    def with_notations(sheets, census, share):
+    def with_notations(sheets, ignored, census, share):
         census.tally(np.array([len(voters) * 2 for _, voters in sheets]), share)
         return [sheet for sheet, _ in sheets]
 
     return mock.patch.object(votes, "with_notations", with_notations)
+
+
+@pytest.mark.parametrize("change", [{"label": "YES"}, {"label": "yes."}, {"age": "71,0"}, {"remark": "2,5"}])
+def test_a_row_that_is_nearly_a_copy_does_not_change_the_originals_vote(tmp_path, change):
+    (tmp_path / "schema.json").write_text('{"remark": "ignore"}')
+    case = table(".csv", f"--label=label --drop_duplicates --schema={tmp_path}/schema.json")
+    assert check(dataclasses.replace(case, hostile=[case.rows[0] | change]), tmp_path)
+
+
+def test_a_byte_order_mark_is_dropped_from_any_line(tmp_path):
+    assert check(dataclasses.replace(CASES["words"](), hostile=[("\ufeffred", "")]), tmp_path)
 
 
 def test_rows_that_could_be_titles_are_refused(tmp_path):

@@ -7,6 +7,7 @@ import numpy as np
 from jaxdp.data.dataset import Split
 from jaxdp.data.identity import digests, fold
 from jaxdp.data.tables.cells import Column, key_of
+from jaxdp.data.tables.labels import spellings_of
 from jaxdp.data.tables.schema import Schema
 from jaxdp.data.tables.sheet import Sheet
 
@@ -20,15 +21,17 @@ def of_cells(column: Column) -> np.ndarray:
 def owners_of(sheet: Sheet, index: int) -> np.ndarray:
     column = sheet.columns[index]
     sheet.refuse(index, ~column.holds("."), "so the row has no user. Give each row's user.")
-    return _of_keys(column)
+    return digests(key_of(name).encode() for name in column.cells.to_pylist())[column.codes]
 
 
-def copies(sheet: Sheet, ignored: Collection[str]) -> np.ndarray:
-    """A digest of each row as it is written, for when its columns' types are not settled yet."""
-    total = np.zeros(len(sheet.lines), np.uint64)
+def copies(sheet: Sheet, ignored: Collection[str], label: int) -> np.ndarray:
+    """A digest of each row as it is written. Rows that share one cast the same votes, so any may vote for all."""
+    target = sheet.columns[label]
+    total = digests(name.encode() for name in spellings_of(target))[target.codes]
     for title, column in zip(sheet.titles, sheet.columns, strict=True):
         if title not in ignored:
-            words = _mixed(_mixed(_of_keys(column) ^ digests([fold(title).encode()])))
+            cells = digests(cell.encode() for cell in column.folded.to_pylist())[column.codes]
+            words = _mixed(_mixed(cells ^ digests([fold(title).encode()])))
             total += np.where(column.is_missing[column.codes], 0, words)
     return total
 
@@ -46,10 +49,6 @@ def contents(sheet: Sheet, schema: Schema, rows: Split) -> np.ndarray:
                 words = np.nan_to_num(values + 0.0, nan=np.pi).view(np.uint64)
             total = _mixed(_mixed(total ^ words))
     return total
-
-
-def _of_keys(column: Column) -> np.ndarray:
-    return digests(key_of(name).encode() for name in column.cells.to_pylist())[column.codes]
 
 
 def _mixed(words: np.ndarray) -> np.ndarray:

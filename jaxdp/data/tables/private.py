@@ -68,8 +68,9 @@ def _by_votes(
         named = [sheet.titles[place] for place in {*declared.fields, declared.label}]
         sheet = votes.with_common_keys(sheet, voters, named, census, shares.keys)
         declared = Declared.of(sheet, form, users, listed)
+    ignored = {sheet.titles[place] for place in _ignored(declared)}
     tested = [(test, _test_voters(test, sheet, declared, form, census))] if test else []
-    sheet, *tests = votes.with_notations([(sheet, voters), *tested], census, shares.notation)
+    sheet, *tests = votes.with_notations([(sheet, voters), *tested], ignored, census, shares.notation)
 
     label, fields = sheet.columns[declared.label], dict(declared.fields)
     places = [place for place in range(len(sheet.columns)) if place not in {*fields, declared.label}]
@@ -94,14 +95,20 @@ def _by_votes(
 def _units(sheet: Sheet, declared: Declared, form: Form) -> np.ndarray:
     if declared.owner is not None:
         return number_units(owners_of(sheet, declared.owner))
-    ignored = {sheet.titles[place] for place, field in declared.fields.items() if field.kind == "ignore"}
-    return number_units(copies(sheet, ignored)) if form.drop_duplicates else np.arange(len(sheet.lines))
+    if not form.drop_duplicates:
+        return np.arange(len(sheet.lines))
+    return number_units(copies(sheet, {sheet.titles[place] for place in _ignored(declared)}, declared.label))
+
+
+def _ignored(declared: Declared) -> list[int]:
+    return [place for place, field in declared.fields.items() if field.kind == "ignore"]
 
 
 def _test_voters(test: Sheet, sheet: Sheet, declared: Declared, form: Form, census: Census) -> np.ndarray:
     """A user with training rows has voted there already."""
     owner = None if declared.owner is None else test.place_of(sheet, declared.owner)
-    voters = speakers(census, _units(test, Declared(-1, owner, {}), form))
+    label = test.place_of(sheet, declared.label) or 0  # a file without one is refused later
+    voters = speakers(census, _units(test, Declared(label, owner, {}), form))
     if owner is None or declared.owner is None:
         return voters
     return voters[~np.isin(owners_of(test, owner)[voters], owners_of(sheet, declared.owner))]

@@ -66,9 +66,14 @@ def with_common_keys(
     return dataclasses.replace(sheet, names=kept, columns=columns, notes=sheet.notes + notes[:10])
 
 
-def with_notations(sheets: Sequence[tuple[Sheet, np.ndarray]], census: Census, share: float) -> list[Sheet]:
-    """Each sheet comes with its voters. A unit is in only one of them, and has a vote on marks and one on dates."""
-    tally = census.tally(np.array([_proofs(*one) for one in sheets]), share, norm=math.sqrt(2))
+def with_notations(
+    sheets: Sequence[tuple[Sheet, np.ndarray]], ignored: Collection[str], census: Census, share: float
+) -> list[Sheet]:
+    """Each sheet comes with its voters. A unit is in only one of them, and has a vote on marks and one on dates.
+
+    Copies may differ in the `ignored` columns, so those have no say.
+    """
+    tally = census.tally(np.array([_proofs(*one, ignored) for one in sheets]), share, norm=math.sqrt(2))
     settled = []
     for (sheet, _), (points, commas, days, months) in zip(sheets, tally.is_clear, strict=True):
         mark = None if points == commas else "point" if points else "comma"
@@ -78,10 +83,12 @@ def with_notations(sheets: Sequence[tuple[Sheet, np.ndarray]], census: Census, s
     return settled
 
 
-def _proofs(sheet: Sheet, voters: np.ndarray) -> list[int]:
+def _proofs(sheet: Sheet, voters: np.ndarray, ignored: Collection[str]) -> list[int]:
     """How many rows can be read only with points, with commas, with the day first, and with the month first."""
     proofs = np.zeros((4, len(voters)), bool)
-    for column in (column for column in sheet.columns if not column.is_typed):
+    for title, column in zip(sheet.titles, sheet.columns, strict=True):
+        if column.is_typed or title in ignored:
+            continue
         points, commas = column.fits["point"], column.fits["comma"]
         days, months = ~np.isnan(column.swappable_years)
         proofs |= np.array([points & ~commas, commas & ~points, days & ~months, months & ~days])[
