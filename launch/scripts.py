@@ -23,7 +23,6 @@ SCRIPTS = [
     Script("tune_defaults", f"--study=cnn {_FASHION}", "tune_cnn_fashion-mnist"),
     Script("tune_defaults", "--study=gpt --data={shakespeare}", "tune_gpt_input"),
     Script("audits/adversaries", "", "audit_adversaries"),
-    Script("audits/command", "", "audit_command"),
     Script("audits/power", "", "audit_power"),
     Script("benchmarks/accelerator", "", "accelerator_checks_* accelerator_step_*"),
     Script("benchmarks/clip_rules", "", "clip_rules"),

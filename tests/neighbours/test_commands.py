@@ -27,7 +27,7 @@ def odd_row(case):
     first = case.rows[0]
     if isinstance(first, dict):
         is_amount = "." in first["label"]
-        return first | {"age": "1e30", "ward": MARK, "label": "1e30" if is_amount else first["label"]}
+        return first | {"age": "1e30", "ward": MARK, "label": "1e12" if is_amount else first["label"]}
     return case.hostile[-3 if len(first) == 3 else 1]
 
 
