@@ -21,7 +21,7 @@ from jaxdp.cli import experiment
 from jaxdp.reports.experiment import save
 from jaxdp.reports.tables import Row
 
-ROUNDS = {"smoke": 2, "cpu": 12, "paper": 60}
+ROUNDS = {"smoke": 2, "cpu": 24, "paper": 60}
 
 WORKLOADS = flags.DEFINE_list("workloads", list(workloads.NAMES), "Which workloads to run.")
 PEERS = flags.DEFINE_bool("peers", True, "Whether to time the other libraries, which takes most of the run.")

@@ -110,15 +110,17 @@ def test_a_full_disk_gets_no_traceback_from_the_real_process():
     assert "No checkpoint could be written" in ended.stderr.splitlines()[-1]
 
 
-def test_what_format_1_stored_still_resumes_predicts_and_verifies(capsys):
-    shutil.copytree(STORED / "1", ".", dirs_exist_ok=True)
+@pytest.mark.parametrize(
+    ("version", "rows", "checkpoints"),
+    [("1", "people.csv", "run/private/checkpoints"), ("2", "new.csv", "checkpoints")],
+)
+def test_what_each_format_stored_still_resumes_predicts_and_verifies(capsys, version, rows, checkpoints):
+    shutil.copytree(STORED / version, ".", dirs_exist_ok=True)
     assert result_of(capsys, "epsilon", "--verify=run")["verification"]["agrees"]
-    found, then = (
-        result_of(capsys, "predict", "--run=run", "--data=people.csv"),
-        json.loads(Path("predictions.json").read_text()),
-    )
+    found = result_of(capsys, "predict", "--run=run", f"--data={rows}")
+    then = json.loads(Path("predictions.json").read_text())
     assert found == then | {"probability": pytest.approx(then["probability"], abs=1e-5)}
-    shutil.copytree("run/private/checkpoints", "again/private/checkpoints")
+    shutil.copytree(checkpoints, "again/private/checkpoints")
     privacy = json.loads(Path("run/result.json").read_text())["privacy"]
     assert result_of(capsys, "train", "--resume", "--out=again")["privacy"]["epsilon"] == pytest.approx(
         privacy["epsilon"]
