@@ -10,6 +10,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from sklearn import datasets
@@ -30,7 +31,7 @@ def bundled(folder: str, name: str, **options: bool) -> str:
     return str(path)
 
 
-def measure(data: str, epsilon: float, *flags: str) -> Row:
+def measure(data: str, epsilon: float, *flags: str) -> dict[str, Any]:
     started = time.perf_counter()
     with tempfile.TemporaryDirectory() as out, contextlib.redirect_stdout(sys.stderr):
         if status := command(["train", f"--data={data}", f"--epsilon={epsilon}", f"--out={out}", *flags]):

@@ -85,7 +85,7 @@ def ours(work: Workload) -> Contender:
 
 def varied(work: Workload, **options: Any) -> Contender:
     """A plan's step, with its mask and its checks, as `jaxdp train` takes it."""
-    sizes = {"num_examples": 100 * work.batch_size, "batch_size": work.batch_size, "steps": 1}
+    sizes: dict[str, Any] = {"num_examples": 100 * work.batch_size, "batch_size": work.batch_size, "steps": 1}
     plan = jaxdp.Plan(noise_multiplier=NOISE_MULTIPLIER, max_norm=work.max_norm, **sizes, **options)
     logging.getLogger("jaxdp.plan").setLevel(logging.ERROR)  # it would warn that one batch is timed again and again
 

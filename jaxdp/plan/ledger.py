@@ -41,6 +41,10 @@ def of_whole_run(whole: WholeRun, training: Ledger) -> Ledger:
     return {"kind": "run", **vars(whole), "facts": whole.facts and whole.facts._asdict(), "training": training}
 
 
+def of_first_noise(noise: FirstNoise, run: Ledger) -> Ledger:
+    return {"kind": "first_noise", **noise._asdict(), "run": run}
+
+
 def with_first_noise(ideal: Guarantee, design: Design | None, multiplier: float, noise: FirstNoise) -> Guarantee:
     """With the δ that the noise of format 1 gives. A filter has no `design`, and its guarantee lists its steps."""
     if design:

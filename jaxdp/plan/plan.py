@@ -388,7 +388,7 @@ def design_of(plan: Plan) -> Design:
 def ledger_of(plan: Plan) -> ledger.Ledger:
     if plan._restored_version != 1:
         return plan._ledger()
-    return {"kind": "first_noise", **plan._first_noise()._asdict(), "run": plan._ledger()}
+    return ledger.of_first_noise(plan._first_noise(), plan._ledger())
 
 
 def take_statistics(plan: Plan, share: float) -> Noise:

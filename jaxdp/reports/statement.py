@@ -8,11 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from jaxdp.accounting import generators
 from jaxdp.accounting.guarantee import EVALUATION, SEEDED, Guarantee, round_up
+from jaxdp.accounting.tails import FirstNoise
+from jaxdp.accounting.trade_off import TradeOff
 from jaxdp.data.outline import Outline
 from jaxdp.errors import InputError
-from jaxdp.models.saved import FORMAT_VERSION, read_result
-from jaxdp.plan.ledger import ACCOUNTED, Ledger, Recomputed, recompute
+from jaxdp.models.saved import FORMAT_VERSION, read_result, read_weights
+from jaxdp.plan.ledger import ACCOUNTED, Ledger, Recomputed, of_first_noise, recompute
 from jaxdp.reports import pages
 
 _FALSE_POSITIVE_RATES = (0.001, 0.01, 0.1)
@@ -53,7 +56,8 @@ def _check_charged(outline: Outline, stated: Guarantee, charged: Guarantee) -> N
 
 def verify(source: str) -> tuple[Recomputed, dict[str, tuple[Any, Any]]]:
     """The guarantee by the run's ledger, and each field where result.json states another, as (stated, recomputed)."""
-    stated = read_result("verify", source).get("privacy")
+    result = read_result("verify", source)
+    stated = result.get("privacy")
     if stated is None:
         raise InputError(f"verify={source} states no guarantee, so there is none to check. Name a private run.")
     ledger = read_result("verify", source, "ledger.json")
@@ -71,8 +75,27 @@ def verify(source: str) -> tuple[Recomputed, dict[str, tuple[Any, Any]]]:
         if EVALUATION not in stated["not_covered"] and ledger["format_version"] > 1 and not found.evaluation_noise:
             differences["not_covered"] = stated["not_covered"], [*stated["not_covered"], EVALUATION]
         words = {name: value for name, value in stated.items() if name not in ACCOUNTED}
-        return Recomputed(dataclasses.replace(found, **words), curve), differences
+        found = dataclasses.replace(found, **words)
+        if ledger["format_version"] == 1:
+            return _with_cut_tails(found, ledger, result["settings"], source), differences
+        return Recomputed(found, curve), differences
     except InputError:
         raise
     except (KeyError, TypeError, ValueError, ArithmeticError, IndexError, AttributeError) as error:
         raise InputError(f"verify={source} has a damaged ledger or result ({error!r}). Copy the run again.") from error
+
+
+def _with_cut_tails(ideal: Guarantee, ledger: Ledger, settings: dict[str, Any], source: str) -> Recomputed:
+    """Format 1 stated the δ of ideal noise. This is the δ of its own, where the folder shows how much was drawn."""
+    secure, has_weights = bool(settings.get("secure")), Path(source, "weights.safetensors").expanduser().exists()
+    found = dataclasses.replace(ideal, not_covered=tuple(ideal.not_covered))
+    found = generators.named(found, secure, SEEDED in found.not_covered, generators.OF_FORMAT_1)
+    left_out = tuple(dict.fromkeys(found.not_covered))
+    # A GAN's noise was on its discriminator, which the folder lacks.
+    if ledger["kind"] in ("plan", "filter") and settings["model"] != "gan" and has_weights:
+        weights = 1 + sum(array.size for array in read_weights("verify", source).values())  # and a clip norm's votes
+        delta = recompute(of_first_noise(FirstNoise(secure, weights), ledger)).guarantee.delta
+        found = dataclasses.replace(found, delta=delta, not_covered=left_out)
+    else:
+        found = dataclasses.replace(found, not_covered=(*left_out, "the ends of the noise's range, which add to δ"))
+    return Recomputed(found, TradeOff(found.epsilon, found.delta))

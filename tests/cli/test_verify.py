@@ -1,4 +1,6 @@
 import json
+import math
+import shutil
 from pathlib import Path
 
 import pytest
@@ -45,3 +47,15 @@ def test_the_statement_has_the_closed_forms_risk_and_an_edit_is_caught(capsys):
     assert "damaged ledger" in error_of(capsys, "epsilon", "--verify=r")
     edit("r/result.json", lambda result: result.update(format_version=3))
     assert "Upgrade" in error_of(capsys, "epsilon", "--verify=r")
+
+
+def test_a_run_of_format_1_is_verified_with_the_delta_that_its_noise_gave(capsys):
+    shutil.copytree(Path(__file__).parents[1] / "stored/1/run", "r")
+    secure = result_of(capsys, "epsilon", "--verify=r")
+    edit("r/result.json", lambda result: result["settings"].update(secure=False))
+    usual = result_of(capsys, "epsilon", "--verify=r")
+    # In 8 steps at a rate of 0.25, an example shifts a pair of normals by 0.5, and past a radius of 6.66.
+    assert usual["delta"] > 1e-5 + 2 * stats.ncx2.sf(64 * math.log(2), 2, 0.25) > secure["delta"] > 1e-5
+    assert "ends at 6.7" in usual["generator"]
+    Path("r/weights.safetensors").unlink()
+    assert "add to δ" in result_of(capsys, "epsilon", "--verify=r")["not_covered"][-1]
