@@ -4,7 +4,7 @@ import numpy as np
 from scipy import fft
 
 from jaxdp.accounting.skellam import Grid
-from jaxdp.transforms.host_noise import skellams
+from jaxdp.federated.skellam_noise import skellams
 
 
 class FixedPoint:

@@ -1,6 +1,5 @@
 """Noise that is drawn on the host, in float64. Its tails do not end, and its last bits are hidden."""
 
-import functools
 import math
 from typing import Any
 
@@ -27,12 +26,6 @@ def normals(random: np.random.Generator, stddev: float, shape: tuple[int, ...]) 
     return drawn
 
 
-def skellams(random: np.random.Generator, variance: float, count: int) -> np.ndarray:
-    """Differences of two Poisson variables, by inversion. They end only where the chance of more is under 1e-290."""
-    sizes = np.searchsorted(_skellam_surprises(variance), exponentials(random, count), side="right")
-    return np.where(random.integers(2, size=count, dtype=bool), sizes, -sizes)
-
-
 def add_normals(values: Any, stddev: float, random: np.random.Generator) -> np.ndarray:
     """The Gaussian mechanism."""
     return on_grid(values + normals(random, stddev, np.shape(values)), stddev)
@@ -44,16 +37,6 @@ def on_grid(noisy: Any, stddev: float) -> np.ndarray:
         return np.asarray(noisy, float)
     spacing = math.ldexp(1, math.frexp(stddev)[1] - 1 - _GRID_BITS)
     return np.round(np.asarray(noisy, float) / spacing) * spacing
-
-
-@functools.lru_cache(maxsize=2)
-def _skellam_surprises(variance: float) -> np.ndarray:
-    """−ln P(|X| ≥ k) for k from 1."""
-    from scipy import special  # slow to import
-
-    chances = 2 * special.ive(np.arange(1, 40 * math.sqrt(variance) + 300), variance)
-    beyond = np.cumsum(chances[::-1])[::-1]
-    return -np.log(beyond[beyond > 0])
 
 
 def _beyond(random: np.random.Generator, start: float) -> float:
