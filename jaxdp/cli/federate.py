@@ -3,7 +3,8 @@
 import dataclasses
 import json
 import sys
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
@@ -68,6 +69,10 @@ def run(values: flags.FlagValues) -> None:
     server = Settings(
         values.model, "none", optimizer=values.optimizer, learning_rate=values.learning_rate, schedule=values.schedule
     )
+    if result_file := _finish_stopped_run(values):
+        print(f"The run in {result_file.parent} was stopped at its last step, and has now finished.", file=sys.stderr)
+        print(result_file.read_text("utf-8") * values.json, end="")
+        return
     folder, dataset = new_folder(values), _open_data(values, federations)
 
     from jaxdp.reports import federation_folder, folders
@@ -83,7 +88,7 @@ def run(values: flags.FlagValues) -> None:
     with folders.claimed(folder):
         with RunsBar(len(studies)) as bar:
             runs = [study.run(bar.advance) for study in studies]
-        private = {"seed": values.seed} | dataset.exact_facts()
+        private = {"seed": values.seed, "flags": _flags(values)} | dataset.exact_facts()
         result = federation_folder.write(
             folder, given | vars(from_flags(Form, values)), dataset.outline(), runs, private
         )
@@ -105,6 +110,22 @@ def run(values: flags.FlagValues) -> None:
     if len(runs) > 1:
         print("Each ε is for its own run. None covers them together.")
     print(f"Report: {folder / 'report.html'}")
+
+
+def _flags(values: flags.FlagValues) -> dict[str, Any]:
+    return {name: values[name].value for name in values if values[name].present and name not in ("out", "json")}
+
+
+def _finish_stopped_run(values: flags.FlagValues) -> Path | None:
+    """Its result.json, if this same command was stopped while its files left private/. It must not train again."""
+    from jaxdp.reports import federation_folder, folders
+
+    folder = Path(values.out or "").expanduser()
+    if not (values.out and folders.is_publishing(folder) and federation_folder.flags_of(folder) == _flags(values)):
+        return None
+    with folders.claimed(folder, resumes=True):
+        folders.finish_publishing(folder)
+    return folder / "result.json"
 
 
 def _open_data(values: flags.FlagValues, federations: list[Federation]) -> "Dataset":

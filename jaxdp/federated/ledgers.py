@@ -9,6 +9,7 @@ from jaxdp.accounting import budget, generators
 from jaxdp.accounting.guarantee import Guarantee
 from jaxdp.federated.settings import Federation
 from jaxdp.federated.terms import EVERYONE, NOT_COVERED, SIZES
+from jaxdp.plan.ledger import Ledger, of_like_steps
 
 _MOST_SIZES = 8  # each one takes seconds to account for
 
@@ -42,9 +43,21 @@ class Ledgers:
 
     def guarantee(self, client: int | None = None) -> Guarantee | None:
         """For one client's examples, or else the weakest of all. It charges each message sent, even a lost one."""
+        return self._weakest(self.sent, slice(None) if client is None else [client])
+
+    def planned_guarantee(self) -> Guarantee | None:
+        """The weakest, once every client has sent all that it may."""
+        return self._weakest(self.allowed, slice(None))
+
+    def ledger(self, guarantee: Guarantee) -> Ledger:
+        """The weakest client's. Its curve also bounds the others' only if none had a higher rate or more messages."""
+        is_weakest_throughout = guarantee.steps == self.sent.max() and guarantee.sampling_rate == self._rates.max()
+        return of_like_steps(guarantee) | ({} if is_weakest_throughout else {"kind": "weakest_client"})
+
+    def _weakest(self, messages: np.ndarray, clients: slice | list[int]) -> Guarantee | None:
         if not self._is_private:
             return None
-        rates, sent = (column if client is None else column[[client]] for column in (self._rates, self.sent))
+        rates, sent = self._rates[clients], messages[clients]
         spent = (self._account(rate, sent[rates == rate].max()) for rate in np.unique(rates))
         public = (*NOT_COVERED, SIZES)
         weakest = max(spent, key=lambda found: found.epsilon)

@@ -76,6 +76,11 @@ def _steps(delta: float, **course: Any) -> Recomputed:
     return Recomputed(budget.account(delta=delta, **course), budget.trade_off(**course))
 
 
+def _weakest_client(**course: Any) -> Guarantee:
+    """Its (ε, δ) holds for every asynchronous client, and its curve need not."""
+    return budget.account(**course)
+
+
 def _dealt(delta: float, sampling: str, **course: Any) -> Recomputed:
     found = dealing.account(delta=delta, in_turns=sampling == "dealt_turns", **course)
     return Recomputed(found, budget.trade_off(sampling="fixed", **course))
@@ -113,6 +118,7 @@ _KINDS: dict[str, Any] = {
     "plan": _plan,
     "steps": _steps,
     "dealt": _dealt,
+    "weakest_client": _weakest_client,
     "filter": _filter,
     "search": _search,
     "skellam": _skellam,

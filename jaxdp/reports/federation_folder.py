@@ -1,6 +1,7 @@
 """What `jaxdp federate` leaves on disk."""
 
 import dataclasses
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,14 @@ def write(
         runs = [runs[0]._replace(private=Unprotected([], [], {}))]
     with publishing(folder, sensitive=not is_covered) as outbox:
         return _publish(outbox, given, outline, runs, is_covered)
+
+
+def flags_of(folder: Path) -> dict[str, Any] | None:
+    """Those of the command that filled the folder, if they can be read."""
+    try:
+        return json.loads((folder / "private" / "training.json").read_text("utf-8")).get("flags")
+    except (FileNotFoundError, ValueError):
+        return None
 
 
 def _publish(

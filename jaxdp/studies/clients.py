@@ -42,6 +42,11 @@ def make_clients(dataset: Dataset, num_clients: int | None, dirichlet: float | N
     count = min(max(dataset.count // 4, 1), 1000) if num_clients is None else num_clients
     labels, random, is_skewed = dataset.train.labels, host_generator(seed, Stream.USERS), dirichlet is not None
     if not dataset.is_count_noisy:
+        if is_skewed and dataset.census:  # the shares have set sizes, so one row's label moves other rows
+            raise InputError(
+                f"dirichlet={dirichlet} deals rows by their labels, which ε would not cover under local_example. "
+                "Drop it, or compare without publishing a model, as with protection=none,local_example."
+            )
         clients = Clients(dataset.train, partition(labels, count, dirichlet, random))
         return Population(clients, count, is_skewed=is_skewed)
     require_count(1, num_clients=count)
@@ -68,6 +73,8 @@ def in_words(guarantee: Guarantee, protection: str, dataset: Dataset, population
     """A whole run's guarantee, with its unit and all that it leaves out."""
     unit, left_out = guarantee.unit, [item for item in guarantee.not_covered if item != CLIENT_COUNT]
     left_out[:0] = [*dataset.outline().treated_as_public, *dataset.not_covered(bool(guarantee.evaluation_noise))]
+    if dataset.is_split_off and dataset.census is None:  # one more row or user can then move another across the split
+        left_out.append("which rows are held out")
     if dataset.users is None and unit == "user":
         unit = "made-up user"
         left_out.append("any real person or row, since the users are made up")

@@ -20,7 +20,7 @@ from jaxdp.federated.settings import Federation, Network
 from jaxdp.models.lstm import LSTM
 from jaxdp.models.model import Model
 from jaxdp.models.tokenizer import MARKS
-from jaxdp.plan.ledger import Ledger, of_like_steps, of_whole_run
+from jaxdp.plan.ledger import Ledger, of_whole_run
 from jaxdp.studies.clients import Population, in_words
 from jaxdp.training.assembly import build_model, estimates_scale, with_scale
 from jaxdp.training.census import spent_on_facts
@@ -101,7 +101,7 @@ class Study:
         self._dataset, self._population, self._seed = dataset, population, secured(seed, federation.secure)
         self._is_noisy = dataset.census is not None if private_evaluation is None else private_evaluation
         target = federation.resolve(count).epsilon
-        self._whole = whole = spent_on_facts(dataset, target)
+        whole = spent_on_facts(dataset, target)
         left = dataclasses.replace(
             federation, epsilon=target and whole.epsilon_left(target), delta=whole.delta_left(federation.delta)
         )
@@ -115,11 +115,30 @@ class Study:
             if network
             else Simulation(*given, seed, count, population.is_dealt)
         )
+        self._whole = self._with_evaluation(whole)
         shown = ("model", "learning_rate") if network else ("model", "learning_rate", "optimizer", "schedule")
         self._settings = {name: getattr(self._server, name) for name in shown} | vars(self._simulation.settings)
         self._settings |= vars(network) | {"clipping": clipping, "cohort_size": None} if network else {}
         self._settings |= {"epsilon": target, "delta": federation.delta, "num_clients": population.count}
         self._settings["private_evaluation"] = self._is_noisy
+
+    def _with_evaluation(self, whole: WholeRun) -> WholeRun:
+        """Before any training, so that noise which gives no usable ε does not cost a run."""
+        simulation = self._simulation
+        if isinstance(simulation, Simulation):
+            planned = simulation.terms.guarantee_after(simulation.settings.rounds)
+        else:
+            planned = simulation.ledgers.planned_guarantee()
+        if planned is None:
+            return whole
+        noise = f"noise_multiplier={planned.noise_multiplier:g}"
+        if math.isinf(planned.epsilon):
+            raise InputError(f"{noise} gives no finite ε. Use more noise, or protection=none.")
+        if not self._is_noisy:
+            return whole
+        if planned.epsilon == 0:
+            raise InputError(f"{noise} gives ε = 0, which leaves nothing for the metrics. Use less noise.")
+        return whole.with_evaluation(planned)
 
     @property
     def _is_attacked(self) -> bool:
@@ -143,14 +162,13 @@ class Study:
             }
         else:
             guarantee, by_client = simulation.ledgers.guarantee(), {"sent_by_client": simulation.ledgers.sent.tolist()}
-            ledger = of_like_steps(guarantee) if guarantee else None
+            ledger = simulation.ledgers.ledger(guarantee) if guarantee else None
             traffic = {"bytes_per_message": 4 * optax.tree.size(params), **simulation.traffic}
         exact = [_point(when, *exact_metrics(fit, self._dataset.held_out.labels)) for when, fit in fits]
         curve, noise = exact, None
         if guarantee and ledger:
-            whole = self._whole.with_evaluation(guarantee) if self._is_noisy else self._whole
-            curve, noise = self._noisy_curve(fits, whole) if self._is_noisy else (exact, None)
-            guarantee, ledger = self._stated(whole.guarantee(guarantee)), of_whole_run(whole, ledger)
+            curve, noise = self._noisy_curve(fits) if self._is_noisy else (exact, None)
+            guarantee, ledger = self._stated(self._whole.guarantee(guarantee)), of_whole_run(self._whole, ledger)
         private = Unprotected(exact, self._recoveries, by_client)
         return Trained(
             self._settings, self._model, params, curve, noise, guarantee, ledger, traffic, self._is_attacked, private
@@ -160,13 +178,11 @@ class Study:
         found = in_words(whole, self._simulation.settings.protection, self._dataset, self._population)
         return dataclasses.replace(found, not_covered=found.not_covered + self._server.brought_in)
 
-    def _noisy_curve(
-        self, fits: list[tuple[float, np.ndarray]], whole: WholeRun
-    ) -> tuple[list[dict[str, float]], float]:
+    def _noisy_curve(self, fits: list[tuple[float, np.ndarray]]) -> tuple[list[dict[str, float]], float]:
         """It comes with the noise in its last accuracy."""
-        assert whole.evaluation_noise
+        assert self._whole.evaluation_noise
         steps = [*range(len(fits) - 1), None]
-        noisy = NoisyEvaluation(whole.evaluation_noise, len(fits) - 1, self._seed, self._dataset)
+        noisy = NoisyEvaluation(self._whole.evaluation_noise, len(fits) - 1, self._seed, self._dataset)
         found = [(when, noisy(fit, self._model.scale, step)) for (when, fit), step in zip(fits, steps, strict=True)]
         return [_point(when, one.accuracy, one.loss) for when, one in found], found[-1][1].stddev
 

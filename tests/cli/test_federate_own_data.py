@@ -113,6 +113,29 @@ def test_public_data_gives_a_made_up_users_epsilon_and_says_so(capsys):
     assert "- Any real person or row, since the users are made up." in Path("run/privacy.md").read_text("utf-8")
 
 
+def test_a_comparison_says_that_its_hold_out_is_not_covered(capsys):
+    write_table(users=20, rows=100)
+    flags = "--users=user", "--protection=none,local_user", "--noise_multiplier=2"
+    _, private = result_of(capsys, *RUN, *flags)["runs"]
+    assert {"which rows are held out", "the set of labels", "evaluation data"} < set(private["privacy"]["not_covered"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--noise_multiplier=0.02 --sampling=shuffle", "--noise_multiplier=0.02 gives no finite ε"),
+        ("--noise_multiplier=0.02 --sampling=shuffle --noprivate_evaluation", "gives no finite ε"),
+        ("--noise_multiplier=0.02 --protection=distributed", "gives no finite ε"),
+        ("--noise_multiplier=1e9 --sampling=shuffle", "leaves nothing for the metrics"),
+        ("--noise_multiplier=1e9 --asynchronous", "leaves nothing for the metrics"),
+    ],
+)
+def test_noise_with_no_usable_epsilon_is_refused_before_training(capsys, flags, message):
+    x = np.random.default_rng(0).normal(size=(400, 2))
+    np.savez("a.npz", x_train=x, y_train=x[:, 0] > 0, x_test=-x, y_test=x[:, 0] < 0)
+    assert message in error_of(capsys, "federate", "--data=a.npz", "--num_classes=2", "--rounds=2", *flags.split())
+
+
 def test_a_held_out_row_cannot_stop_a_run(capsys):
     x, hostile = np.random.default_rng(0).normal(size=(400, 50)), np.full((1, 50), 3e38)
     np.savez("a.npz", x_train=x, y_train=x[:, 0] > 0, x_test=np.r_[-x, hostile, -hostile], y_test=np.arange(402) // 201)
@@ -140,6 +163,7 @@ def test_an_examples_delta_follows_the_examples_and_not_their_users(capsys):
         ("--num_clients=20000", "exceeds the rows, about"),
         ("--num_clients=0", "1 or more"),
         ("--dirichlet=0", "dirichlet=0"),
+        ("--dirichlet=0.1 --asynchronous", "deals rows by their labels"),
     ],
 )
 def test_bad_input_gets_one_line(capsys, flags, message):

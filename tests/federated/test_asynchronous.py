@@ -5,7 +5,9 @@ import pytest
 
 import jaxdp
 from jaxdp.federated.asynchronous import AsynchronousSimulation
+from jaxdp.federated.ledgers import Ledgers
 from jaxdp.federated.settings import Federation, Network
+from jaxdp.plan.ledger import recompute
 from jaxdp.sampling.clients import Clients
 from jaxdp.transforms.keys import Secure, client_keys
 
@@ -71,3 +73,21 @@ def test_whole_batch_clipping_bounds_the_mean_and_noises_it_undivided():
 
     np.testing.assert_allclose(step(np.array([[60, 0], [0, 80]], np.float32), 1e-5), [1.2, 1.6], atol=1e-3)
     assert np.std(step(np.zeros((2, 4000), np.float32), 3)) == pytest.approx(6, rel=0.05)
+
+
+@pytest.mark.slow
+def test_the_published_ledger_bounds_the_attacks_on_every_client():
+    sizes, rates = np.array([32, 128]), np.array([0.001, 0.01, 0.1, 0.3])
+    ledgers = Ledgers(Federation("local_example", rounds=20, epsilon=8.42).resolve(2), sizes, seeded=False)
+    ledgers.sent = ledgers.allowed
+    stated = ledgers.guarantee()
+    again, curve = recompute(ledgers.ledger(stated))
+    assert again.epsilon == stated.epsilon == ledgers.planned_guarantee().epsilon
+    run = {"noise_multiplier": ledgers.noise_multiplier, "sampling": "fixed"}
+    small, large = (
+        jaxdp.trade_off(sampling_rate=32 / size, steps=int(steps), **run).best_tpr(rates)
+        for size, steps in zip(sizes, ledgers.sent, strict=True)
+    )
+    # The large client has the larger ε, and yet attacks do better on the small one.
+    assert (stated.sampling_rate, (small > large).all()) == (32 / 128, True)
+    assert (curve.best_tpr(rates) >= np.maximum(small, large)).all()
