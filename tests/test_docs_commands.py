@@ -78,9 +78,10 @@ def test_a_pages_commands_run(tmp_path, monkeypatch, page):
         shorter = (
             SHORTER.get(command, []) + ["--max_length=16"] * ("hf:" in line) + ["--mean_runs=1.1"] * ("--tune" in line)
         )
-        shorter += (
-            ["--epochs=2", "--num_canaries=200"] if "--canaries" in line else ["--trials=500"] * (command == "audit")
-        )
+        if "--canaries" in line:
+            shorter += ["--epochs=2", "--num_canaries=200"]
+        elif command == "audit":
+            shorter += ["--trials=8" if "--command" in line else "--trials=500"]
         assert main([command, *shorter, *flags, *shorter[-1:] * ("--tune" in line)]) == ("refut" in line), line
 
 

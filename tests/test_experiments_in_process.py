@@ -19,6 +19,7 @@ from absl import flags
         ("language/sorting", "language_sorting", "candidates", 3, 5),
         ("language/extraction", "language_extraction", "tokens_matched", -0.01, 0.9),
         ("language/knowledge", "language_knowledge", "auc_of_false", 0.1, 0.9),
+        pytest.param("audits/command", "audit_command_table", "lower_bound", -0.01, 1, marks=pytest.mark.long),
         ("audits/power", "audit_power", "median_lower_bound", 0.7, 6),
         ("benchmarks/language_step", "language_step", "peak_mib", 1, np.inf),
         ("benchmarks/federated_round", "federated_round", "ratio", 0, np.inf),

@@ -102,7 +102,9 @@ def test_a_held_out_salary_is_not_in_the_metrics_and_only_four_things_are_not_co
         assert main(["epsilon", "--verify=r"]) == 1
 
 
-@pytest.mark.parametrize("part", [slice(None, None, -1), slice(100, 300)], ids=["reversed", "a part"])
+@pytest.mark.parametrize(
+    "part", [slice(None), slice(None, None, -1), slice(100, 300)], ids=["the same", "reversed", "a part"]
+)
 def test_training_rows_are_refused_as_test_rows(part):
     rows, texts = people(1000), [f"line {n}" for n in range(1000)]
     x, y = np.random.default_rng(0).normal(size=(1000, 3)), np.arange(1000) % 2
@@ -112,7 +114,7 @@ def test_training_rows_are_refused_as_test_rows(part):
         (lines("a.txt", texts), lines("b.txt", texts[part])),
         ("a.npz", None),
     ):
-        with pytest.raises(InputError, match="test rows are training rows"):
+        with pytest.raises(InputError, match=r"test rows are training rows|holds the training"):
             read(data, test_data=test)
 
 

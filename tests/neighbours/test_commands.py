@@ -3,6 +3,7 @@
 import contextlib
 from unittest import mock
 
+import numpy as np
 import optax
 import pytest
 
@@ -12,7 +13,7 @@ from jaxdp.reports import run_folder
 from jaxdp.training.evaluation import NoisyEvaluation
 from jaxdp.training.watcher import Watcher
 from jaxdp.transforms import release
-from tests.neighbours.cases import CASES, MARK
+from tests.neighbours.cases import CASES, MARK, Case
 from tests.neighbours.commands import check, public_files
 from tests.neighbours.replay import LeakError
 
@@ -78,6 +79,18 @@ def test_a_row_moves_only_the_releases_and_by_no_more_than_was_charged(tmp_path,
 def test_a_row_shows_in_no_file_of_the_other_mechanisms(tmp_path, command):
     case = CASES["npz"]()
     check(command, case, tmp_path, [odd_row(case)], checks_sums=False)
+
+
+@pytest.mark.slow
+def test_a_held_out_salary_cannot_be_worked_back_from_the_error_and_the_weights(tmp_path):
+    random = np.random.default_rng(0)
+    rows = [f"{age},{1500 * age + random.normal(0, 3000):.0f}" for age in random.integers(20, 65, 1000)]
+
+    def write(stem, rows, _):
+        stem.with_suffix(".csv").write_text("\n".join(["age,salary", *rows]))
+        return [f"--data={stem}.csv"]
+
+    check("train --epochs=2 --batch_size=1000", Case(write, rows, []), tmp_path, ["47,87670"])
 
 
 def exact_facts_in_the_result():

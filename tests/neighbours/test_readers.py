@@ -81,8 +81,10 @@ def test_a_byte_order_mark_is_dropped_from_any_line(tmp_path):
 def test_rows_that_could_be_titles_are_refused(tmp_path):
     """Were they skipped, one full row above them would make rows of them all."""
     case = CASES["csv with its label first"]()
-    with pytest.raises(InputError, match="line 1, could be a title or a row"):
-        read(case, tmp_path, ["3,,", "1,,", *case.rows], None)
+    sparse = ["3,,", "1,,", *case.rows[:200]]
+    for files in (sparse, None), (case.rows[200:], sparse):
+        with pytest.raises(InputError, match="line 1, could be a title or a row"):
+            read(case, tmp_path, *files)
 
 
 @pytest.mark.parametrize(

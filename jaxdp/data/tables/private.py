@@ -39,7 +39,9 @@ def settle(
         raise InputError(f"The fields of {sheet.path} have no fixed order. Give their names, and not their numbers.")
     declared = Declared.of(sheet, form, users, listed)
     units = _units(sheet, declared, form)
-    _refuse_doubt(sheet, declared, units, hides_names(form, users, listed))
+    for one in filter(None, (sheet, test)):
+        _refuse_doubtful_rows(one, declared.label)
+    _refuse_doubtful_columns(sheet, declared, units, hides_names(form, users, listed))
     try:
         return _by_votes(sheet, test, form, users, listed, census, units)
     except votes.NoVerdictError as error:
@@ -114,18 +116,21 @@ def _test_voters(test: Sheet, sheet: Sheet, declared: Declared, form: Form, cens
     return voters[~np.isin(owners_of(test, owner)[voters], owners_of(sheet, declared.owner))]
 
 
-def _refuse_doubt(sheet: Sheet, declared: Declared, units: np.ndarray, hides_names: bool) -> None:
+def _refuse_doubtful_rows(sheet: Sheet, label: int) -> None:
     """The layout has no vote. Files whose layout a few rows could change are refused, so the rest are safe."""
     if sheet.rival_separator:
         raise InputError(
             f"{sheet.path} could also be split at each {sheet.rival_separator!r}. "
             "Put a line such as sep=, at its top, or complete its rows."
         )
-    if sheet.padded_title and declared.label == 0:  # a full row above it would make it a row
+    if sheet.padded_title and label == 0:  # a full row above it would make it a row
         raise InputError(
             f"{sheet.path}, line {sheet.padded_title}, could be a title or a row with only a label. "
             "Remove it, or move it below a full row."
         )
+
+
+def _refuse_doubtful_columns(sheet: Sheet, declared: Declared, units: np.ndarray, hides_names: bool) -> None:
     is_delimited = sheet.path.suffix.lower() not in (*PARQUET, *JSON_LINES)
     if is_delimited and sheet.names and not sheet.names[-1]:  # R leaves out the first name, and others the last
         raise InputError(f"{sheet.path} has cells in a last column that its header does not name. Name or clear it.")
