@@ -15,9 +15,11 @@ from jaxdp.data.form import Form
 from jaxdp.errors import InputError
 from jaxdp.studies.command_audit import Subject, attack, audit_command, built_in_subjects
 from jaxdp.studies.hostile_rows import MARK, hostile_rows
+from jaxdp.training.census import NoisyCensus
 from tests.cli.calls import error_of
 from tests.neighbours.cases import CASES
 from tests.neighbours.commands import public_files
+from tests.neighbours.readers import EPSILON
 
 # The fewest runs that can refute ε = 1, at this confidence.
 TRIALS, CONFIDENCE = 14, 0.8
@@ -92,7 +94,7 @@ def test_each_hostile_row_adds_one_row_to_its_files(tmp_path, name):
         return values, hostile_rows(Path(values.data), from_flags(Form, values), values.users)
 
     def count(values):
-        dataset = open_data(values)
+        dataset = open_data(values, census=NoisyCensus(EPSILON, None, 0))
         return len(dataset.train.labels) + len(dataset.held_out.labels)
 
     values, rows = written("as it is")
@@ -125,7 +127,7 @@ def test_an_audit_of_the_users_own_data_is_private_and_leaves_the_data_alone(tmp
     [
         ("--command=train --canaries=input", "--canaries has no effect"),
         ("--command=train --model=mlp", "Add --data=FILE"),
-        ("--command=train --trials=3", "at least 8"),
+        ("--command=train --trials=3", "8 or more"),
         ("--command=train --data=digits", "no file or folder"),
         ("--command=train --data=idx", "cannot add a row to IDX"),
         ("--command=train --data=npz.npz --model=lstm --trials=8", "refuses the data as it is"),
