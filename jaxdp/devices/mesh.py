@@ -76,6 +76,10 @@ def count_devices(array: Any) -> int:
     return math.prod(meshes[0].shape[name] for name in meshes[0].auto_axes) if meshes else jax.device_count()
 
 
+def may_be_split(parameter: Any) -> bool:
+    return count_devices(parameter) > 1 and get_abstract_mesh().auto_axes != ("data",)
+
+
 def refuse_explicit_axes(tree: Any = None) -> None:
     if get_abstract_mesh().manual_axes:
         raise InputError(

@@ -1,11 +1,12 @@
 """The ChaCha block function (RFC 8439), for many blocks at once on the device."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 KEY_WORDS = 8
 _CONSTANTS = np.frombuffer(b"expand 32-byte k", "<u4")
@@ -28,7 +29,7 @@ def chacha(key: jax.Array, counters: jax.Array, nonce: jax.Array, rounds: int) -
     return jnp.concatenate(lax.fori_loop(0, rounds // 2, double_round, start)) + jnp.concatenate(start)
 
 
-def chacha_unrolled(key: jax.Array, counters: jax.Array, nonce: jax.Array, rounds: int) -> Sequence[jax.Array]:
+def chacha_unrolled(key: jax.Array, counters: jax.Array, nonce: Iterable[ArrayLike], rounds: int) -> list[jax.Array]:
     """The same words, each in the counters' shape. It is elementwise, so it fuses and shards."""
     constants, keys, nonces = ([jnp.full(counters.shape, word) for word in part] for part in (_CONSTANTS, key, nonce))
     start = [*constants, *keys, counters, *nonces]

@@ -2,11 +2,14 @@
 
 Each block of 512 bits gives eight neighbouring normals. The bits are ChaCha12's for a key of eight words, and
 ChaCha8's for a key of two. A value depends on the key, the step and its place, and not on how it is drawn.
+
+Each draw is a kernel of 1,500 operations, which a GPU's compiler takes seconds to fuse. So leaves share draws.
 """
 
 import functools
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,15 +17,27 @@ import numpy as np
 from jax import lax
 
 from jaxdp.accounting.schedule import MOST_WEIGHTS
-from jaxdp.devices.mesh import count_devices
+from jaxdp.devices.mesh import may_be_split
 from jaxdp.errors import InputError
 from jaxdp.transforms.box_muller import NORMALS, block_normals
 from jaxdp.transforms.chacha import KEY_WORDS, chacha, chacha_unrolled
 from jaxdp.transforms.threefry import threefry
 
 _OF_NOISE = 2  # keeps these blocks apart from those of `subkey`
-_SMALL_LEAF, _STREAM = 2**14, 2**23  # these two fix which value goes where
+_SMALL_LEAF = 2**14  # smaller leaves are pooled, so this fixes which value goes where
+_AT_ONCE_ON_CPU, _AT_ONCE_ELSEWHERE = 2**23, 2**29
 _LEAST_AWAITED = 2**21
+
+
+class _Place(NamedTuple):
+    """Of a leaf, among a step's blocks."""
+
+    start: int
+    shape: tuple[int, ...]
+
+    @property
+    def stop(self) -> int:
+        return self.start + -(-math.prod(self.shape) // NORMALS)
 
 
 def subkey(key: jax.Array, number: jax.Array | np.uint32 | int, purpose: int) -> jax.Array:
@@ -42,49 +57,75 @@ def standard_normals(key: jax.Array, step: jax.Array, like: Sequence[jax.Array])
         raise InputError("A leaf of 2**32 elements or more would repeat its noise. Split it.")
     if sum(leaf.size for leaf in like) > MOST_WEIGHTS:
         raise InputError(f"δ allows for the noise of {MOST_WEIGHTS:,} weights. Train fewer.")
-    # Each draw is a kernel to compile, so the small leaves share one.
-    small, large = ([leaf for leaf in like if (leaf.size < _SMALL_LEAF) == is_small] for is_small in (True, False))
-    sizes, drawn = [leaf.size for leaf in small], list[jax.Array]()
+    sizes = [leaf.size for leaf in like if leaf.size < _SMALL_LEAF]
+    large = [leaf for leaf in like if leaf.size >= _SMALL_LEAF]
     # Tracing a draw takes longer than a small one runs, so pools come in few sizes. XLA is slow to simplify one block.
-    pool = max(2 * NORMALS, 1 << (sum(sizes) - 1).bit_length())
-    for stream, shapes in enumerate(_streams([(pool,), *(leaf.shape for leaf in large)])):
-        address = jnp.stack([jnp.asarray(word, jnp.uint32) for word in (stream, step, _OF_NOISE)])
-        drawn += _draw_stream(key, address, shapes, [None, *large][len(drawn) + len(shapes) - 1])
+    places = [_Place(0, (max(2 * NORMALS, 1 << (sum(sizes) - 1).bit_length()),))]
+    for leaf in large:
+        places.append(_Place(places[-1].stop, leaf.shape))
+    step = jnp.asarray(step, jnp.uint32)
+    if any(map(may_be_split, large)):
+        drawn = _draw_by_shape(key, step, places)
+    else:
+        drawn = []
+        for neighbours in _neighbours(places):
+            drawn += _draw_together(key, step, neighbours, [None, *large][len(drawn) + len(neighbours) - 1])
     pooled, separate = iter(jnp.split(drawn[0], np.cumsum(sizes, dtype=int))), iter(drawn[1:])
     return [next(pooled if leaf.size < _SMALL_LEAF else separate).reshape(leaf.shape) for leaf in like]
 
 
-def _streams(shapes: Sequence[tuple[int, ...]]) -> Iterator[list[tuple[int, ...]]]:
-    """Neighbouring leaves that are few enough to hold the noise of at once."""
-    stream: list[tuple[int, ...]] = []
-    for shape in shapes:
-        if stream and sum(map(math.prod, [*stream, shape])) > _STREAM:
-            yield stream
-            stream = []
-        stream.append(shape)
-    yield stream
+def _neighbours(places: Sequence[_Place]) -> Iterator[list[_Place]]:
+    """Runs of leaves that are few enough to hold the noise of at once."""
+    most = _AT_ONCE_ON_CPU if jax.default_backend() == "cpu" else _AT_ONCE_ELSEWHERE
+    run = [places[0]]
+    for place in places[1:]:
+        if (place.stop - run[0].start) * NORMALS > most:
+            yield run
+            run = []
+        run.append(place)
+    yield run
 
 
-def _draw_stream(
-    key: jax.Array, address: jax.Array, shapes: Sequence[tuple[int, ...]], after: jax.Array | None
-) -> list[jax.Array]:
-    """`after` is the stream's last leaf, if it has a large one. It changes no value."""
-    *starts, blocks = np.cumsum([0, *(-(-math.prod(shape) // NORMALS) for shape in shapes)]).tolist()
-    if jax.default_backend() != "cpu" or (after is not None and count_devices(after) > 1):
-        return [_draw_in_place(key, address, np.uint32(at), shape) for at, shape in zip(starts, shapes, strict=True)]
-    # A large draw waits for its leaf, or XLA would make it first, and hold it through the whole backward pass.
-    awaited = after is not None and blocks * NORMALS >= _LEAST_AWAITED and after.ravel()[0] > 0
-    whole = _draw_on_cpu(key, address, blocks, awaited).ravel()
-    return [whole[at * NORMALS : at * NORMALS + math.prod(shape)] for at, shape in zip(starts, shapes, strict=True)]
+def _draw_together(key: jax.Array, step: jax.Array, places: list[_Place], after: jax.Array | None) -> list[jax.Array]:
+    """One flat draw, cut into leaves. `after` is the last of them, if it is large. It changes no value."""
+    first, blocks = places[0].start, places[-1].stop - places[0].start
+    address = jnp.append(_words(first), step)
+    if jax.default_backend() == "cpu":
+        # A large draw waits for its leaf, or XLA would make it first, and hold it through the whole backward pass.
+        awaited = after is not None and blocks * NORMALS >= _LEAST_AWAITED and after.ravel()[0] > 0
+        whole = _draw_on_cpu(key, address, blocks, awaited).ravel()
+    else:
+        whole = lax.optimization_barrier(_draw_blocks(key, address, blocks)).ravel()
+    starts = [(place.start - first) * NORMALS for place in places]
+    return [whole[start : start + math.prod(place.shape)] for start, place in zip(starts, places, strict=True)]
+
+
+def _draw_by_shape(key: jax.Array, step: jax.Array, places: Sequence[_Place]) -> list[jax.Array]:
+    """One draw for all the leaves of a shape. However they are split, a device draws its part alone."""
+    drawn: dict[_Place, jax.Array] = {}
+    for shape in dict.fromkeys(place.shape for place in places):
+        alike = [place for place in places if place.shape == shape]
+        stack = _draw_in_place(key, step, np.stack([_words(place.start) for place in alike], axis=1), shape)
+        # The barrier keeps the compiler from copying the cipher into each leaf's update.
+        drawn |= zip(alike, lax.optimization_barrier(stack) if len(alike) > 1 else stack, strict=True)
+    return [drawn[place] for place in places]
+
+
+def _words(block: int) -> np.ndarray:
+    return np.array([block % 2**32, block // 2**32], np.uint32)
+
+
+@functools.partial(jax.jit, static_argnames="blocks")
+def _draw_blocks(key: jax.Array, address: jax.Array, blocks: int) -> jax.Array:
+    """`address` is the first block's two words, and the step."""
+    offsets, lanes = (lax.broadcasted_iota(jnp.uint32, (blocks, NORMALS), axis) for axis in (0, 1))
+    return _normals(key, address[2], address[:2], offsets, lanes)
 
 
 @functools.partial(jax.jit, static_argnames="blocks")
 def _draw_on_cpu(key: jax.Array, address: jax.Array, blocks: int, awaited: jax.Array | bool) -> jax.Array:
     """LLVM unrolls the loop over a block's lanes, finds that they share one cipher, and vectorises across blocks."""
-
-    @functools.partial(jnp.vectorize, signature="(k),(a)->(b,n)")
-    def draw(key: jax.Array, address: jax.Array) -> jax.Array:
-        return _normals(key, address, *(lax.broadcasted_iota(jnp.uint32, (blocks, NORMALS), axis) for axis in (0, 1)))
+    draw = jnp.vectorize(functools.partial(_draw_blocks, blocks=blocks), signature="(k),(a)->(b,n)")
 
     # Fused into its consumer, the cipher would run once for each lane. A branch that is always taken stops that
     # on a CPU, where a barrier does not.
@@ -102,20 +143,22 @@ def _draw_on_cpu(key: jax.Array, address: jax.Array, blocks: int, awaited: jax.A
 
 
 @functools.partial(jax.jit, static_argnames="shape")
-def _draw_in_place(key: jax.Array, address: jax.Array, start: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """Each value from its own index. However the leaf is split, a device draws its part alone."""
+def _draw_in_place(key: jax.Array, step: jax.Array, starts: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """A leaf for each column of `starts`, with each value from its own index."""
     if shape[-1] % NORMALS:
         index = _indices(shape, len(shape))
-        return _normals(key, address, start + index // NORMALS, index % NORMALS)
-    # With lanes as an axis, the compiler sees that neighbours share a cipher.
-    split = (*shape[:-1], shape[-1] // NORMALS, NORMALS)
-    lanes = lax.broadcasted_iota(jnp.uint32, split, len(shape))
-    return _normals(key, address, start + _indices(split, len(shape)), lanes).reshape(shape)
+        offsets, lanes = index // NORMALS, index % NORMALS
+    else:  # with lanes as an axis, the compiler sees that neighbours share a cipher
+        split = (*shape[:-1], shape[-1] // NORMALS, NORMALS)
+        offsets, lanes = _indices(split, len(shape)), lax.broadcasted_iota(jnp.uint32, split, len(shape))
+    return jax.vmap(lambda start: _normals(key, step, start, offsets, lanes).reshape(shape), in_axes=1)(starts)
 
 
-def _normals(key: jax.Array, address: jax.Array, counters: jax.Array, lanes: jax.Array) -> jax.Array:
-    """Elementwise, so that it is one kernel."""
-    words = chacha_unrolled(jnp.tile(key, KEY_WORDS // len(key)), counters, address, 12 if is_secure(key) else 8)
+def _normals(key: jax.Array, step: jax.Array, start: jax.Array, offsets: jax.Array, lanes: jax.Array) -> jax.Array:
+    """Elementwise, so that it is one kernel. Blocks are counted in two words, from `start`."""
+    low = start[0] + offsets
+    nonce = start[1] + (low < offsets), step, np.uint32(_OF_NOISE)
+    words = chacha_unrolled(jnp.tile(key, KEY_WORDS // len(key)), low, nonce, 12 if is_secure(key) else 8)
     picked, *others = block_normals(words)
     for lane, normal in enumerate(others, 1):
         picked = jnp.where(lanes == lane, normal, picked)

@@ -100,13 +100,13 @@ def test_the_private_step_exchanges_only_what_the_plain_step_does(name, monkeypa
 def test_each_device_draws_only_its_part_of_the_same_noise(shape):
     noise = jaxdp.add_gaussian_noise(1.0, key=0)
     with on("data=1"):
-        alone = noise.update(jnp.zeros(shape), noise.init(None))[0]
+        alone = noise.update([jnp.zeros(shape)] * 2, noise.init(None))[0]
     with on("fsdp"):
-        given = jaxdp.shard_parameters(jnp.zeros(shape)), noise.init(None)
+        given = jaxdp.shard_parameters([jnp.zeros(shape)] * 2), noise.init(None)
         compiled = jax.jit(noise.update).lower(*given).compile()
     np.testing.assert_allclose(compiled(*given)[0], alone, atol=1e-6)
     assert not exchanges(compiled)
-    assert f"[{','.join(map(str, shape))}]" not in compiled.as_text()
+    assert f"{','.join(map(str, shape))}]" not in compiled.as_text()
 
 
 @pytest.mark.long

@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -59,23 +61,35 @@ def test_a_steps_noise_is_its_ciphers_blocks_in_order_on_any_device(words, round
     key, like = jnp.asarray(KEY[:words]), [jnp.zeros(shape) for shape in ((3,), (129, 129), (2, 2), (128, 136))]
     blocks = chacha(jnp.resize(key, 8), jnp.arange(4300, dtype=jnp.uint32), jnp.uint32([0, 5, 2]), rounds)
     stream = np.ravel(normals_of(blocks.T))
-    for backend in "cpu", "gpu":
+    for backend, is_split in ("cpu", False), ("gpu", False), ("gpu", True):
+        monkeypatch.setattr(gaussian, "may_be_split", lambda _, is_split=is_split: is_split)
         monkeypatch.setattr(jax, "default_backend", lambda backend=backend: backend)
         for found, start in zip(gaussian.standard_normals(key, 5, like), (0, 16, 3, 16 + 16_648), strict=True):
             np.testing.assert_allclose(found.ravel(), stream[start : start + found.size], atol=1e-6)
 
 
-def test_each_stream_has_noise_of_its_own_and_vmap_changes_none(monkeypatch):
-    monkeypatch.setattr(gaussian, "_STREAM", 2**14)
+def test_the_count_of_blocks_carries_into_its_second_word():
+    found = gaussian._draw_blocks(KEY, jnp.uint32([2**32 - 2, 6, 5]), 4)
+    counted = ([2**32 - 2, 2**32 - 1], 6), ([0, 1], 7)
+    blocks = [chacha(KEY, jnp.uint32(low), jnp.uint32([high, 5, 2]), 12) for low, high in counted]
+    np.testing.assert_allclose(found.ravel(), np.ravel(normals_of(np.hstack(blocks).T)), atol=1e-6)
+
+
+def test_each_draw_has_noise_of_its_own_and_vmap_changes_none(monkeypatch):
+    whole = gaussian.standard_normals(KEY + 1, 0, [jnp.zeros(2**14)] * 3)
+    monkeypatch.setattr(gaussian, "_AT_ONCE_ON_CPU", 2**14)
     like, keys = [jnp.zeros(2**14)] * 3, jnp.stack([KEY, KEY + 1])
     found = np.array(jax.vmap(lambda key: gaussian.standard_normals(key, 0, like))(keys))
     assert np.abs(np.corrcoef(found.reshape(6, -1)) - np.eye(6)).max() < 0.04
-    np.testing.assert_allclose(found[:, 1], gaussian.standard_normals(keys[1], 0, like), atol=1e-6)
+    np.testing.assert_allclose(found[:, 1], whole, atol=1e-6)
 
 
-def test_a_gpu_gets_elementwise_work_with_no_loop_branch_or_call_to_the_host(monkeypatch):
+@pytest.mark.parametrize(("is_split", "ciphers"), [(False, 1), (True, 3)])
+def test_a_gpu_gets_few_elementwise_kernels_with_no_loop_branch_or_call_to_the_host(monkeypatch, is_split, ciphers):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    traced = jax.jit(gaussian.standard_normals).trace(KEY, 0, [jnp.zeros((256, 256)), jnp.zeros(3)])
+    monkeypatch.setattr(gaussian, "may_be_split", lambda _: is_split)
+    like = [jnp.zeros((256, 256)), jnp.zeros((128, 256)), jnp.zeros(3)] * 10
+    traced = jax.jit(lambda like: gaussian.standard_normals(KEY, 0, like)).trace(like)
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert "count_leading_zeros" in text
+    assert len(re.findall("call @_draw", text)) == ciphers
     assert not any(word in text for word in ("stablehlo.while", "stablehlo.case", "custom_call", "gather"))
