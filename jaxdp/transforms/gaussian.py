@@ -90,14 +90,17 @@ def _draw_together(key: jax.Array, step: jax.Array, places: list[_Place], after:
     """One flat draw, cut into leaves. `after` is the last of them, if it is large. It changes no value."""
     first, blocks = places[0].start, places[-1].stop - places[0].start
     address = jnp.append(_words(first), step)
+    spans = [slice(place.start - first, place.stop - first) for place in places]
     if jax.default_backend() == "cpu":
         # A large draw waits for its leaf, or XLA would make it first, and hold it through the whole backward pass.
         awaited = after is not None and blocks * NORMALS >= _LEAST_AWAITED and after.ravel()[0] > 0
-        whole = _draw_on_cpu(key, address, blocks, awaited).ravel()
+        whole = _draw_on_cpu(key, address, blocks, awaited)
+        leaves = [whole[span] for span in spans]
     else:
-        whole = lax.optimization_barrier(_draw_blocks(key, address, blocks)).ravel()
-    starts = [(place.start - first) * NORMALS for place in places]
-    return [whole[start : start + math.prod(place.shape)] for start, place in zip(starts, places, strict=True)]
+        # The barrier leaves one kernel with an output for each lane, and keeps the cipher out of each leaf's update.
+        lanes = lax.optimization_barrier(_draw_lanes(key, address, (blocks,)))
+        leaves = [_interleaved([lane[span] for lane in lanes]) for span in spans]
+    return [leaf.ravel()[: math.prod(place.shape)] for leaf, place in zip(leaves, places, strict=True)]
 
 
 def _draw_by_shape(key: jax.Array, step: jax.Array, places: Sequence[_Place]) -> list[jax.Array]:
@@ -105,9 +108,14 @@ def _draw_by_shape(key: jax.Array, step: jax.Array, places: Sequence[_Place]) ->
     drawn: dict[_Place, jax.Array] = {}
     for shape in dict.fromkeys(place.shape for place in places):
         alike = [place for place in places if place.shape == shape]
-        stack = _draw_in_place(key, step, np.stack([_words(place.start) for place in alike], axis=1), shape)
-        # The barrier keeps the compiler from copying the cipher into each leaf's update.
-        drawn |= zip(alike, lax.optimization_barrier(stack) if len(alike) > 1 else stack, strict=True)
+        addresses = jnp.stack([jnp.append(_words(place.start), step) for place in alike])
+        if shape[-1] % NORMALS:
+            leaves = list(lax.optimization_barrier(jax.vmap(_draw_each_value, (None, 0, None))(key, addresses, shape)))
+        else:
+            blocks = (*shape[:-1], shape[-1] // NORMALS)
+            lanes = lax.optimization_barrier(jax.vmap(_draw_lanes, (None, 0, None))(key, addresses, blocks))
+            leaves = [_interleaved(own).reshape(shape) for own in zip(*lanes, strict=True)]
+        drawn |= zip(alike, leaves, strict=True)
     return [drawn[place] for place in places]
 
 
@@ -116,16 +124,13 @@ def _words(block: int) -> np.ndarray:
 
 
 @functools.partial(jax.jit, static_argnames="blocks")
-def _draw_blocks(key: jax.Array, address: jax.Array, blocks: int) -> jax.Array:
-    """`address` is the first block's two words, and the step."""
-    offsets, lanes = (lax.broadcasted_iota(jnp.uint32, (blocks, NORMALS), axis) for axis in (0, 1))
-    return _normals(key, address[2], address[:2], offsets, lanes)
-
-
-@functools.partial(jax.jit, static_argnames="blocks")
 def _draw_on_cpu(key: jax.Array, address: jax.Array, blocks: int, awaited: jax.Array | bool) -> jax.Array:
     """LLVM unrolls the loop over a block's lanes, finds that they share one cipher, and vectorises across blocks."""
-    draw = jnp.vectorize(functools.partial(_draw_blocks, blocks=blocks), signature="(k),(a)->(b,n)")
+
+    @functools.partial(jnp.vectorize, signature="(k),(a)->(b,n)")
+    def draw(key: jax.Array, address: jax.Array) -> jax.Array:
+        offsets, lanes = (lax.broadcasted_iota(jnp.uint32, (blocks, NORMALS), axis) for axis in (0, 1))
+        return _picked(_normals(key, address, offsets), lanes)
 
     # Fused into its consumer, the cipher would run once for each lane. A branch that is always taken stops that
     # on a CPU, where a barrier does not.
@@ -142,33 +147,44 @@ def _draw_on_cpu(key: jax.Array, address: jax.Array, blocks: int, awaited: jax.A
     return unfused(key, address, jnp.asarray(awaited))
 
 
+@functools.partial(jax.jit, static_argnames="blocks")
+def _draw_lanes(key: jax.Array, address: jax.Array, blocks: tuple[int, ...]) -> list[jax.Array]:
+    """Each block's first normal, then each block's second, and so on."""
+    return _normals(key, address, _indices(blocks))
+
+
 @functools.partial(jax.jit, static_argnames="shape")
-def _draw_in_place(key: jax.Array, step: jax.Array, starts: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """A leaf for each column of `starts`, with each value from its own index."""
-    if shape[-1] % NORMALS:
-        index = _indices(shape, len(shape))
-        offsets, lanes = index // NORMALS, index % NORMALS
-    else:  # with lanes as an axis, the compiler sees that neighbours share a cipher
-        split = (*shape[:-1], shape[-1] // NORMALS, NORMALS)
-        offsets, lanes = _indices(split, len(shape)), lax.broadcasted_iota(jnp.uint32, split, len(shape))
-    return jax.vmap(lambda start: _normals(key, step, start, offsets, lanes).reshape(shape), in_axes=1)(starts)
+def _draw_each_value(key: jax.Array, address: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """For rows that do not hold whole blocks. It runs the cipher for every value."""
+    index = _indices(shape)
+    return _picked(_normals(key, address, index // NORMALS), index % NORMALS)
 
 
-def _normals(key: jax.Array, step: jax.Array, start: jax.Array, offsets: jax.Array, lanes: jax.Array) -> jax.Array:
-    """Elementwise, so that it is one kernel. Blocks are counted in two words, from `start`."""
-    low = start[0] + offsets
-    nonce = start[1] + (low < offsets), step, np.uint32(_OF_NOISE)
-    words = chacha_unrolled(jnp.tile(key, KEY_WORDS // len(key)), low, nonce, 12 if is_secure(key) else 8)
-    picked, *others = block_normals(words)
-    for lane, normal in enumerate(others, 1):
+def _normals(key: jax.Array, address: jax.Array, offsets: jax.Array) -> list[jax.Array]:
+    """Elementwise, so that it is one kernel. `address` is the two words of the first block's number, and the step."""
+    low = address[0] + offsets
+    nonce = address[1] + (low < offsets), address[2], np.uint32(_OF_NOISE)
+    rounds = 12 if is_secure(key) else 8
+    return block_normals(chacha_unrolled(jnp.tile(key, KEY_WORDS // len(key)), low, nonce, rounds))
+
+
+def _interleaved(normals: Sequence[jax.Array]) -> jax.Array:
+    """A stack along a last axis, in a form that fuses into whatever reads it."""
+    lanes = lax.broadcasted_iota(jnp.uint32, (*normals[0].shape, NORMALS), normals[0].ndim)
+    return _picked([normal[..., None] for normal in normals], lanes)
+
+
+def _picked(normals: Sequence[jax.Array], lanes: jax.Array) -> jax.Array:
+    picked = normals[0]
+    for lane, normal in enumerate(normals[1:], 1):
         picked = jnp.where(lanes == lane, normal, picked)
     return picked
 
 
-def _indices(shape: tuple[int, ...], axes: int) -> jax.Array:
-    """Each element's place among the first `axes`."""
+def _indices(shape: tuple[int, ...]) -> jax.Array:
+    """Each element's place, from its own coordinates."""
     index = jnp.zeros(shape, jnp.uint32)
-    for axis, length in enumerate(shape[:axes]):
+    for axis, length in enumerate(shape):
         index = index * np.uint32(length) + lax.broadcasted_iota(jnp.uint32, shape, axis)
     return index
 

@@ -32,7 +32,7 @@ def test_wrong_labels_rank_near_the_top_under_their_own_row_numbers(tmp_path, ca
     assert (len(table["index"]), set(table["visits"])) == (1237, {20})
     assert (np.diff(table["gnq"][np.argsort(table["rank"])]) <= 0).all()
     assert table["rank"][np.isin(table["index"], WRONG)].max() <= 0.05 * 1237
-    assert (result["privacy"], result["format_version"]) == (None, 1)
+    assert (result["privacy"], result["format_version"]) == (None, 2)
     assert (tmp_path / "run").stat().st_mode & 0o077 == 0
 
 

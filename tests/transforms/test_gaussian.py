@@ -69,7 +69,7 @@ def test_a_steps_noise_is_its_ciphers_blocks_in_order_on_any_device(words, round
 
 
 def test_the_count_of_blocks_carries_into_its_second_word():
-    found = gaussian._draw_blocks(KEY, jnp.uint32([2**32 - 2, 6, 5]), 4)
+    found = np.transpose(gaussian._draw_lanes(KEY, jnp.uint32([2**32 - 2, 6, 5]), (4,)))
     counted = ([2**32 - 2, 2**32 - 1], 6), ([0, 1], 7)
     blocks = [chacha(KEY, jnp.uint32(low), jnp.uint32([high, 5, 2]), 12) for low, high in counted]
     np.testing.assert_allclose(found.ravel(), np.ravel(normals_of(np.hstack(blocks).T)), atol=1e-6)
