@@ -36,7 +36,7 @@ def train(flags):
         (planted_leaks.old_hold_out, "table", "num_examples"),
         (planted_leaks.old_vocabulary, "text", "the row's own text"),
         (contextlib.nullcontext, "table", None),
-        (contextlib.nullcontext, "text", None),
+        pytest.param(contextlib.nullcontext, "text", None, marks=pytest.mark.long),
     ],
     ids=["the old hold-out", "the old vocabulary", "today's table", "today's text"],
 )
@@ -107,7 +107,7 @@ def test_each_hostile_row_adds_one_row_to_its_files(tmp_path, name):
     assert set(counts) == {before + 1}
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_an_audit_of_the_users_own_data_is_private_and_leaves_the_data_alone(tmp_path, capsys):
     case = CASES["npz"]()
     (data,) = case.write(tmp_path / "rows", case.rows, case.test_rows)
