@@ -68,17 +68,23 @@ def test_a_row_moves_only_the_releases_and_by_no_more_than_was_charged(tmp_path,
         slow(SAMPLED),
         slow(f"{FEDERATE} --protection=distributed"),
         long(f"{SAMPLED} --mechanism=dpftrl"),
-        long(f"{SAMPLED} --clip_quantile=0.5"),
+        long(f"{SAMPLED} --clip_rule=adaptive"),
         long(f"{SAMPLED} --noise_decay=0.8 --validation_size=40"),
-        long(f"{SAMPLED} --tune=learning_rate=1,2 --mean_runs=2"),
+        long(f"{SAMPLED} --tune=learning_rate=1,2 --mean_runs=2 --validation_size=40"),
         long(f"{SAMPLED} --model=gan --num_samples=50"),
-        long(f"{SAMPLED} --tensorboard"),
         long(f"{FEDERATE} --protection=local_user"),
     ],
 )
 def test_a_row_shows_in_no_file_of_the_other_mechanisms(tmp_path, command):
     case = CASES["npz"]()
     check(command, case, tmp_path, [odd_row(case)], checks_sums=False)
+
+
+@pytest.mark.long
+def test_a_row_shows_in_no_tensorboard_event(tmp_path):
+    case = CASES["npz"]()
+    with mock.patch("time.time", return_value=1e9):  # each event has the time when it was written
+        check(f"{SAMPLED} --tensorboard", case, tmp_path, [odd_row(case)], checks_sums=False)
 
 
 @pytest.mark.slow
