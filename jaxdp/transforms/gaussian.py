@@ -27,6 +27,7 @@ _OF_NOISE = 2  # keeps these blocks apart from those of `subkey`
 _SMALL_LEAF = 2**14  # smaller leaves are pooled, so this fixes which value goes where
 _AT_ONCE_ON_CPU, _AT_ONCE_ELSEWHERE = 2**23, 2**29
 _LEAST_AWAITED = 2**21
+_EVEN_SHARES = 240  # a CPU draws five times slower if its threads cannot share the blocks equally
 
 
 class _Place(NamedTuple):
@@ -94,7 +95,7 @@ def _draw_together(key: jax.Array, step: jax.Array, places: list[_Place], after:
     if jax.default_backend() == "cpu":
         # A large draw waits for its leaf, or XLA would make it first, and hold it through the whole backward pass.
         awaited = after is not None and blocks * NORMALS >= _LEAST_AWAITED and after.ravel()[0] > 0
-        whole = _draw_on_cpu(key, address, blocks, awaited)
+        whole = _draw_on_cpu(key, address, blocks + -blocks % _EVEN_SHARES, awaited)
         leaves = [whole[span] for span in spans]
     else:
         # The barrier leaves one kernel with an output for each lane, and keeps the cipher out of each leaf's update.
@@ -127,10 +128,9 @@ def _words(block: int) -> np.ndarray:
 def _draw_on_cpu(key: jax.Array, address: jax.Array, blocks: int, awaited: jax.Array | bool) -> jax.Array:
     """LLVM unrolls the loop over a block's lanes, finds that they share one cipher, and vectorises across blocks."""
 
-    @functools.partial(jnp.vectorize, signature="(k),(a)->(b,n)")
-    def draw(key: jax.Array, address: jax.Array) -> jax.Array:
-        offsets, lanes = (lax.broadcasted_iota(jnp.uint32, (blocks, NORMALS), axis) for axis in (0, 1))
-        return _picked(_normals(key, address, offsets), lanes)
+    # Keep the index whole. Given a block's number broadcast over its lanes, XLA's simplifier runs for ten seconds.
+    each_value = functools.partial(_draw_each_value, shape=(blocks, NORMALS))
+    draw = jnp.vectorize(each_value, signature="(k),(a)->(b,n)")
 
     # Fused into its consumer, the cipher would run once for each lane. A branch that is always taken stops that
     # on a CPU, where a barrier does not.
@@ -155,7 +155,7 @@ def _draw_lanes(key: jax.Array, address: jax.Array, blocks: tuple[int, ...]) -> 
 
 @functools.partial(jax.jit, static_argnames="shape")
 def _draw_each_value(key: jax.Array, address: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """For rows that do not hold whole blocks. It runs the cipher for every value."""
+    """A GPU runs the cipher for every value here, so it comes here only for rows that do not hold whole blocks."""
     index = _indices(shape)
     return _picked(_normals(key, address, index // NORMALS), index % NORMALS)
 

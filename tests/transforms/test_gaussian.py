@@ -75,6 +75,14 @@ def test_the_count_of_blocks_carries_into_its_second_word():
     np.testing.assert_allclose(found.ravel(), np.ravel(normals_of(np.hstack(blocks).T)), atol=1e-6)
 
 
+@pytest.mark.parametrize("is_split", [False, True])
+def test_the_compiler_finishes_simplifying_a_draw(monkeypatch, capfd, is_split):
+    monkeypatch.setattr(gaussian, "may_be_split", lambda _: is_split)
+    like = [jnp.zeros(3), jnp.zeros((1, 2**14))]
+    jax.jit(lambda key, step: gaussian.standard_normals(key, step, like)).lower(KEY, 0).compile()
+    assert "circular simplification" not in capfd.readouterr().err
+
+
 def test_each_draw_has_noise_of_its_own_and_vmap_changes_none(monkeypatch):
     whole = gaussian.standard_normals(KEY + 1, 0, [jnp.zeros(2**14)] * 3)
     monkeypatch.setattr(gaussian, "_AT_ONCE_ON_CPU", 2**14)
