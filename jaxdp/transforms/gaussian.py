@@ -26,7 +26,7 @@ from jaxdp.transforms.threefry import threefry
 _OF_NOISE = 2  # keeps these blocks apart from those of `subkey`
 _SMALL_LEAF = 2**14  # smaller leaves are pooled, so this fixes which value goes where
 _AT_ONCE_ON_CPU, _AT_ONCE_ELSEWHERE = 2**23, 2**29
-_LEAST_AWAITED = 2**21
+_FEW_BLOCKS, _LEAST_AWAITED = 2**9, 2**21
 _EVEN_SHARES = 240  # a CPU draws five times slower if its threads cannot share the blocks equally
 
 
@@ -92,7 +92,9 @@ def _draw_together(key: jax.Array, step: jax.Array, places: list[_Place], after:
     first, blocks = places[0].start, places[-1].stop - places[0].start
     address = jnp.append(_words(first), step)
     spans = [slice(place.start - first, place.stop - first) for place in places]
-    if jax.default_backend() == "cpu":
+    if jax.default_backend() == "cpu" and after is None and blocks <= _FEW_BLOCKS:
+        leaves = [_draw_few(key, step, blocks)]
+    elif jax.default_backend() == "cpu":
         # A large draw waits for its leaf, or XLA would make it first, and hold it through the whole backward pass.
         awaited = after is not None and blocks * NORMALS >= _LEAST_AWAITED and after.ravel()[0] > 0
         whole = _draw_on_cpu(key, address, blocks + -blocks % _EVEN_SHARES, awaited)
@@ -122,6 +124,14 @@ def _draw_by_shape(key: jax.Array, step: jax.Array, places: Sequence[_Place]) ->
 
 def _words(block: int) -> np.ndarray:
     return np.array([block % 2**32, block // 2**32], np.uint32)
+
+
+@functools.partial(jax.jit, static_argnames="blocks")
+def _draw_few(key: jax.Array, step: jax.Array, blocks: int) -> jax.Array:
+    """A step's first blocks, from the cipher's loop. For a small model it compiles sooner, and runs as fast."""
+    long_key, rounds = _cipher(key)
+    words = chacha(long_key, jnp.arange(blocks, dtype=jnp.uint32), jnp.array([0, step, _OF_NOISE], jnp.uint32), rounds)
+    return jnp.stack(block_normals(list(words)), axis=1)
 
 
 @functools.partial(jax.jit, static_argnames="blocks")
@@ -164,8 +174,13 @@ def _normals(key: jax.Array, address: jax.Array, offsets: jax.Array) -> list[jax
     """Elementwise, so that it is one kernel. `address` is the two words of the first block's number, and the step."""
     low = address[0] + offsets
     nonce = address[1] + (low < offsets), address[2], np.uint32(_OF_NOISE)
-    rounds = 12 if is_secure(key) else 8
-    return block_normals(chacha_unrolled(jnp.tile(key, KEY_WORDS // len(key)), low, nonce, rounds))
+    long_key, rounds = _cipher(key)
+    return block_normals(chacha_unrolled(long_key, low, nonce, rounds))
+
+
+def _cipher(key: jax.Array) -> tuple[jax.Array, int]:
+    """ChaCha's key, and its number of rounds."""
+    return jnp.tile(key, KEY_WORDS // len(key)), 12 if is_secure(key) else 8
 
 
 def _interleaved(normals: Sequence[jax.Array]) -> jax.Array:

@@ -37,9 +37,9 @@ def test_a_planted_bug_is_refuted(bug, found_by):
         ),
         (optax.contrib.differentially_private_aggregate(1.0, NOISE, 0), {"neighbouring": "zero_out"}),
         (jaxdp.dp_aggregate(1.0, 3.3, 16), {"steps": 2, "sampling_rate": 0.5}),
-        pytest.param(jaxdp.dp_aggregate(1.0, NOISE, 16, secure=True), {}, marks=pytest.mark.long),
+        pytest.param(jaxdp.dp_aggregate(1.0, NOISE, 16, secure=False), {}, marks=pytest.mark.long),
     ],
-    ids=["by hand", "a chain with a seed", "a public batch size", "subsampled", "secure"],
+    ids=["by hand", "a chain with a seed", "a public batch size", "subsampled", "for simulations"],
 )
 def test_a_true_claim_survives(mechanism, options):
     assert jaxdp.epsilon(noise_multiplier=3.3, sampling_rate=0.5, steps=2, delta=1e-5) < 1

@@ -68,6 +68,14 @@ def test_a_steps_noise_is_its_ciphers_blocks_in_order_on_any_device(words, round
             np.testing.assert_allclose(found.ravel(), stream[start : start + found.size], atol=1e-6)
 
 
+@pytest.mark.parametrize("words", [8, 2])
+def test_a_small_model_gets_the_first_values_of_a_large_ones_noise(words):
+    alone, among = (
+        gaussian.standard_normals(KEY[:words], 7, [jnp.zeros(100), *more]) for more in ([], [jnp.zeros(2**14)])
+    )
+    np.testing.assert_allclose(alone[0], among[0], atol=1e-6)
+
+
 def test_the_count_of_blocks_carries_into_its_second_word():
     found = np.transpose(gaussian._draw_lanes(KEY, jnp.uint32([2**32 - 2, 6, 5]), (4,)))
     counted = ([2**32 - 2, 2**32 - 1], 6), ([0, 1], 7)
