@@ -14,7 +14,7 @@ from jaxdp.errors import InputError
 from jaxdp.gradients.factors import static
 from jaxdp.gradients.per_example import PerExampleGrads, seal
 from jaxdp.gradients.provenance import glance, scramble
-from jaxdp.plan import inbox, receipts
+from jaxdp.plan import inbox, receipts, tracing
 from jaxdp.transforms.clipping import Clipped, clip
 from jaxdp.transforms.gaussian import subkey
 from jaxdp.transforms.release import Release, ReleaseState
@@ -62,6 +62,7 @@ class AggregateState(_Fields):
         # JAX comes through here with each state that a jitted step returns.
         state = super().__new__(cls, *fields, **named)
         inbox.post(state.receipt)
+        tracing.note_state(state.receipt)
         return state
 
 
@@ -110,7 +111,10 @@ def accumulate(
 
 
 def aggregate(
-    release: Release, owner: Owner, new_state: Callable[[], tuple[int, jax.Array | None]]
+    release: Release,
+    owner: Owner,
+    new_state: Callable[[], tuple[int, jax.Array | None]],
+    on_rebuild: Callable[[], None],
 ) -> optax.GradientTransformation:
     def init(params: optax.Params) -> Any:
         state, (number, receipt) = release.init(params), new_state()
@@ -130,6 +134,7 @@ def aggregate(
         is_own = (state.owner[0] == jnp.int32([owner.settings, *owner.earlier])).any()
         used = total.used._replace(digest=total.used.digest + scramble(glance(params)))
         receipt = receipts.following(state.receipt, used, released.noise, state.owner[1])
+        tracing.note_update(grads, state.receipt, receipt, on_rebuild)
         return mean, AggregateState(released, state.merges + total.merges, jnp.where(is_own, state.owner, -1), receipt)
 
     return optax.GradientTransformation(init, update)

@@ -24,6 +24,11 @@ class Conduct:
         self._journal.states += 1
         return self._journal.states - 1, receipts.blank(self._address[1]) if self._has_receipts else None
 
+    def allow_for_undoing(self) -> None:
+        """The step that is being traced may return the state that it took, and so undo its update."""
+        if self._journal.undoable_from is None:
+            self._journal.undoable_from = self._journal.issued - 1
+
     def issue(self, step: int, size: int, is_everyone: bool) -> Draw:
         with inbox.lock:
             inbox.keep(self._journal)
@@ -57,8 +62,8 @@ class Conduct:
             for receipt in last:
                 self._journal.enter(receipt)
         _check_counts(states, drawn, merges)
-        if self._journal.fault:
-            raise InputError(f"No guarantee holds. {self._journal.fault}")
+        if fault := self._journal.verdict():
+            raise InputError(f"No guarantee holds. {fault}")
         if not all(map(self._journal.knows, last)):
             raise InputError(
                 "This state is older than the snapshot that was restored, so its noise may have been reused. "

@@ -14,7 +14,11 @@ _REMEMBERED = 2**15
 _REWOUND = (
     "The optimizer's state was rewound or copied, so the same noise was reused on another sum, at update {:,}. "
     "Go on from the newest state, even where the weights roll back, and restore a snapshot only with the state and "
-    "the weights of its own step."
+    "the weights of its own step. To warm a step up on other data, use step.lower(...).compile()."
+)
+_UNDONE = (
+    "The step can return its old optimizer state, and batch {:,} left no update in it, so its noise may have been "
+    "reused. Keep the new state even where you keep the old weights, and make an update with every batch."
 )
 _REUSED = (
     "A batch was reused for more than one update, and charged for one. Make one update, of one model, with "
@@ -40,7 +44,7 @@ class Draw:
 
 
 class Journal:
-    """Guarantee: `fault` is None only if the updates seen had distinct noise, and distinct draws that fit their rows.
+    """Guarantee: `verdict()` is None only if the updates seen had distinct noise, and distinct draws that fit their rows.
 
     An update that repeats an earlier one bit for bit releases nothing new, and is not counted.
     """
@@ -48,6 +52,8 @@ class Journal:
     def __init__(self, in_order: bool) -> None:
         self.fault: str | None = None
         self.issued, self.states, self._in_order = 0, 0, in_order
+        self.undoable_from: int | None = None  # the newest draw when a step that can undo was traced
+        self._used: tuple[int, ...] = ()  # the first and the last step that an update took
         self._unused: dict[int, Draw] = {}
         self._by_size: dict[int, dict[int, Draw]] = collections.defaultdict(dict)
         self._by_mark: dict[tuple[int, ...], list[Draw]] = {}
@@ -85,12 +91,19 @@ class Journal:
             self._charge(receipt, last or Receipt._make([0] * len(receipt)))
             self._accept(receipt)
 
+    def verdict(self) -> str | None:
+        """The first fault. An update that was undone leaves only a gap, which a later one may still fill."""
+        if self.fault or self.undoable_from is None or not self._used:
+            return self.fault
+        first, last = min(self.undoable_from, self._used[0]), self._used[-1]
+        return next((_UNDONE.format(step + 1) for step in self._unused if first <= step <= last), None)
+
     def knows(self, receipt: Receipt) -> bool:
         return self._digests.get((receipt.stream, receipt.position)) == receipt.digest
 
     def stored(self) -> dict[str, Any]:
         newest = [[*receipt[:-1], list(receipt.marks)] for receipt in self._newest.values()]
-        return {"fault": self.fault, "states": self.states, "newest": newest}
+        return {"fault": self.verdict(), "states": self.states, "newest": newest}
 
     def continues(self, stored: dict[str, Any], drawn: int) -> bool:
         """Whether this is the journal that was stored, as it is now."""
@@ -137,6 +150,8 @@ class Journal:
             del self._unused[draw.step], self._by_size[draw.size][draw.step]
         if own:
             own.is_claimed = True
+        steps = [*self._used, *(draw.step for draw in [*draws, own] if draw)]
+        self._used = min(steps), max(steps)
         return None
 
     def _named_by(self, receipt: Receipt) -> Draw | None:

@@ -224,7 +224,9 @@ class Plan:
 
     def aggregate(self) -> optax.GradientTransformation:
         """`dp_aggregate` with this plan's settings. It goes first in the chain."""
-        made = aggregate.aggregate(self._release, self._owner(), self._conduct.new_state)
+        made = aggregate.aggregate(
+            self._release, self._owner(), self._conduct.new_state, self._conduct.allow_for_undoing
+        )
 
         def init(params: optax.Params) -> optax.OptState:
             votes = self.clipping.quantile is not None

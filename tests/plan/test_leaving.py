@@ -233,6 +233,49 @@ def test_a_replay_from_other_weights_is_refused_though_the_gradients_do_not_show
         plan.guarantee(update(WEIGHTS + 1, first))
 
 
+@pytest.mark.parametrize("closes_over_state", [False, True])
+def test_two_updates_from_one_state_in_one_step_are_refused_at_once(closes_over_state):
+    plan = make_plan()
+    aggregate, (batch, mask) = plan.aggregate(), next(plan.batches(DATA))
+    first = aggregate.init(WEIGHTS)
+
+    def step(state, pass_on):
+        weights, state = WEIGHTS, first if closes_over_state else state
+        for _ in range(2):
+            update, new = aggregate.update(jaxdp.per_example_grad(loss)(weights, batch, mask=mask), state)
+            weights, state = weights - update, new if pass_on else state
+        return state
+
+    jax.jit(step, static_argnums=1).trace(first, True)
+    with pytest.raises(jaxdp.InputError, match="One optimizer state is used for two updates"):
+        jax.jit(step, static_argnums=1).trace(first, False)
+
+
+@pytest.mark.parametrize(
+    ("undone", "keeps_state", "is_refused"),
+    [(0, False, True), (2, False, True), (None, False, False), (2, True, False)],
+)
+def test_a_step_may_undo_its_weights_and_not_its_state(undone, keeps_state, is_refused):
+    plan = make_plan(sampling="fixed", steps=6)
+    aggregate = plan.aggregate()
+
+    @jax.jit
+    def step(weights, state, batch, mask, is_good):
+        update, new = aggregate.update(jaxdp.per_example_grad(loss)(weights, batch, mask=mask), state)
+        weights, chosen = optax.tree.where(is_good, (weights - update, new), (weights, state))
+        return weights, new if keeps_state else chosen
+
+    next(plan.batches(DATA))  # a look at the shapes, which is no gap
+    weights, state = jnp.asarray(WEIGHTS), aggregate.init(WEIGHTS)
+    for number, batch in enumerate(plan.batches(DATA)):
+        weights, state = step(weights, state, *batch, number != undone)
+    if is_refused:
+        with pytest.raises(jaxdp.InputError, match=f"batch {undone + 2} left no update"):
+            plan.guarantee(state)
+    else:
+        assert plan.guarantee(state) == plan.guarantee_after(6)
+
+
 def test_correlated_noise_takes_its_batches_in_order():
     loop = Loop(bands=2, steps=4)
     state = loop.run(loop.first, list(loop.batches())[::-1])
