@@ -94,7 +94,7 @@ def run(values: flags.FlagValues) -> None:
         )
     if runs[0].metric_noise:
         exact = dataset.metric.show(runs[0].private.curve[-1]["accuracy"], 2)
-        print(f"Not private: without noise, the {dataset.metric} is {exact}.", file=sys.stderr)
+        print(f"Not private: the exact {dataset.metric} is {exact}.", file=sys.stderr)
     print(f"Wrote {folder}", file=sys.stderr)
     if values.json:
         print(json.dumps(result))

@@ -133,7 +133,7 @@ def run(values: flags.FlagValues) -> None:
         print(f"Some gradients were not finite and were dropped: see {folder / 'private'}.", file=sys.stderr)
     if outcome.guarantee and outcome.guarantee.evaluation_noise:
         exact = dataset.metric.show(outcome.exact_curve[-1].accuracy, 2)
-        print(f"Not private: without noise, the {dataset.metric} is {exact}.", file=sys.stderr)
+        print(f"Not private: the exact {dataset.metric} is {exact}.", file=sys.stderr)
     print(f"Wrote {folder}", file=sys.stderr)
     print(json.dumps(result) if values.json else _summary(dataset, outcome, result))
 
@@ -144,6 +144,7 @@ def _summary(dataset: Any, outcome: Any, result: dict[str, Any]) -> str:
         lines.append(" ".join(["Best run:", *(f"--{name}={vars(outcome.settings)[name]}" for name in outcome.grid)]))
     how = " of a classifier trained on samples alone" * bool(outcome.samples)
     how += ", with noise" * bool(outcome.settings.private_evaluation)
+    how += " and each row's error capped" * bool(outcome.settings.private_evaluation and dataset.is_regression)
     margin = f" ± {dataset.metric.show(2 * outcome.metric_noise, 2)}" if outcome.metric_noise else ""
     lines.append(f"{dataset.metric}{how}: {dataset.metric.show(outcome.curve[-1].accuracy, 2)}{margin}")
     if dataset.is_regression:

@@ -62,4 +62,4 @@ def declared_classes(listed: str) -> tuple[str, ...]:
 def note_on_rare(rare: int, classes: Sequence[str] | None, fix: str) -> tuple[str, ...]:
     """For the owner."""
     fate = f"share the class '{OTHER}'" if OTHER in map(fold, classes or ()) else "are not learnt from"
-    return (f"{rare:,} rows have a label that is too rare to publish, and {fate}. {fix}",) * bool(rare)
+    return (f"Rows whose label is too rare to publish ({rare:,} here) {fate}. {fix}",) * bool(rare)

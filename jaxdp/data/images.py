@@ -53,7 +53,7 @@ def load_images(folder: Path, form: Form, census: Census | None = None) -> Datas
         if form.classes is None:
             names = _noisy_classes(folder, [folders[0][row] for row in voters], census)
             rare = int(np.isin([*map(fold, folders[0])], [*map(fold, names)], invert=True).sum())
-            notes += classes.note_on_rare(rare, names, "List all the classes with --classes.")
+            notes += classes.note_on_rare(rare, names, "If those labels are public, list all with --classes.")
     shape = (*sides, 3) if (any(map(_is_colour, paths)) if colour is None else colour) else sides
     is_open = census is not None and form.classes is None
     splits = [

@@ -21,8 +21,11 @@ _WITH_HIDDEN_LAYERS = ("mlp", *catalog.IMAGE_MODELS)
 
 def read_result(setting: str, source: str, name: str = "result.json") -> dict[str, Any]:
     """`setting` is the flag that named the folder."""
+    folder = Path(os.path.expanduser(source))
+    if os.path.exists(folder / "private" / "lock") and not os.path.exists(folder / "result.json"):
+        raise InputError(f"{setting}={source} is unfinished. Wait for its command to end, or give that command again.")
     try:
-        result = json.loads((Path(os.path.expanduser(source)) / name).read_bytes())
+        result = json.loads((folder / name).read_bytes())
         version = result["format_version"]
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise InputError(f"{setting}={source} is not a whole run ({error}). Name a folder that train wrote.") from error

@@ -56,7 +56,7 @@ def with_first_noise(ideal: Guarantee, design: Design | None, multiplier: float,
 
 
 def recompute(ledger: Ledger) -> Recomputed:
-    entries = {name: value for name, value in ledger.items() if name not in ("kind", "format_version")}
+    entries = {name: value for name, value in ledger.items() if name not in ("kind", "format_version", "unit")}
     found = _KINDS[ledger["kind"]](**entries)
     return found if isinstance(found, Recomputed) else Recomputed(found, TradeOff(found.epsilon, found.delta))
 

@@ -25,7 +25,7 @@ def write_statement(folder: Path, guarantee: Guarantee | None, ledger: Ledger | 
     facts: dict[str, Any] = {}
     if guarantee:
         assert ledger, "a guarantee is published only with its ledger"
-        content = json.dumps({"format_version": FORMAT_VERSION} | ledger, indent=1)
+        content = json.dumps({"format_version": FORMAT_VERSION, "unit": guarantee.unit} | ledger, indent=1)
         (folder / "ledger.json").write_text(content + "\n", encoding="utf-8")
         charged, curve = recompute(json.loads(content))
         _check_charged(outline, guarantee, charged)
@@ -74,6 +74,8 @@ def verify(source: str) -> tuple[Recomputed, dict[str, tuple[Any, Any]]]:
             differences.pop("facts", None)
         if EVALUATION not in stated["not_covered"] and ledger["format_version"] > 1 and not found.evaluation_noise:
             differences["not_covered"] = stated["not_covered"], [*stated["not_covered"], EVALUATION]
+        if "unit" in ledger and stated["unit"] != ledger["unit"]:
+            differences["unit"] = stated["unit"], ledger["unit"]
         words = {name: value for name, value in stated.items() if name not in ACCOUNTED}
         found = dataclasses.replace(found, **words)
         if ledger["format_version"] == 1:

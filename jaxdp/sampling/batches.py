@@ -52,6 +52,8 @@ def open_data(data: Any, num_examples: int | None, marked: bool = False) -> tupl
     if num_examples is None and (len(lengths) > 1 or lengths == {0}):
         raise InputError(f"The data has {found} rows. Give one or more examples, with a row for each in every array.")
     if num_examples is not None and lengths != {num_examples}:
+        if columns is None and isinstance(data, tuple):
+            raise InputError(f"The data is a tuple of {found} items. Make each column an array, with np.asarray.")
         raise InputError(f"The data has {found} rows, not {num_examples:,}. Set num_examples to the data's length.")
 
     def read_masked(indices: np.ndarray, rows: int) -> tuple[Any, ...]:

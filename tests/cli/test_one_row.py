@@ -223,6 +223,11 @@ def test_one_more_line_of_text_replaces_no_training_record():
         assert more in (fewer, [*fewer, 999])
 
 
+def test_a_label_that_a_drafted_schema_would_give_away_is_named(capsys):
+    path = lines("a.csv", ["x,y", *(f"{n},{'ab'[n % 2]}" for n in range(60)), "7,Zebra fever"])
+    assert "Very few have the label 'Zebra fever': listing" in error_of(capsys, "train", f"--data={path}", "--out=r")
+
+
 def test_a_small_table_gets_a_schema_to_confirm_and_then_trains(capsys):
     command = ["train", f"--data={write('a.csv', people(60))}", *QUICK[:2], "--epochs=1", "--out=r"]
     assert "then give --schema=r/private/schema.json" in error_of(capsys, *command)

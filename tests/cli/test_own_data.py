@@ -53,7 +53,7 @@ def test_a_table_trains_predicts_new_rows_and_leaks_nothing_outside_private(caps
         main(["train", f"--data={write('a.csv', rows + rows[:40])}", *QUICK, "--seed=987654321", "--tensorboard"]) == 0
     )
     notes, (folder,) = capsys.readouterr().err, Path("runs").iterdir()
-    assert all(part in notes for part in ("exact duplicates", "--drop_duplicates", "without noise, the test"))
+    assert all(part in notes for part in ("exact duplicates", "--drop_duplicates", "the exact test"))
     result = json.loads((folder / "result.json").read_text())
     assert result["treated_as_public"] == ["the number of training examples"]  # which shuffled epochs need
     assert "fails against anyone who knows" in (folder / "privacy.md").read_text("utf-8")

@@ -43,6 +43,9 @@ def test_the_statement_has_the_closed_forms_risk_and_an_edit_is_caught(capsys):
     edit("r/result.json", lambda result: result["privacy"].update(epsilon=4))
     assert main(["epsilon", "--verify=r"]) == 1
     assert "NOT VERIFIED. By the ledger, epsilon is stated as 4, and is 4.377" in capsys.readouterr().out
+    edit("r/result.json", lambda result: result["privacy"].update(epsilon=5, unit="user"))
+    assert main(["epsilon", "--verify=r"]) == 1
+    assert "By the ledger, unit is stated as user, and is example." in capsys.readouterr().out
     edit("r/ledger.json", lambda ledger: ledger.pop("steps"))
     assert "damaged ledger" in error_of(capsys, "epsilon", "--verify=r")
     edit("r/result.json", lambda result: result.update(format_version=3))

@@ -38,7 +38,9 @@ def read_labels(sheet: Sheet, index: int, field: Field, is_open: bool = False) -
     if is_open:
         return np.where(labels < 0, numbers.get(OTHER, -1), labels)[column.codes]
     known = ", ".join((field.values or ())[:8])[:200]
-    sheet.refuse(index, labels < 0, f"and the classes are {known}. Correct it, or list them all with schema=FILE.")
+    sheet.refuse(
+        index, labels < 0, f"and the classes are {known}. Correct it, or list them all with --classes or a schema."
+    )
     return labels[column.codes]
 
 

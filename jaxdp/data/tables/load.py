@@ -125,7 +125,9 @@ def _note_on_rare(sheet: Sheet, schema: Schema) -> tuple[str, ...]:
         return ()
     column, known = sheet.columns[schema.label], {*map(key_of, schema.target.values)}
     is_rare = np.array([key_of(cell) not in known for cell in column.cells.to_pylist()])
-    return note_on_rare(int(is_rare[column.codes].sum()), schema.target.values, "List all the classes with --classes.")
+    return note_on_rare(
+        int(is_rare[column.codes].sum()), schema.target.values, "If those labels are public, list all with --classes."
+    )
 
 
 def _notes(sheet: Sheet, schema: Schema, lacks_users: bool) -> list[str]:

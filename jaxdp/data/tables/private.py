@@ -1,5 +1,6 @@
 """Settles how to read a private table, so that no one row changes how the others are read."""
 
+import collections
 import dataclasses
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from jaxdp.data.census import Census, UnlearntError, number_units, speakers
 from jaxdp.data.form import Form
 from jaxdp.data.records import JSON_LINES
 from jaxdp.data.tables import votes
+from jaxdp.data.tables.cells import key_of
 from jaxdp.data.tables.declared import Declared, draft, exact_kind, exact_schema, names_among
 from jaxdp.data.tables.digests import copies, owners_of
 from jaxdp.data.tables.schema import Field, Schema
@@ -16,6 +18,7 @@ from jaxdp.data.tables.sheet import PARQUET, Sheet
 from jaxdp.errors import InputError
 
 _USUAL_KEYS = 64  # a JSON table's budget is set before its keys are known
+_FEW_HOLDERS = 5
 
 
 class Settled(NamedTuple):
@@ -47,7 +50,18 @@ def settle(
     except votes.NoVerdictError as error:
         cause = f"{sheet.path} has too few {'users' if users else 'rows'}, at this ε, to learn {error.fact} privately."
         cause += f" Give {error.flag}, or a schema." if error.flag else ""
-        raise UnlearntError(cause, draft(exact_schema(sheet, declared))) from error
+        schema = exact_schema(sheet, declared)
+        raise UnlearntError(cause + _telling_labels(sheet, schema, units), draft(schema)) from error
+
+
+def _telling_labels(sheet: Sheet, schema: Schema, units: np.ndarray) -> str:
+    """A warning of the classes in a draft that only a few units hold."""
+    column = sheet.columns[schema.label]
+    keys = np.array([*map(key_of, column.cells.to_pylist())], object)[column.codes]
+    holders = collections.Counter(key for key, _ in set(zip(keys, units.tolist(), strict=True)))
+    rare = [name for name in schema.target.values or () if 0 < holders[key_of(name)] < _FEW_HOLDERS]
+    named = ", ".join(repr(name[:40]) for name in rare[:5]) + " and others" * (len(rare) > 5)
+    return f" Very few have the label {named}: listing it would publish that somebody does." if rare else ""
 
 
 def _by_votes(

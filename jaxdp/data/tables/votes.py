@@ -148,5 +148,5 @@ def vote_on_label(
         elif many:
             raise NoVerdictError("whether its label is a class or a quantity", "--task")
     if found.classes is None or len(found.classes) > MOST_CLASSES:
-        raise NoVerdictError("its classes", "--classes")
+        raise NoVerdictError("each of its classes", "--classes")
     return Field(name, "category", values=found.classes)
