@@ -44,7 +44,7 @@ class Draw:
 
 
 class Journal:
-    """Guarantee: `verdict()` is None only if the updates seen had distinct noise, and distinct draws that fit their rows.
+    """Guarantee: `verdict` is None only if the updates seen had distinct noise, and distinct draws that fit their rows.
 
     An update that repeats an earlier one bit for bit releases nothing new, and is not counted.
     """

@@ -223,6 +223,17 @@ def test_one_more_line_of_text_replaces_no_training_record():
         assert more in (fewer, [*fewer, 999])
 
 
+@pytest.mark.parametrize("spelling", ["%d", "%.1f", "%.3f", "%.6f", "%.18e"])
+@pytest.mark.parametrize(
+    ("labels", "classes"), [([0, 1], 2), ([-1, 1], 2), (range(12), 12), (range(9000), None)], ids=str
+)
+def test_a_label_is_a_class_or_a_quantity_however_its_whole_numbers_are_spelt(spelling, labels, classes):
+    random = np.random.default_rng(0)
+    np.savetxt("a.csv", np.c_[random.uniform(size=5000), random.choice(labels, 5000)], ["%.2f", spelling], ",")
+    found = read("a.csv")
+    assert (None if found.is_regression else found.num_classes) == classes
+
+
 def test_a_label_that_a_drafted_schema_would_give_away_is_named(capsys):
     path = lines("a.csv", ["x,y", *(f"{n},{'ab'[n % 2]}" for n in range(60)), "7,Zebra fever"])
     assert "Very few have the label 'Zebra fever': listing" in error_of(capsys, "train", f"--data={path}", "--out=r")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -122,9 +123,16 @@ def _kind_of_cells(column: Column) -> np.ndarray:
 
 def _size_of_cells(column: Column) -> np.ndarray:
     keys = [*map(key_of, column.cells.to_pylist())]
-    wholes = np.array([int(key) if key.removeprefix("-").isdecimal() and len(key) < 9 else math.inf for key in keys])
+    # 25.000 may be thousands, and counts as a measurement.
+    wholes = np.array([math.inf if re.fullmatch(r"-?\d{2,3}\.000", key) else _whole(key) for key in keys])
     sizes = [~column.is_number, np.abs(wholes) <= FEW_CLASSES, (wholes > 0) & (wholes <= MOST_CLASSES)]
     return np.select(sizes, [3, 0, 1], 2)
+
+
+def _whole(key: str) -> float:
+    """The number if it is whole, as 1, 1.000000 and 1.0e+00 are. Otherwise infinity."""
+    number = float(key) if re.fullmatch(r"-?\d+(\.\d+)?(e[+-]?\d+)?", key) else math.inf
+    return number if number.is_integer() else math.inf
 
 
 def vote_on_label(
@@ -138,10 +146,10 @@ def vote_on_label(
     found = classes.find_classes(census, labels, key_of, share)
     if sizes is not None and sizes.sum() > 0.5:
         _, many, measured = sizes
-        is_numeric = all(one.removeprefix("-").isdecimal() for one in found.names)
-        values = np.array(found.names, float) if is_numeric else np.array([0.5])
-        if found.classes and not found.has_rest and (is_numeric or measured):
-            if not are_classes(values, census.count):
+        values = np.unique([_whole(key_of(one)) for one in found.names])
+        are_whole = np.isfinite(values).all()
+        if found.classes and not found.has_rest and (are_whole or measured):
+            if not (are_whole and are_classes(values, census.count)):
                 return Field(name, "number")
         elif measured:
             return Field(name, "number")
