@@ -37,7 +37,6 @@ SCRIPTS = [
     Script("benchmarks/scanned", "", "scanned_step scanned_compile"),
     Script("benchmarks/secure", "", "secure_step"),
     Script("benchmarks/step", "", "step_cpu_*"),
-    Script("benchmarks/step", "--nopeers", "step_no_peers_*"),
     Script("benchmarks/streaming", "", "streaming"),
     Script("benchmarks/table_load", "", "table_load"),
     Script("benchmarks/trainer", _MNIST, "trainer"),
