@@ -36,7 +36,8 @@ def check_unused(folder: Path) -> None:
         return
     if has_checkpoints(folder) and not is_finished(folder):
         raise InputError(
-            f"out={folder} holds an unfinished run with other flags. Name a new folder, or repeat its own command."
+            f"out={folder} holds an unfinished run with other flags. "
+            "Name a new folder, or give --resume to train, with no flag but --out."
         )
     was_stopped = (folder / "private" / "lock").exists()
     if not (was_stopped and {path.name for path in folder.iterdir()} <= {"private", "tensorboard"}):

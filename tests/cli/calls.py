@@ -24,3 +24,17 @@ def error_of(capsys, *arguments):
     assert not out
     (line,) = err.splitlines()
     return line
+
+
+def stop_before_the_last_rename(monkeypatch, command):
+    """For a command that writes to the folder r."""
+    replace = Path.replace
+
+    def stopping(path, target):
+        if Path(target) == Path("r/result.json"):
+            raise KeyboardInterrupt
+        return replace(path, target)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(Path, "replace", stopping)
+        assert main(command) == 130

@@ -13,7 +13,7 @@ import pytest
 
 from jaxdp.cli.main import main
 from jaxdp.transforms import keys
-from tests.cli.calls import error_of, result_of
+from tests.cli.calls import error_of, result_of, stop_before_the_last_rename
 from tests.cli.test_folders import others_can_read, staged
 
 SHORT = "federate", "--rounds=1", "--num_clients=4", "--noise_multiplier=2"
@@ -74,16 +74,7 @@ def test_the_same_command_finishes_a_run_whose_last_write_failed(capsys):
 
 
 def test_the_same_command_finishes_a_run_that_was_stopped_between_two_renames(capsys, monkeypatch):
-    replace = Path.replace
-
-    def stop_before_the_last(path, target):
-        if Path(target) == Path("r/result.json"):
-            raise KeyboardInterrupt
-        return replace(path, target)
-
-    with monkeypatch.context() as patched:
-        patched.setattr(Path, "replace", stop_before_the_last)
-        assert main(RUN) == 130
+    stop_before_the_last_rename(monkeypatch, RUN)
     weights = Path("r/weights.safetensors").read_bytes()
     shutil.copytree("r", "other")
     capsys.readouterr()

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from jaxdp.cli.main import main
-from tests.cli.calls import QUICK, error_of, result_of
+from tests.cli.calls import QUICK, error_of, result_of, stop_before_the_last_rename
 
 TRAIN = ["train", *QUICK[:2], "--epochs=1"]
 
@@ -55,16 +55,7 @@ def test_the_same_command_finishes_a_run_whose_last_write_failed(capsys, flags):
 
 
 def test_a_run_that_is_stopped_between_two_renames_is_finished_and_not_trained_again(capsys, monkeypatch):
-    replace = Path.replace
-
-    def stop_before_the_last(path, target):
-        if Path(target) == Path("r/result.json"):
-            raise KeyboardInterrupt
-        return replace(path, target)
-
-    with monkeypatch.context() as patched:
-        patched.setattr(Path, "replace", stop_before_the_last)
-        assert main([*TRAIN, "--out=r"]) == 130
+    stop_before_the_last_rename(monkeypatch, [*TRAIN, "--out=r"])
     weights = Path("r/weights.safetensors").read_bytes()
     capsys.readouterr()
     assert result_of(capsys, *TRAIN, "--resume", "--out=r")["privacy"]
