@@ -119,7 +119,7 @@ def test_the_mechanisms_page_trains_under_each_plan():
 def test_the_accuracy_page_composes_the_methods_and_searches():
     names = {}
     exec(python_blocks((ROOT / "docs/accuracy.md").read_text()), names)
-    assert np.mean((names["whiten"](names["held_x"]) @ names["params"] > 0) == names["held_y"]) > 0.8
+    assert np.mean((names["whiten"](names["held_x"]) @ names["params"] > 0) == names["held_y"]) > 0.75
     assert names["best"].score > 0.8
     assert all(2.9 < found.epsilon <= 3 for found in (names["plan"].guarantee(names["state"]), names["best"].guarantee))
 

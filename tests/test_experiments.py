@@ -28,7 +28,7 @@ def smoke(tmp_path, *command):
 @pytest.mark.parametrize("workload", ["cnn", pytest.param("gpt", marks=pytest.mark.long)])
 def test_the_step_benchmark_checks_and_times_its_contenders(tmp_path, workload):
     script = EXPERIMENTS / "benchmarks/step.py"
-    rows = smoke(tmp_path, *without("dp_accounting", "jax_privacy"), script, f"--workloads={workload}")
+    rows = smoke(tmp_path, *without("jax_privacy"), script, f"--workloads={workload}")
     ours = [row for row in rows if row["contender"] == "jaxdp"]
     assert [row["workload"] for row in ours] == [workload]
     assert all(row["clipped_sum_error"] < 1e-4 for row in ours)

@@ -26,7 +26,10 @@ OUT = flags.DEFINE_string("out", "runs/experiments", "The folder for the results
 
 
 def gather(work: workloads.Workload) -> dict[str, contenders.Contender]:
-    found = contenders.plain(work) | {"jaxdp": contenders.ours(work), "jaxdp, GNQ": contenders.gnq(work)}
+    found = contenders.plain(work) | {
+        "jaxdp": contenders.ours(work, with_plan=False),
+        "jaxdp, GNQ": contenders.gnq(work),
+    }
     for label, contender in found.items() if PROFILE.value else ():
         contender.run()
         with jax.profiler.trace(Path(OUT.value, "profiles", work.name, label), create_perfetto_trace=True):

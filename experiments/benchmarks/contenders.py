@@ -78,9 +78,12 @@ def noise_alone(work: Workload) -> Contender:
     return _compile(work, jax.grad(work.loss), jaxdp.add_gaussian_noise(NOISE_MULTIPLIER))
 
 
-def ours(work: Workload) -> Contender:
+def ours(work: Workload, with_plan: bool = True) -> Contender:
+    """Without a plan, the step has the same noise, lacks the plan's checks, and needs no accounting library."""
     gradient, clip = jaxdp.per_example_grad(work.loss), jaxdp.clip_and_sum(work.max_norm)
-    return _checked(varied(work), work, lambda *given: clip.update(gradient(*given), optax.EmptyState())[0])
+    aggregate = jaxdp.dp_aggregate(work.max_norm, NOISE_MULTIPLIER, work.batch_size)
+    step = varied(work) if with_plan else _compile(work, gradient, aggregate)
+    return _checked(step, work, lambda *given: clip.update(gradient(*given), optax.EmptyState())[0])
 
 
 def varied(work: Workload, **options: Any) -> Contender:

@@ -3,6 +3,7 @@
 python experiments/benchmarks/trainer.py --size=cpu --data=MNIST_FOLDER
 """
 
+import logging
 import time
 from pathlib import Path
 
@@ -26,8 +27,9 @@ def run(data: str, model: str, epochs: int) -> Row:
 
     The bare step gets exactly one batch's rows, without padding and already on the device.
     """
-    training = Run(Settings(model=model, epochs=epochs), load(data), seed=0)
-    step, state, _ = training.start()
+    training, bare = (Run(Settings(model=model, epochs=epochs), load(data), seed=0) for _ in range(2))
+    logging.getLogger("jaxdp.plan").setLevel(logging.ERROR)  # it would warn that the bare step leaves its own plan
+    step, state, _ = bare.start()
     size = training.settings.batch_size or 0
     batch = jax.device_put((jax.tree.map(lambda rows: rows[:size], training.dataset.train), np.ones(size, bool)))
     if piece := rows_per_piece(training.settings, training.dataset.train.inputs.shape[1:]):

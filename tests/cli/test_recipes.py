@@ -31,7 +31,7 @@ def stripes():
     ],
 )
 def test_each_recipe_learns_and_charges_its_statistics(capsys, stripes, flags):
-    result = result_of(capsys, "train", stripes, *QUICK, *flags.split())
+    result = result_of(capsys, "train", stripes, "--num_classes=3", "--noprivate_evaluation", *QUICK, *flags.split())
     assert result["test_accuracy"] > 0.8
     assert bool(result["privacy"]["statistics_noise"]) == ("norm_cnn" not in flags)
 

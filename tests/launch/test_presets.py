@@ -60,7 +60,8 @@ def trace_training(values, monkeypatch):
         return jax.eval_shape(functools.partial(first_step, *run.start()))
     if settings.is_pretrained:
         model, _ = without_weights(CONFIGS[settings.model[3:]], settings.dtype, settings.scan_layers, settings.remat)
-    monkeypatch.setattr(keys, "stream_key", jax.ensure_compile_time_eval()(keys.stream_key))
+    for name in "stream_key", "guarded_key":
+        monkeypatch.setattr(keys, name, jax.ensure_compile_time_eval()(getattr(keys, name)))
     with monkeypatch.context() as patch:
         patch.setattr(Model, "init", lambda model, *given: jax.eval_shape(functools.partial(init, model), *given))
         run = Run(settings, blank(values), seed=0, model=model)

@@ -24,7 +24,7 @@ def finish(job, **result):
 @pytest.mark.slow
 def test_a_sweep_survives_a_failed_run_and_then_makes_only_that_one_again(launch):
     x = np.random.default_rng(0).normal(size=(200, 4))
-    np.savez("my $data.npz", x_train=x, y_train=x[:, 0] > 0, x_test=x, y_test=x[:, 0] > 0)
+    np.savez("my $data.npz", x_train=x, y_train=x[:, 0] > 0, x_test=-x, y_test=x[:, 0] < 0)
     sweep = (
         "--vary=DATA=later.npz, my $data.npz,",
         "--seeds=1",
@@ -33,6 +33,7 @@ def test_a_sweep_survives_a_failed_run_and_then_makes_only_that_one_again(launch
         "--",
         "train",
         "--epochs=2",
+        "--num_classes=2",
     )
     first = launch("sweep", *sweep)
     assert (first.returncode, first.stderr.count("FAILED"), "Traceback" in first.stderr) == (1, 1, False)
