@@ -37,6 +37,9 @@ setup(
         "tqdm>=4.66",
     ],
     extras_require={
+        "cuda12": ["jax[cuda12]"],
+        "cuda13": ["jax[cuda13]"],
+        "tpu": ["jax[tpu]"],
         "tfds": TFDS,
         "launch": LAUNCH,
         "tensorboard": TENSORBOARD,

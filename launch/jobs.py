@@ -21,7 +21,9 @@ PARALLEL = flags.DEFINE_integer("parallel", None, "The most jobs at once. Defaul
 MINUTES = flags.DEFINE_integer("minutes", 24 * 60, "Each job's time limit.", lower_bound=1)
 GPUS = flags.DEFINE_integer("gpus_per_node", None, "For each job. Default: all, or on Slurm, none.", lower_bound=1)
 NODES = flags.DEFINE_integer("nodes", 1, "On Slurm, each job's nodes.", lower_bound=1)
-TASKS = flags.DEFINE_integer("tasks_per_node", 1, "On Slurm, each node's processes: one a GPU.", lower_bound=1)
+TASKS = flags.DEFINE_integer(
+    "tasks_per_node", None, "On Slurm, each node's processes. Default: one, or with --nodes, one a GPU.", lower_bound=1
+)
 SBATCH = flags.DEFINE_multi_string("sbatch", [], "An option of sbatch, as partition=gpu. It may be repeated.")
 DRY_RUN = flags.DEFINE_bool("dry_run", False, "Show the jobs, and run nothing.")
 
@@ -33,7 +35,19 @@ class Job(NamedTuple):
 
 
 def spans_processes() -> bool:
-    return NODES.value * TASKS.value > 1
+    return NODES.value * (TASKS.value or 1) > 1
+
+
+def _tasks_per_node() -> int:
+    """JAX gives each process of a Slurm job one GPU. A job of one process uses all of them."""
+    if not (spans_processes() and GPUS.value):
+        return TASKS.value or 1
+    if TASKS.value not in (None, GPUS.value):
+        raise InputError(
+            f"Each process takes one GPU, so {TASKS.value} on a node cannot use its {GPUS.value}. "
+            f"Give --tasks_per_node={GPUS.value}."
+        )
+    return GPUS.value
 
 
 def run(jobs: Sequence[Job], logs: Path) -> list[Job]:
@@ -107,7 +121,7 @@ def _on_slurm(jobs: Sequence[Job], logs: Path) -> None:
     executor = _executor(
         logs,
         nodes=NODES.value,
-        tasks_per_node=TASKS.value,
+        tasks_per_node=_tasks_per_node(),
         slurm_array_parallelism=PARALLEL.value or 64,
         slurm_additional_parameters=options,
         **{"gpus_per_node": GPUS.value} if GPUS.value else {},

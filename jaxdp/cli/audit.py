@@ -11,6 +11,7 @@ from absl import flags
 from jaxdp.cli import command_audit
 from jaxdp.cli.common import Definer, define_microbatches, define_training_flags, from_flags, new_folder
 from jaxdp.cli.data import define_data_flags, define_users, open_data, tell_how_read
+from jaxdp.cli.devices import tell_devices
 from jaxdp.cli.progress import ProgressBar
 from jaxdp.data.form import Form
 from jaxdp.errors import InputError
@@ -73,6 +74,7 @@ def _audit_mechanism(values: flags.FlagValues) -> tuple["Verdict", dict[str, Any
         dataset = open_data(values)
         study = RunAudit(settings, dataset, from_flags(OneRun, values), values.confidence, values.seed)
         tell_how_read(dataset)
+    tell_devices()
     with folders.claimed(folder):
         if values.canaries:
             with ProgressBar(study.training.steps, dataset) as bar:

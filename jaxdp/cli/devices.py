@@ -88,6 +88,15 @@ def _join(values: flags.FlagValues) -> None:
         ) from error
 
 
+def tell_devices() -> None:
+    """A plain install runs on the CPU even beside a GPU, which would otherwise show only as slowness."""
+    from jaxdp.devices.mesh import name_devices
+
+    names = name_devices()
+    hint = " For a GPU or TPU, install jaxdp with its [cuda12], [cuda13] or [tpu] extra." if names == "cpu" else ""
+    print(f"Running on {names}.{hint}", file=sys.stderr)
+
+
 def is_writer() -> bool:
     return not is_joined() or sys.modules["jax"].process_index() == 0
 

@@ -10,6 +10,7 @@ from absl import flags
 
 from jaxdp.cli.common import Definer, define_private_evaluation, define_run_flags, define_secure, from_flags, new_folder
 from jaxdp.cli.data import define_data_flags, define_users, open_data, tell_how_read
+from jaxdp.cli.devices import tell_devices
 from jaxdp.cli.progress import RunsBar
 from jaxdp.data.form import Form
 from jaxdp.errors import InputError
@@ -84,6 +85,7 @@ def run(values: flags.FlagValues) -> None:
     options = values.seed, network, values.clipping, values.private_evaluation
     studies = [Study(dataset, clients, server, one, *options) for one in federations]
     given = {name: values[name].value for name in ("data", "users", "dirichlet", "validation_size", "asynchronous")}
+    tell_devices()
     tell_how_read(dataset)
     with folders.claimed(folder):
         with RunsBar(len(studies)) as bar:

@@ -7,6 +7,7 @@ from absl import flags
 
 from jaxdp.cli.common import Definer, define_training_flags, from_flags, new_folder
 from jaxdp.cli.data import define_data_flags, open_data, tell_how_read
+from jaxdp.cli.devices import tell_devices
 from jaxdp.cli.progress import RunsBar
 from jaxdp.studies.settings import AGGREGATIONS, Defence, Scoring
 from jaxdp.training.settings import Settings
@@ -28,6 +29,7 @@ def run(values: flags.FlagValues, defence: Defence | None = None) -> None:
     from jaxdp.studies.exposure import Study
 
     study = Study(settings, dataset, from_flags(Scoring, values), defence, values.seed)
+    tell_devices()
     tell_how_read(dataset)
     with folders.claimed(folder):
         with RunsBar(study.num_runs) as bar:

@@ -124,6 +124,7 @@ def run(values: flags.FlagValues) -> None:
         training.train(**{} if grid else {"checkpoints": checkpoints, "resumed": last})
         return
     with folders.claimed(folder, resumes=last is not None):
+        devices.tell_devices()
         tell_how_read(dataset)
         if grid:
             print("Searching. The number of runs is secret, so no progress is shown.", file=sys.stderr)

@@ -23,12 +23,14 @@ def load_tfds(name: str) -> Dataset:
     try:
         with contextlib.redirect_stdout(sys.stderr):  # it prints its progress
             splits = tfds.data_source(name)
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"{source} is not prepared yet, and preparing it needs {error.name}. "
+            f"Install that (pip install {error.name}), and run this again. Later runs do not need it."
+        ) from error
     except Exception as error:  # each builder raises its own kinds
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise InputError(
-            f"{source} could not be loaded ({cause}). Check the name, or prepare it in TFDS_DATA_DIR with "
-            "`tfds build --file_format=array_record`, which needs TensorFlow for most data sets."
-        ) from error
+        raise InputError(f"{source} could not be loaded ({cause}). Check the name, and the network.") from error
     held_out = next((split for split in ("test", "validation") if split in splits), None)
     if "train" not in splits or held_out is None:
         raise InputError(f"{source} has the splits {', '.join(splits)}. Use one with train, and test or validation.")

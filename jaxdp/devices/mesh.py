@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import AxisType, Mesh, PartitionSpec, get_abstract_mesh
 
 from jaxdp.errors import InputError
@@ -28,7 +29,22 @@ def make_mesh(shape: str = "data") -> Mesh:
         raise InputError(f"mesh={shape} does not fit the {available} devices that JAX sees. Change its sizes.")
     sizes |= dict.fromkeys(open_ended, available // count)
     names = tuple(name for name in _AXES if name in sizes)
-    return jax.make_mesh(tuple(map(sizes.__getitem__, names)), names, (AxisType.Auto,) * len(names))
+    lengths, types = tuple(sizes[name] for name in names), (AxisType.Auto,) * len(names)
+    if len({_slice_of(device) for device in jax.devices()}) == 1:
+        return jax.make_mesh(lengths, names, types)
+    # jax.make_mesh refuses several slices, as GPU nodes are. This order keeps fsdp's traffic within a node if it can.
+    by_slice = sorted(jax.devices(), key=_slice_of)
+    return Mesh(np.reshape(by_slice[: math.prod(lengths)], lengths), names, axis_types=types)
+
+
+def _slice_of(device: Any) -> int:
+    return getattr(device, "slice_index", 0)
+
+
+def name_devices() -> str:
+    """What a run computes on, such as "8 × NVIDIA H100 80GB HBM3"."""
+    count = max(get_abstract_mesh().size, 1)
+    return f"{count} × " * (count > 1) + jax.devices()[0].device_kind
 
 
 def row_axes() -> tuple[str, ...]:

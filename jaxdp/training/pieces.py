@@ -1,6 +1,5 @@
 """How many examples the trainer differentiates at a time."""
 
-import functools
 import math
 from collections.abc import Callable
 
@@ -14,12 +13,14 @@ from jaxdp.training.settings import Settings
 _ROWS_AT_ONCE, _WIDE_ROWS_AT_ONCE, _VALUES_AT_ONCE = 256, 32, 2**21
 _TOKENS_AT_ONCE = 1024  # for a pretrained model, whose logits take the most memory
 _USABLE_SHARE = 0.8  # the rest is for the first weights, evaluation and fragmentation
+_MOST_GROWTH = 16  # of the rows, from one probe to the next
+_SMALLER = "mesh=fsdp, --remat or a smaller model."
 
 
 def rows_per_piece(settings: Settings, shape: tuple[int, ...]) -> int | None:
     """For resolved settings and inputs of `shape`. None takes each batch whole.
 
-    Under a `memory_limit` it is only where `fitting_rows` starts.
+    Under a `memory_limit` it is the most that `fitting_rows` tries.
     """
     if settings.microbatch_size:
         return settings.microbatch_size
@@ -52,15 +53,34 @@ def memory_limit(settings: Settings) -> int | None:
 
 
 def fitting_rows(bytes_at: Callable[[int], int], rows: int, limit: int) -> int:
-    """The size of the fewest equal pieces of `rows` that each compile within `limit`."""
-    bytes_at, least, size = functools.cache(bytes_at), padded_rows(1), padded_rows(rows)
-    while (needed := bytes_at(size)) > limit:
-        if bytes_at(least) > limit:
-            raise InputError(
-                f"Even one example at a time, a step takes {bytes_at(least) / 2**30:.3g} GiB of {limit / 2**30:.3g}. "
-                "Raise max_memory=GIB, or use mesh=fsdp, --remat or a smaller model."
-            )
-        # Memory grows about in line with the rows.
-        most = least + (size - least) * (limit - bytes_at(least)) // (needed - bytes_at(least))
-        size = padded_rows(math.ceil(rows / math.ceil(rows / (most - most % least))))
-    return size
+    """The size of a few equal pieces of `rows` that each compile within `limit`.
+
+    It probes upwards, because a GPU's compiler tries its kernels out, and itself runs out of memory on a large step.
+    """
+    least = padded_rows(1)
+    try:
+        first = bytes_at(least)
+    except jax.errors.JaxRuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        raise InputError(f"Even one example at a time, a step does not compile ({cause}). Use {_SMALLER}") from error
+    if first > limit:
+        raise InputError(
+            f"Even one example at a time, a step takes {first / 2**30:.3g} GiB of {limit / 2**30:.3g}. "
+            f"Raise max_memory=GIB, or use {_SMALLER}"
+        )
+    size, needed, ceiling = least, first, padded_rows(rows)
+    while True:
+        most = min(_MOST_GROWTH * size, ceiling)
+        if needed > first:  # memory grows about in line with the rows
+            most = min(most, least + (size - least) * (limit - first) // (needed - first))
+        trial = padded_rows(math.ceil(rows / math.ceil(rows / (most - most % least))))
+        if trial <= size:
+            return size
+        try:
+            found: float = bytes_at(trial)
+        except jax.errors.JaxRuntimeError:
+            found = math.inf
+        if found <= limit:
+            size, needed = trial, int(found)
+        else:
+            ceiling = (size + trial) // 2

@@ -11,10 +11,11 @@ import pytest
 from safetensors.numpy import load_file
 
 import jaxdp
+from jaxdp.cli.main import main
 from jaxdp.data.load import load
 from jaxdp.training.pieces import fitting_rows
 from tests.brute_force import flat
-from tests.cli.calls import error_of, result_of
+from tests.cli.calls import QUICK, error_of, result_of
 
 SHORT = "train", "--epochs=2", "--noise_multiplier=1", "--seed=0"
 
@@ -43,12 +44,40 @@ def test_the_chosen_microbatch_fits_and_is_not_needlessly_small(power):
     for rows, limit in np.random.default_rng(0).integers((1, 111), (5000, 3000), (50, 2)).tolist():
         size = fitting_rows(lambda size: int(100 + 10 * size**power), rows, limit)
         assert int(100 + 10 * size**power) <= limit
-        assert power > 1 or size >= min(rows, ((limit - 100) / 10) ** (1 / power)) // 3
+        assert size >= min(rows, ((limit - 100) / 10) ** (1 / power)) // 3
+
+
+def compiler_with_room_for(most, asked):
+    def bytes_at(size):
+        asked.append(size)
+        if size > most:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 90 GiB")
+        return 100 + size
+
+    return bytes_at
+
+
+def test_the_search_probes_upwards_and_takes_a_failed_compile_for_too_large():
+    asked = []
+    assert 20 <= fitting_rows(compiler_with_room_for(40, asked), 4096, 10**6) <= 40
+    assert asked[0] == 1
+    assert max(asked) <= 256
+    assert len(asked) <= 12
+
+
+def test_a_step_that_compiles_at_no_size_is_refused_with_the_compilers_cause():
+    with pytest.raises(jaxdp.InputError, match=r"does not compile \(RESOURCE_EXHAUSTED.*--remat"):
+        fitting_rows(compiler_with_room_for(0, []), 8, 1000)
 
 
 def test_a_limit_that_no_microbatch_fits_is_refused():
     with pytest.raises(jaxdp.InputError, match="Even one example"):
         fitting_rows(lambda size: 100 + size, 8, 100)
+
+
+def test_a_run_names_its_device_and_on_a_cpu_the_extras_for_others(capsys):
+    assert main(["train", *QUICK]) == 0
+    assert "Running on cpu. For a GPU or TPU, install jaxdp with its [cuda12]" in capsys.readouterr().err
 
 
 def test_bfloat16_learns_as_float32_does_and_keeps_float32_weights(capsys):

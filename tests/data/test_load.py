@@ -169,6 +169,14 @@ def test_tfds_loads_through_the_real_library(tmp_path, monkeypatch):
         load("tfds:no_such_set")
 
 
+def test_a_tfds_set_that_needs_tensorflow_to_be_prepared_says_how_to_get_it(monkeypatch):
+    tfds = pytest.importorskip("tensorflow_datasets")
+    monkeypatch.setitem(sys.modules, "tensorflow", None)
+    monkeypatch.setattr(tfds, "data_source", lambda _: __import__("tensorflow"))
+    with pytest.raises(InputError, match=r"not prepared yet.*pip install tensorflow"):
+        load("tfds:mnist")
+
+
 def test_tfds_without_the_library_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorflow_datasets", None)
     with pytest.raises(InputError, match=r"\[tfds\] extra"):

@@ -55,6 +55,18 @@ def test_a_dry_run_shows_each_job_and_writes_nothing(launch):
     assert not list(Path().iterdir())
 
 
+@pytest.mark.slow
+def test_slurm_starts_a_process_for_each_gpu_of_several_nodes(launch, monkeypatch):
+    for name in ("sbatch", "srun"):  # these keep the script and refuse it
+        Path(name).write_text('#!/bin/sh\ncp "$1" submitted.sh\nexit 1\n')
+        Path(name).chmod(0o700)
+    monkeypatch.setenv("PATH", str(Path.cwd()), prepend=":")
+    cluster = "--cluster=slurm", "--nodes=2", "--gpus_per_node=4", "--seeds=1"
+    assert "Slurm refused" in launch("sweep", *cluster, "--", "train").stderr
+    assert "#SBATCH --ntasks-per-node=4" in Path("submitted.sh").read_text()
+    assert "Give --tasks_per_node=4" in launch("sweep", *cluster, "--tasks_per_node=1", "--", "train").stderr
+
+
 def test_the_table_has_means_and_intervals_of_the_finished_runs_and_rounds_epsilon_up():
     sweep = grid(["train"], {"data": ["<b>$\\x$|", "unfinished"]}, seeds=4)
     for job, accuracy in zip(sweep.jobs(Path()), (0.1, 0.2, 0.3), strict=False):
