@@ -5,7 +5,7 @@ import os
 import jax
 import pytest
 
-from jaxdp.gradients import chunking, routes
+from jaxdp.gradients import chunking, kernels, routes
 
 # The tests spend their time compiling. Unoptimised machine code takes half as long to make, and so
 # does the older code generator that jax 0.10 still has. Set XLA_FLAGS, even to nothing, for the real one.
@@ -26,3 +26,17 @@ def forced_route(request, monkeypatch):
     monkeypatch.setattr(routes, "choose", lambda *args: [dataclasses.replace(c, route=route) for c in choose(*args)])
     monkeypatch.setattr(chunking, "_CPU_ELEMENTS", 400)
     return request.param
+
+
+@pytest.fixture
+def as_on(monkeypatch):
+    """Call it to take an accelerator's formats and routes on this CPU, with our kernels interpreted or refused."""
+
+    def pretend(backend, with_kernels=False):
+        monkeypatch.setattr(jax, "default_backend", lambda: backend)
+        monkeypatch.setattr(kernels, "_for_triton", lambda: {"interpret": True})
+        monkeypatch.setattr(kernels, "_work", lambda _: with_kernels)
+        jax.clear_caches()
+
+    yield pretend
+    jax.clear_caches()

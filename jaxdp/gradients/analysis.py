@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdp.errors import InputError
-from jaxdp.gradients import routes
+from jaxdp.gradients import formats, routes
 from jaxdp.gradients.adapters import refusing_batch_statistics, refusing_nnx_updates
 from jaxdp.gradients.batch_norms import refuse_batch_norm
 from jaxdp.gradients.products import NotFactoredError
@@ -24,6 +24,7 @@ class LeafAnalysis:
     gradient: Atom
     decomposition: Decomposition | None
     choice: routes.Choice
+    format: formats.Format
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,11 +75,23 @@ def analyze(loss: Loss, has_aux: bool, params: Any, example: Any, shared: Sequen
             found[index] = walker.decompose(gradient)
         except NotFactoredError as obstacle:
             choices[index] = routes.dense(gradient.aval.size, str(obstacle))
-    choices.update(zip(found, routes.choose(list(found.values())), strict=True))
+    in_format = dict(zip(found, _formats(list(found.values())), strict=True))
+    in_format |= {index: formats.FULL for index in found if gradients[index].aval.dtype == jnp.float64}
+    choices.update(zip(found, routes.choose(list(found.values()), list(in_format.values())), strict=True))
     kept = {index: parts for index, parts in found.items() if not _is_formed_in_loop(parts, choices[index])}
     arguments = dict(zip(program.inputs, weights + jax.tree.leaves(example), strict=True))
-    analyses = [LeafAnalysis(gradient, kept.get(index), choices[index]) for index, gradient in enumerate(gradients)]
+    analyses = [
+        LeafAnalysis(gradient, kept.get(index), choices[index], in_format.get(index, formats.FULL))
+        for index, gradient in enumerate(gradients)
+    ]
     return Analysis(program, arguments, value, analyses)
+
+
+def _formats(leaves: Sequence[Decomposition]) -> list[formats.Format]:
+    """Each leaf's is the widest that its products use. A table that is only looked up follows the whole model."""
+    own = [[product.format for product in leaf.products if product.format] for leaf in leaves]
+    model = formats.widest(format for listed in own for format in listed)
+    return [formats.widest(listed) if listed else model for listed in own]
 
 
 def _is_formed_in_loop(found: Decomposition, choice: routes.Choice) -> bool:

@@ -1,7 +1,8 @@
-"""Finds a batch's norms, after rescaling the examples that floating point cannot square.
+"""Finds a batch's norms, and deals with the examples that floating point cannot square.
 
-Rescaling every factor would cost more than the norms do. So the norms are taken first, and only a
-batch that holds an extreme or non-finite example is rescaled and measured again.
+Rescaling every factor would cost more than the norms do. So the norms are taken first. On a CPU, only a batch that
+holds an extreme or non-finite example is rescaled and measured again. An accelerator's host would have to wait for
+that verdict at every step, so there an extreme example counts as not finite.
 """
 
 from collections.abc import Sequence
@@ -16,6 +17,8 @@ from jaxdp.gradients.norms import Norms, leaf_norms
 
 # Underflow that reaches this comes from factors so large that the weighted sum would suffer too.
 _MOST_UNDERFLOW = 1e-6
+# The sum's own underflow is at most 1e-20 times the norm's. Up to this, that is a rounding of the least clip norm.
+_MOST_KEPT_UNDERFLOW = 1e-2
 
 
 class _Attempt(NamedTuple):
@@ -25,12 +28,26 @@ class _Attempt(NamedTuple):
     number: jax.Array
 
 
-@jax.jit  # or each eager call would compile its loops again
 def measure(leaves: tuple[Leaf, ...], present: jax.Array) -> tuple[tuple[Leaf, ...], tuple[Norms, ...]]:
-    """The same gradients with every stored factor finite, and their norms.
+    """The same gradients, and their norms, which are not finite for an example that must not count.
 
-    An example that was not finite has a scale and norms that are not finite either.
+    On a CPU, every stored factor is then finite. An accelerator saves that copy, and uses `rounding.counted`.
     """
+    return _dropping_extremes(leaves) if rounding.on_accelerator() else _rescaling_extremes(leaves, present)
+
+
+@jax.jit
+def _dropping_extremes(leaves: tuple[Leaf, ...]) -> tuple[tuple[Leaf, ...], tuple[Norms, ...]]:
+    # The norms and the sum must read the same numbers. XLA would be free to work each out twice, with other roundings.
+    leaves = jax.tree.map(jax.lax.optimization_barrier, leaves)
+    norms = tuple(map(leaf_norms, leaves))
+    _, bound, underflow = map(rounding.hypot, zip(*norms, strict=True))
+    sound = jnp.isfinite(bound) & (underflow <= _MOST_KEPT_UNDERFLOW)
+    return leaves, jax.tree.map(lambda norm: jnp.where(sound, norm, jnp.nan), norms)
+
+
+@jax.jit  # or each eager call would compile its loops again
+def _rescaling_extremes(leaves: tuple[Leaf, ...], present: jax.Array) -> tuple[tuple[Leaf, ...], tuple[Norms, ...]]:
     originals, structure = jax.tree.flatten(leaves)
 
     def unpack(arrays: list[jax.Array]) -> tuple[Leaf, ...]:

@@ -114,6 +114,10 @@ def _read(leaf: LeafAnalysis, values: Any) -> tuple[Any, Any]:
         value = jnp.asarray(value)
         return value.astype(dtype) if jnp.issubdtype(value.dtype, jnp.floating) else value
 
+    def as_factor(value: ArrayLike) -> jax.Array:
+        value = jnp.asarray(value)
+        return value if value.dtype == leaf.format.storage(dtype) else widen(value)
+
     def scale(scalars: Scalars, numbers: list[ArrayLike]) -> jax.Array:
         result = jnp.ones(() if found.layers is None else found.layers, dtype)
         for (_, power), number in zip(scalars, numbers, strict=True):
@@ -122,7 +126,7 @@ def _read(leaf: LeafAnalysis, values: Any) -> tuple[Any, Any]:
 
     terms, scales, matrices = [], [], []
     for product, (operands, numbers) in zip(found.products, values[0], strict=True):
-        terms.append(Term(*product.read(*map(widen, operands)), scale(product.scalars, numbers)))
+        terms.append(Term(*product.read(*map(as_factor, operands)), scale(product.scalars, numbers)))
     for shared, (array, numbers) in zip(found.shared, values[1], strict=True):
         scales.append(scale(shared.scalars, numbers))
         matrices.append(found.layout.from_digits(widen(array), shared.digits))
@@ -138,7 +142,9 @@ def _build_leaf(analysis: LeafAnalysis, parts: Any, matrices: Any) -> Leaf:
     layout, layers = analysis.decomposition.layout, analysis.decomposition.layers
 
     def build(layout: Layout, terms: list[Term], scales: list[jax.Array], matrices: list[jax.Array]) -> FactoredLeaf:
-        return FactoredLeaf(merge_terms(terms), tuple(map(Offset.of, matrices, scales)), layout, route is Route.CHUNKED)
+        rounded = tuple(term.map_factors(analysis.format.round) for term in merge_terms(terms))
+        offsets = tuple(map(Offset.of, matrices, scales))
+        return FactoredLeaf(rounded, offsets, layout, route is Route.CHUNKED, analysis.format)
 
     if layers is None:
         leaf: Leaf = build(layout, terms, scales, matrices)

@@ -1,4 +1,4 @@
-"""The left factors of per-example gradients: explicit matrices, image patches and one-hot rows.
+"""The left factors of per-example gradients: explicit matrices, image patches, experts' inputs and one-hot rows.
 
 Example b's gradient is leftᵀ · right. Throughout, axes are b (example), g (block), t and s
 (position), m (row) and n (column); `right` is always an explicit (b, g, t, n) array.
@@ -6,14 +6,15 @@ Example b's gradient is leftᵀ · right. Throughout, axes are b (example), g (b
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxdp.gradients.rounding import einsum, normalize
+from jaxdp.gradients.formats import Format, widen
+from jaxdp.gradients.rounding import einsum, normalize, on_accelerator, times
 
 
 def static() -> Any:
@@ -30,21 +31,21 @@ class Matrix:
     def explicit(self) -> jax.Array:
         return self.values
 
-    def form(self, right: jax.Array) -> jax.Array:
+    def form(self, right: jax.Array, format: Format) -> jax.Array:
         """Each example's product, (b, g, m, n)."""
-        return einsum("bgtm,bgtn->bgmn", self.explicit(), right)
+        return format.einsum("bgtm,bgtn->bgmn", self.explicit(), right)
 
-    def contract(self, right: jax.Array) -> jax.Array:
+    def contract(self, right: jax.Array, format: Format) -> jax.Array:
         """The sum of the examples' products, (g, m, n)."""
         if right.shape[1] == 1:
             # XLA multiplies two plain matrices as they lie; with more axes it transposes one first.
             left = self.values.reshape(-1, self.values.shape[-1])
-            return einsum("tm,tn->mn", left, right.reshape(len(left), -1))[None]
-        return einsum("bgtm,bgtn->gmn", self.values, right)
+            return format.einsum("tm,tn->mn", left, right.reshape(len(left), -1))[None]
+        return format.einsum("bgtm,bgtn->gmn", self.values, right)
 
     def project(self, matrices: jax.Array) -> jax.Array:
         """This factor times (g, m, n) matrices, (b, g, t, n)."""
-        return einsum("bgtm,gmn->bgtn", self.explicit(), matrices)
+        return einsum("bgtm,gmn->bgtn", widen(self.explicit()), matrices)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,14 +75,14 @@ class Patches(Matrix):
         patches = patches.reshape(size, -1, math.prod(self.window.kernel), groups, self.values.shape[-1] // groups)
         return jnp.moveaxis(patches, 3, 1).reshape(size, groups, patches.shape[1], -1)
 
-    def form(self, right: jax.Array) -> jax.Array:
+    def form(self, right: jax.Array, format: Format) -> jax.Array:
         # Channels first is the order that the product wants, so only the small input is transposed.
         patches = self._cut(jnp.moveaxis(self.values, -1, 1), first_spatial=3, channels=1)
         size, groups, positions, columns = right.shape
         if groups == 1:
-            return einsum("bmt,btn->bmn", patches.reshape(size, -1, positions), right[:, 0])[:, None]
+            return format.einsum("bmt,btn->bmn", patches.reshape(size, -1, positions), right[:, 0])[:, None]
         patches = patches.reshape(size, math.prod(self.window.kernel), groups, -1, positions)
-        return einsum("bkgct,bgtn->bgkcn", patches, right).reshape(size, groups, -1, columns)
+        return format.einsum("bkgct,bgtn->bgkcn", patches, right).reshape(size, groups, -1, columns)
 
     def _cut(self, inputs: jax.Array, first_spatial: int, channels: int) -> jax.Array:
         """Stacks shifted slices along the channels, one spatial axis at a time."""
@@ -98,7 +99,9 @@ class Patches(Matrix):
             inputs = jnp.concatenate(shifted, channels)
         return inputs
 
-    def contract(self, right: jax.Array) -> jax.Array:
+    def contract(self, right: jax.Array, format: Format) -> jax.Array:
+        if on_accelerator():  # cuDNN may convolve by Winograd's method or an FFT, whose errors have no such bound
+            return Matrix(self.explicit()).contract(right, format)
         window, rank = self.window, len(self.window.kernel)
         spatial = tuple(range(1, rank + 1))
         channels_last = (rank + 1, 0, *spatial)
@@ -118,14 +121,38 @@ class Patches(Matrix):
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
+class Routed(Matrix):
+    """The input of a mixture of experts. Each position fills its own expert's share of the rows, and no other."""
+
+    values: jax.Array  # (b, t, m)
+    experts: jax.Array  # (b, t)
+    count: int = static()
+
+    def unrouted(self) -> Matrix:
+        return Matrix(self.values[:, None])
+
+    def explicit(self) -> jax.Array:
+        is_own = self.experts[:, :, None, None] == jnp.arange(self.count)[None, None, :, None]
+        return jnp.where(is_own, self.values[:, :, None], 0).reshape(len(is_own), 1, is_own.shape[1], -1)
+
+    def contract(self, right: jax.Array, format: Format) -> jax.Array:
+        return Matrix(self.explicit()).contract(right, format)
+
+    def meets(self, other: "Routed") -> jax.Array:
+        """Which pairs of positions share an expert, (b, 1, t, s)."""
+        return self.experts[:, None, :, None] == other.experts[:, None, None, :]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
 class OneHot:
     """The rows of a table that an example looked up."""
 
     ids: jax.Array  # (b, t), all in range
     rows: int = static()
 
-    def form(self, right: jax.Array) -> jax.Array:
-        return jax.vmap(self._scatter)(self.ids, right[:, 0])
+    def form(self, right: jax.Array, format: Format) -> jax.Array:
+        return jax.vmap(self._scatter)(self.ids, widen(right[:, 0]))
 
     def project(self, matrices: jax.Array) -> jax.Array:
         return matrices[0][self.ids][:, None]
@@ -147,7 +174,13 @@ class Term:
     scale: jax.Array
 
     def scaled_right(self) -> jax.Array:
-        return self.right * self.scale[:, None, None, None]
+        return times(widen(self.right), self.scale)
+
+    def map_factors(self, function: Callable[[jax.Array], jax.Array]) -> "Term":
+        """Applies `function` to the floating-point factors."""
+        if isinstance(self.left, OneHot):
+            return Term(self.left, function(self.right), self.scale)
+        return Term(dataclasses.replace(self.left, values=function(self.left.values)), function(self.right), self.scale)
 
 
 @jax.tree_util.register_dataclass
@@ -167,7 +200,7 @@ class Offset:
 def merge_terms(terms: Sequence[Term]) -> tuple[Term, ...]:
     """Lays the positions of like terms end to end, so that a weight used k times needs no k² pairs."""
     merged = [term for term in terms if isinstance(term.left, Patches)]
-    for kind, axis in (Matrix, 2), (OneHot, 1):
+    for kind, axis in (Matrix, 2), (Routed, 1), (OneHot, 1):
         alike = [term for term in terms if type(term.left) is kind]
         if len(alike) > 1:
             left = jax.tree.map(lambda *parts, axis=axis: jnp.concatenate(parts, axis), *(term.left for term in alike))
@@ -177,12 +210,14 @@ def merge_terms(terms: Sequence[Term]) -> tuple[Term, ...]:
     return tuple(merged)
 
 
-def position_gram(first: Left, second: Left, dtype: jnp.dtype) -> jax.Array:
+def position_gram(first: Left, second: Left, dtype: jnp.dtype, format: Format) -> jax.Array:
     """Inner products between two left factors' positions within each example, (b, g, t, s)."""
     if isinstance(first, OneHot) and isinstance(second, OneHot):
         return (first.ids[:, None, :, None] == second.ids[:, None, None, :]).astype(dtype)
     if isinstance(first, OneHot):
-        return position_gram(second, first, dtype).swapaxes(-1, -2)
+        return position_gram(second, first, dtype, format).swapaxes(-1, -2)
     if isinstance(second, OneHot):
-        return jax.vmap(lambda values, ids: values[..., ids])(first.explicit(), second.ids)
-    return einsum("bgtm,bgsm->bgts", first.explicit(), second.explicit())
+        return widen(jax.vmap(lambda values, ids: values[..., ids])(first.explicit(), second.ids))
+    if isinstance(first, Routed) and isinstance(second, Routed):
+        return jnp.where(first.meets(second), position_gram(first.unrouted(), second.unrouted(), dtype, format), 0)
+    return format.einsum("bgtm,bgsm->bgts", first.explicit(), second.explicit())

@@ -6,19 +6,20 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jaxdp.gradients import routes
+from jaxdp.gradients import kernels, routes
 from jaxdp.gradients.chunking import map_chunks, working_elements
-from jaxdp.gradients.factors import Left, Matrix, OneHot, Patches, Term, position_gram
-from jaxdp.gradients.leaves import DenseLeaf, FactoredLeaf, Leaf, StackedLeaf
+from jaxdp.gradients.factors import Left, Matrix, OneHot, Routed, Term, position_gram
+from jaxdp.gradients.formats import Format
+from jaxdp.gradients.leaves import DenseLeaf, FactoredLeaf, Leaf, StackedLeaf, form_terms, suits_kernels
 from jaxdp.gradients.norms import offset_products
-from jaxdp.gradients.rounding import einsum
+from jaxdp.gradients.rounding import einsum, on_accelerator, times
 
 
 @jax.jit
 def leaf_gram(leaf: Leaf) -> tuple[jax.Array, jax.Array | None]:
     """The inner products, and the examples' sum if it came all but free, from forming their gradients."""
     if isinstance(leaf, DenseLeaf):
-        return leaf.scale[:, None] * _products(leaf.values) * leaf.scale[None, :], None
+        return _scaled(_products(leaf.values), leaf.scale, leaf.scale), None
     if isinstance(leaf, StackedLeaf):
         return _stacked_gram(leaf)
     size = len(leaf.scales()[0])
@@ -29,7 +30,7 @@ def leaf_gram(leaf: Leaf) -> tuple[jax.Array, jax.Array | None]:
     else:
         gram, total = jnp.zeros((size, size), leaf.dtype), None
         for u, v in itertools.combinations_with_replacement(range(len(leaf.terms)), 2):
-            part = _pair_gram(leaf.terms[u], leaf.terms[v])
+            part = _pair_gram(leaf.terms[u], leaf.terms[v], leaf.format)
             gram += part if u == v else part + part.T
     for offset in leaf.offsets:
         cross = jnp.outer(offset_products(leaf, offset), offset.scale)
@@ -40,12 +41,19 @@ def leaf_gram(leaf: Leaf) -> tuple[jax.Array, jax.Array | None]:
 
 
 def _stacked_gram(leaf: StackedLeaf) -> tuple[jax.Array, jax.Array | None]:
+    if on_accelerator() and not _forming_is_cheaper(leaf.layer([stack[0] for stack in leaf.stacks]), leaf.size):
+        return leaf.map(lambda layer: leaf_gram(layer)[0]).sum(axis=0), None
+
     def add_layer(gram: jax.Array, arrays: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array | None]:
         own, total = leaf_gram(leaf.layer(arrays))
         return gram + own, total
 
     gram, total = jax.lax.scan(add_layer, jnp.zeros((leaf.size, leaf.size), leaf.dtype), leaf.stacks)
     return gram, None if total is None else total.reshape(leaf.layout.shape)
+
+
+def _scaled(products: jax.Array, of_rows: jax.Array, of_columns: jax.Array) -> jax.Array:
+    return times(times(products, of_rows).T, of_columns).T
 
 
 def _products(rows: jax.Array) -> jax.Array:
@@ -56,20 +64,25 @@ def _forming_is_cheaper(leaf: FactoredLeaf, size: int) -> bool:
     shape = leaf.layout.shape
     positions = sum(term.right.shape[2] for term in leaf.terms)
     explicit = sum(term.right.shape[2] for term in leaf.terms if isinstance(term.left, Matrix))
-    pairing = size * routes.pairing_cost(shape, positions, explicit)
-    forming = routes.forming_cost(shape, positions, explicit) + size * math.prod(shape)
+    pairing = size * routes.pairing_cost(shape, positions, explicit, leaf.format)
+    if any(suits_kernels(term, leaf.format) for term in leaf.terms):  # half the products, and none in memory
+        pairing = size * shape[0] * positions**2 * sum(shape[1:]) // 2
+    forming = routes.forming_cost(shape, positions, explicit, leaf.format) + size * math.prod(shape)
     return pairing > forming or len(leaf.terms) > routes.MOST_PAIRED_TERMS
 
 
-def _pair_gram(first: Term, second: Term) -> jax.Array:
+def _pair_gram(first: Term, second: Term, format: Format) -> jax.Array:
+    if first is second and isinstance(first.left, Matrix) and suits_kernels(first, format):
+        products = jax.vmap(kernels.gram, 1)(first.left.values, first.right).sum(axis=0)
+        return _scaled(products, first.scale, first.scale)
     size, blocks, positions, _ = second.right.shape
     all_left, all_right = _as_one_example(second.left), _as_one_example(Matrix(second.right))
 
     def rows(term: Term) -> jax.Array:
-        lefts = position_gram(_as_one_example(term.left), all_left, term.right.dtype)
-        rights = position_gram(_as_one_example(Matrix(term.right)), all_right, term.right.dtype)
+        lefts = position_gram(_as_one_example(term.left), all_left, term.scale.dtype, format)
+        rights = position_gram(_as_one_example(Matrix(term.right)), all_right, term.scale.dtype, format)
         products = (lefts * rights).reshape(blocks, len(term.scale), -1, size, positions).sum(axis=(0, 2, 4))
-        return term.scale[:, None] * products * second.scale[None, :]
+        return _scaled(products, term.scale, second.scale)
 
     return map_chunks(rows, first, 2 * blocks * first.right.shape[2] * size * positions)
 
@@ -78,6 +91,8 @@ def _as_one_example(factor: Left) -> Left:
     """The factor with all its examples' positions laid end to end."""
     if isinstance(factor, OneHot):
         return OneHot(factor.ids.reshape(1, -1), factor.rows)
+    if isinstance(factor, Routed):
+        return Routed(jax.lax.collapse(factor.values, 0, 2)[None], factor.experts.reshape(1, -1), factor.count)
     values = factor.explicit()
     return Matrix(values.swapaxes(0, 1).reshape(1, values.shape[1], -1, values.shape[3]))
 
@@ -86,7 +101,7 @@ def _gram_by_forming(leaf: FactoredLeaf, size: int) -> tuple[jax.Array, jax.Arra
     """Forms the gradients a band at a time, so that all of them are never held."""
     shape = leaf.layout.shape
     # Each band reads the other factor whole, so cut the longer one. Patches can only be read whole.
-    by_rows = shape[1] > shape[2] and not any(isinstance(term.left, Patches) for term in leaf.terms)
+    by_rows = shape[1] > shape[2] and not leaf.patch_elements()
     axis = 1 if by_rows else 2
     bands = min(shape[axis], math.ceil(size * math.prod(shape) / (2 * working_elements())))
     width = math.ceil(shape[axis] / bands)
@@ -98,7 +113,7 @@ def _gram_by_forming(leaf: FactoredLeaf, size: int) -> tuple[jax.Array, jax.Arra
             else Term(term.left, jax.lax.dynamic_slice_in_dim(term.right, start, width, 3), term.scale)
             for term in leaf.terms
         )
-        formed = map_chunks(_form_scaled, terms, leaf.patch_elements())
+        formed = map_chunks(lambda chunk: _form_scaled(chunk, leaf.format), terms, leaf.patch_elements())
         rows = formed.reshape(size, -1)
         # As a product, because XLA's CPU sum over a leading axis is slow.
         return _products(rows), einsum("b,bp->p", ones, rows).reshape(formed.shape[1:])
@@ -127,6 +142,8 @@ def _band(factor: Left, start: jax.Array | int, width: int) -> Left:
     return Matrix(jax.lax.dynamic_slice_in_dim(factor.values, start, width, 3))
 
 
-def _form_scaled(terms: tuple[Term, ...]) -> jax.Array:
-    parts = [term.left.form(term.scaled_right()) for term in terms]
+def _form_scaled(terms: tuple[Term, ...], format: Format) -> jax.Array:
+    if format.is_narrow:  # a scaled factor would leave the format
+        return form_terms(terms, format)
+    parts = [term.left.form(term.scaled_right(), format) for term in terms]
     return sum(parts[1:], parts[0])

@@ -71,6 +71,9 @@ class Layout:
     def transposed(self) -> "Layout":
         return Layout(self.blocks, self.columns, self.rows)
 
+    def is_column_major(self) -> bool:
+        return bool(self.rows and self.columns) and self.rows[-1].stride < self.columns[-1].stride
+
     def of_one_layer(self, layers: int) -> "Layout":
         """Of the right shape. It places nothing in the parameter."""
         return dataclasses.replace(self, blocks=Layout.flat(self.shape[0] // layers).columns)

@@ -8,9 +8,10 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from jaxdp.gradients import rounding
+from jaxdp.gradients import kernels, rounding
 from jaxdp.gradients.chunking import map_chunks
-from jaxdp.gradients.factors import Matrix, Offset, OneHot, Patches, Term, static
+from jaxdp.gradients.factors import Matrix, Offset, OneHot, Patches, Routed, Term, static
+from jaxdp.gradients.formats import Format
 from jaxdp.gradients.layout import Layout
 
 
@@ -47,13 +48,13 @@ class DenseLeaf:
 
     def example(self, index: jax.Array) -> jax.Array:
         """One example's gradient."""
-        return self.scale[index] * self.values[index]
+        return rounding.times(self.values[index][None], self.scale[index][None])[0]
 
     def sum(self) -> jax.Array:
-        return rounding.einsum("b,bp->p", self.scale, self.values)
+        return rounding.einsum("b,bp->p", self.scale, rounding.counted(self.values, self.scale))
 
     def form(self) -> jax.Array:
-        return self.scale[:, None] * self.values
+        return rounding.times(self.values, self.scale)
 
 
 @jax.tree_util.register_dataclass
@@ -65,6 +66,7 @@ class FactoredLeaf:
     offsets: tuple[Offset, ...]
     layout: Layout = static()
     chunked: bool = static()
+    format: Format = static()
 
     @property
     def dtype(self) -> jnp.dtype:
@@ -91,7 +93,7 @@ class FactoredLeaf:
         return dataclasses.replace(self, terms=terms, offsets=offsets).form()[0]
 
     def sum(self) -> jax.Array:
-        parts = [_contract(term.left, term) for term in self.terms if isinstance(term.left, Matrix)]
+        parts = [part for term in self.terms for part in _contract(term, self.format)]
         parts += [offset.scale.sum() * offset.matrices for offset in self.offsets]
         total = sum(parts[1:], parts[0]) if parts else jnp.zeros(self.layout.shape, self.dtype)
         for term in self.terms:
@@ -103,12 +105,16 @@ class FactoredLeaf:
     def form(self) -> jax.Array:
         parts = [offset.scale[:, None, None, None] * offset.matrices[None] for offset in self.offsets]
         if self.terms:
-            parts.append(map_chunks(form_terms, self.terms, self.patch_elements()))
+            parts.append(map_chunks(lambda terms: form_terms(terms, self.format), self.terms, self.patch_elements()))
         return sum(parts[1:], parts[0])
 
+    def forms_in_memory(self) -> bool:
+        """Whether its norms need each example's whole gradient, and not only a tile of it in a kernel."""
+        return self.chunked and not in_kernel(self.terms, self.format)
+
     def patch_elements(self) -> int:
-        """The numbers that one example's convolution patches take once they are cut out."""
-        positions = sum(term.right.shape[2] for term in self.terms if isinstance(term.left, Patches))
+        """The numbers that one example's patches, or its inputs to all experts, take once they are written out."""
+        positions = sum(term.right.shape[2] for term in self.terms if isinstance(term.left, Patches | Routed))
         return positions * math.prod(self.layout.shape[:2])
 
 
@@ -144,7 +150,10 @@ class StackedLeaf:
         return self.structure.unflatten(map(jnp.reshape, arrays, self.shapes))
 
     def map(self, function: Callable[[FactoredLeaf], Any]) -> Any:
-        """A layer at a time."""
+        """A CPU takes a layer at a time, for its cache. An accelerator takes all at once, and copies no slice."""
+        first = self.layer([stack[0] for stack in self.stacks])
+        if rounding.on_accelerator() and not (first.forms_in_memory() or first.patch_elements()):
+            return jax.vmap(lambda arrays: function(self.layer(arrays)))(self.stacks)
         return jax.lax.map(lambda arrays: function(self.layer(arrays)), self.stacks)
 
     def normalized(self, rows: jax.Array) -> "StackedLeaf":
@@ -170,16 +179,34 @@ class StackedLeaf:
 Leaf: TypeAlias = DenseLeaf | FactoredLeaf | StackedLeaf
 
 
-def form_terms(terms: tuple[Term, ...]) -> jax.Array:
-    parts = [term.left.form(term.right) * term.scale[:, None, None, None] for term in terms]
+def form_terms(terms: tuple[Term, ...], format: Format) -> jax.Array:
+    parts = [rounding.times(term.left.form(term.right, format), term.scale) for term in terms]
     return sum(parts[1:], parts[0])
 
 
-def _contract(left: Matrix, term: Term) -> jax.Array:
+def _contract(term: Term, format: Format) -> list[jax.Array]:
+    """The parts of the examples' sum. A lookup has none, since it is added in place."""
+    left = term.left
+    if isinstance(left, OneHot):
+        return []
+    if suits_kernels(term, format):
+        return [jax.vmap(kernels.weighted_sum, (1, 1, None))(left.values, term.right, term.scale)]
     if type(left) is Matrix and left.values.size < term.right.size:
         # Scaling copies a factor, so scale the smaller one.
-        return Matrix(left.values * term.scale[:, None, None, None]).contract(term.right)
-    return left.contract(term.scaled_right())
+        right = rounding.counted(term.right, term.scale)
+        return [Matrix(part).contract(right, format) for part in format.scaled(left.values, term.scale)]
+    left = dataclasses.replace(left, values=rounding.counted(left.values, term.scale))
+    return [left.contract(part, format) for part in format.scaled(term.right, term.scale)]
+
+
+def in_kernel(terms: tuple[Term, ...], format: Format) -> bool:
+    return len(terms) == 1 and suits_kernels(terms[0], format)
+
+
+def suits_kernels(term: Term, format: Format) -> bool:
+    if type(term.left) is not Matrix or term.right.dtype == jnp.float64:
+        return False
+    return kernels.suit(format, *term.left.values.shape[2:], term.right.shape[3])
 
 
 def _normalize_term(term: Term, rows: jax.Array) -> Term:

@@ -54,16 +54,9 @@ class Loop:
         return dataclasses.replace(each, positions=self._length * product.positions, read=read)
 
     def _at_each_step(self, product: Product) -> Product:
-        count = len(product.operands)
-
-        def read(*values: jax.Array) -> tuple[Left, jax.Array]:
-            left, right = product.read(*values[:count])
-            for (_, power), number in zip(product.scalars, values[count:], strict=True):
-                right *= number.reshape(()) ** power
-            return left, right
-
-        operands = tuple(map(self._stack_of, [*product.operands, *(atom for atom, _ in product.scalars)]))
-        return dataclasses.replace(product, operands=operands, scalars=(), read=jax.vmap(read))
+        whole = product.with_scalars_applied()
+        operands = tuple(map(self._stack_of, whole.operands))
+        return dataclasses.replace(whole, operands=operands, read=jax.vmap(whole.read))
 
     def _stack_of(self, atom: Atom) -> Atom:
         """What the forward pass has stacked already, such as a layer's input, is not stacked again."""

@@ -12,13 +12,15 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxdp.gradients import rounding
+from jaxdp.gradients import kernels, rounding
 from jaxdp.gradients.chunking import map_chunks
-from jaxdp.gradients.factors import Left, Matrix, Offset, OneHot, Patches, Term, position_gram
-from jaxdp.gradients.leaves import DenseLeaf, FactoredLeaf, Leaf, StackedLeaf, form_terms
+from jaxdp.gradients.factors import Left, Matrix, Offset, OneHot, Patches, Routed, Term, position_gram
+from jaxdp.gradients.formats import Format, widen
+from jaxdp.gradients.leaves import DenseLeaf, FactoredLeaf, Leaf, StackedLeaf, form_terms, in_kernel
 
 # A matrix product's worst-case error grows with its length, so long ones are cut into pieces.
 _PIECE = 512
+_PIECE_TIMES_POSITIONS, _WIDEST_WHOLE = 2**18, 2**13
 # The batch that the bound allows for. It is fixed, since no example's weight may depend on the batch.
 _ROWS = 4096
 
@@ -62,11 +64,12 @@ def leaf_norms(leaf: Leaf) -> Norms:
     underflow = jnp.sqrt(loss * (rows + columns) * (1 + square.reach) + loss * rows * columns)
     value = jnp.maximum(square.value, 0)
     norm = jnp.sqrt(value)
-    summing = rounding.chain_error(positions + len(scales) + 4, leaf.dtype) * square.mass
+    format = leaf.format
+    summing = (format.product_error(positions + len(scales) + 4, leaf.dtype) + format.scaling_error) * square.mass
     # Large parts that cancel would also swallow other examples' digits in a shared accumulator.
     # Parts that are merely unrelated add up to about √T times the norm, and are not charged.
     cancelling = jnp.maximum(square.mass - 8 * math.sqrt(blocks * parts) * norm, 0)
-    summing += rounding.chain_error(min(_ROWS * parts, 2**24), leaf.dtype) * cancelling
+    summing += format.product_error(min(_ROWS * parts, 2**24), leaf.dtype) * cancelling
     unit = jnp.where(largest == 0, 0, unit)
     return Norms(norm * unit, (jnp.sqrt(value + square.error) + summing + underflow) * unit, underflow * unit)
 
@@ -75,23 +78,29 @@ def _terms_square(leaf: FactoredLeaf, positions: int) -> _Square:
     if not leaf.terms:
         return _Square(*[jnp.zeros_like(leaf.offsets[0].scale)] * 4)
     if leaf.chunked:
-        square = map_chunks(_square_by_forming, leaf.terms, leaf.patch_elements() + math.prod(leaf.layout.shape))
+        square_of, elements = _square_by_forming, math.prod(leaf.layout.shape) if leaf.forms_in_memory() else 0
     else:
-        grams = 2 * leaf.layout.shape[0] * positions**2
-        square = map_chunks(_square_by_pairing, leaf.terms, leaf.patch_elements() + grams)
+        square_of, elements = _square_by_pairing, 2 * leaf.layout.shape[0] * positions**2
+    square = map_chunks(lambda terms: square_of(terms, leaf.format), leaf.terms, leaf.patch_elements() + elements)
     # A strided convolution skips inputs that the weighted sum may still multiply by zero.
-    inputs = [_total(jnp.square(term.left.values)) for term in leaf.terms if isinstance(term.left, Patches)]
+    inputs = [_total(jnp.square(widen(term.left.values))) for term in leaf.terms if isinstance(term.left, Patches)]
     return square._replace(reach=sum(inputs, square.reach))
 
 
-def _square_by_forming(terms: tuple[Term, ...]) -> _Square:
-    formed = form_terms(terms)
-    value = _total(jnp.square(formed))
+def _square_by_forming(terms: tuple[Term, ...], format: Format) -> _Square:
+    first, dtype = terms[0], terms[0].scale.dtype
+    if isinstance(first.left, Matrix) and in_kernel(terms, format):
+        squares = jax.vmap(kernels.squared_norms, 1, 1)(first.left.explicit(), first.right)
+        value = first.scale * (first.scale * _total(squares))
+        size, in_a_row = first.left.values.shape[3] * first.right[0, :, 0].size, kernels.TILE + first.right.shape[1]
+    else:
+        formed = form_terms(terms, format)
+        value, size, in_a_row = _total(jnp.square(formed)), formed[0].size, 0
     lengths = [(_lengths(term.left, term.right), _lengths(Matrix(term.right), term.right)) for term in terms]
     mass, reach = _mass_and_reach(terms, lengths)
-    drift = rounding.chain_error(sum(term.right.shape[2] + 1 for term in terms), value.dtype) * mass
-    error = rounding.reduction_error(formed[0].size, value.dtype) * value + drift * (2 * jnp.sqrt(value) + drift)
-    return _Square(value, error, mass, reach)
+    drift = format.product_error(sum(term.right.shape[2] + 1 for term in terms), value.dtype) * mass
+    summing = rounding.reduction_error(size, dtype) + rounding.chain_error(in_a_row, dtype)
+    return _Square(value, summing * value + drift * (2 * jnp.sqrt(value) + drift), mass, reach)
 
 
 def _mass_and_reach(terms: tuple[Term, ...], lengths: list[tuple[jax.Array, jax.Array]]) -> tuple[jax.Array, jax.Array]:
@@ -109,12 +118,12 @@ class _Gram(NamedTuple):
     error: float
 
 
-def _square_by_pairing(terms: tuple[Term, ...]) -> _Square:
+def _square_by_pairing(terms: tuple[Term, ...], format: Format) -> _Square:
     terms = tuple(map(_explicit, terms))
-    dtype = terms[0].right.dtype
+    dtype = terms[0].scale.dtype
     pairs = list(itertools.combinations_with_replacement(range(len(terms)), 2))
-    lefts = {(u, v): _gram(terms[u].left, terms[v].left, dtype) for u, v in pairs}
-    rights = {(u, v): _gram(Matrix(terms[u].right), Matrix(terms[v].right), dtype) for u, v in pairs}
+    lefts = {(u, v): _gram(terms[u].left, terms[v].left, dtype, format) for u, v in pairs}
+    rights = {(u, v): _gram(Matrix(terms[u].right), Matrix(terms[v].right), dtype, format) for u, v in pairs}
     left_lengths = [_diagonal_lengths(lefts[u, u]) for u in range(len(terms))]
     right_lengths = [_diagonal_lengths(rights[u, u]) for u in range(len(terms))]
     value = error = jnp.zeros_like(terms[0].scale)
@@ -132,22 +141,45 @@ def _square_by_pairing(terms: tuple[Term, ...]) -> _Square:
     return _Square(value, error, *_mass_and_reach(terms, list(zip(left_lengths, right_lengths, strict=True))))
 
 
-def _gram(first: Left, second: Left, dtype: jnp.dtype) -> _Gram:
+def _gram(first: Left, second: Left, dtype: jnp.dtype, format: Format) -> _Gram:
     if isinstance(first, OneHot) or isinstance(second, OneHot):
-        return _Gram(position_gram(first, second, dtype), 0.0)
+        return _Gram(position_gram(first, second, dtype, format), 0.0)
+    if isinstance(first, Routed) and isinstance(second, Routed):
+        values, error = _gram(first.unrouted(), second.unrouted(), dtype, format)
+        return _Gram(jnp.where(first.meets(second), values, 0), error)
+    first, second = Matrix(first.explicit()), Matrix(second.explicit())
     factors, width = (first.values, second.values), first.values.shape[-1]
     if first.values.shape[2] == second.values.shape[2] == 1:
-        return _Gram((first.values * second.values).sum(-1, keepdims=True), rounding.reduction_error(width, dtype))
+        products = widen(first.values) * widen(second.values)
+        return _Gram(products.sum(-1, keepdims=True), rounding.reduction_error(width, dtype))
+    if rounding.on_accelerator():
+        return _gram_without_loop(first, second, dtype, format)
     if width <= 2 * _PIECE:
-        return _Gram(position_gram(first, second, dtype), rounding.chain_error(width, dtype))
+        return _Gram(position_gram(first, second, dtype, format), format.product_error(width, dtype))
 
     def piece(start: jax.Array | int, length: int) -> jax.Array:
         left, right = (Matrix(jax.lax.dynamic_slice_in_dim(factor, start, length, 3)) for factor in factors)
-        return position_gram(left, right, dtype)
+        return position_gram(left, right, dtype, format)
 
     pieces, rest = divmod(width, _PIECE)
     values = jax.lax.fori_loop(0, pieces, lambda i, sum_: sum_ + piece(i * _PIECE, _PIECE), piece(width - rest, rest))
-    return _Gram(values, rounding.chain_error(_PIECE + pieces, dtype))
+    return _Gram(values, format.product_error(_PIECE + pieces, dtype))
+
+
+def _gram_without_loop(first: Matrix, second: Matrix, dtype: jnp.dtype, format: Format) -> _Gram:
+    """Here each piece's products go through memory, so only a factor as wide as a vocabulary is cut."""
+    positions, width = first.values.shape[2:]
+    length = max(_PIECE, _PIECE_TIMES_POSITIONS // positions)
+    if width <= max(length, _WIDEST_WHOLE):
+        return _Gram(position_gram(first, second, dtype, format), format.product_error(width, dtype))
+    pieces = -(-width // length)
+
+    def cut(factor: Matrix) -> jax.Array:
+        padded = jnp.pad(factor.values, [(0, 0)] * 3 + [(0, pieces * length - width)])
+        return padded.reshape(*padded.shape[:3], pieces, length)
+
+    values = format.einsum("bgtpm,bgspm->bgpts", cut(first), cut(second)).sum(axis=2)
+    return _Gram(values, format.product_error(length + pieces, dtype))
 
 
 def _diagonal_lengths(gram: _Gram) -> jax.Array:
@@ -176,19 +208,21 @@ def offset_products(leaf: FactoredLeaf, offset: Offset) -> jax.Array:
     """The inner product of each example's terms with the offset's matrices, (b,)."""
 
     def products(terms: tuple[Term, ...]) -> jax.Array:
-        return jnp.asarray(sum(t.scale * _total(t.left.project(offset.matrices) * t.right) for t in terms))
+        return jnp.asarray(
+            sum(rounding.times(_total(t.left.project(offset.matrices) * widen(t.right)), t.scale) for t in terms)
+        )
 
     return map_chunks(products, leaf.terms, leaf.patch_elements()) if leaf.terms else jnp.zeros_like(offset.scale)
 
 
 def _explicit(term: Term) -> Term:
-    return term if isinstance(term.left, OneHot) else Term(Matrix(term.left.explicit()), term.right, term.scale)
+    return Term(Matrix(term.left.explicit()), term.right, term.scale) if isinstance(term.left, Patches) else term
 
 
 def _lengths(factor: Left, right: jax.Array) -> jax.Array:
     if isinstance(factor, OneHot):
-        return jnp.ones(right.shape[:-1], right.dtype)
-    return jnp.sqrt(jnp.square(factor.explicit()).sum(-1))
+        return jnp.ones(right.shape[:-1], rounding.working_dtype(right.dtype))
+    return jnp.sqrt(jnp.square(widen(factor.explicit())).sum(-1))
 
 
 def _total(values: jax.Array) -> jax.Array:

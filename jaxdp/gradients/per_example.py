@@ -178,7 +178,7 @@ def _sum(leaf: Leaf, rows: int) -> jax.Array:
     if rows <= _MOST_NARROW_ROWS or jax.default_backend() == "tpu":
         return leaf.sum()
     with jax.enable_x64(True):
-        wide = jax.tree.map(lambda x: x.astype(jnp.float64) if x.dtype == jnp.float32 else x, leaf)
+        wide = jax.tree.map(lambda x: x.astype(jnp.float64) if jnp.issubdtype(x.dtype, jnp.floating) else x, leaf)
         return wide.sum().astype(leaf.dtype)
 
 

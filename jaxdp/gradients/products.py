@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from jaxdp.gradients.factors import Left, Matrix, OneHot, Patches, Window
+from jaxdp.gradients import experts, formats
+from jaxdp.gradients.factors import Left, Matrix, OneHot, Patches, Routed, Window
 from jaxdp.gradients.layout import Digits, Layout, join, split
 from jaxdp.gradients.program import Atom
 
@@ -28,7 +29,9 @@ class Product:
     positions: int
     operands: tuple[Atom, ...]
     read: Callable[..., tuple[Left, jax.Array]]
+    format: formats.Format | None = None  # that the model multiplies in. A lookup has none.
     scalars: tuple[tuple[Atom, int], ...] = ()  # each multiplies the product, raised to ±1
+    experts: int = 1  # that share the rows, of which a position meets one
     layers: int | None = None  # of a scan's stack. They are the first blocks, and the first axis of what is read.
 
     def transposed(self) -> "Product":
@@ -40,6 +43,27 @@ class Product:
             return Matrix(right), left.values
 
         return dataclasses.replace(self, layout=self.layout.transposed(), read=read)
+
+    def with_scalars_applied(self) -> "Product":
+        count = len(self.operands)
+
+        def read(*values: jax.Array) -> tuple[Left, jax.Array]:
+            left, right = self.read(*values[:count])
+            for (_, power), number in zip(self.scalars, values[count:], strict=True):
+                right = formats.widen(right) * formats.widen(number).reshape(()) ** power
+            return left, right
+
+        operands = (*self.operands, *(atom for atom, _ in self.scalars))
+        return dataclasses.replace(self, operands=operands, scalars=(), read=read)
+
+    def only_if(self, condition: Atom) -> "Product":
+        """Zero unless the boolean `condition` holds, even if the factors are then not finite."""
+        whole = self.with_scalars_applied()
+
+        def read(holds: jax.Array, *operands: jax.Array) -> tuple[Left, jax.Array]:
+            return jax.tree.map(lambda array: jnp.where(holds, array, 0), whole.read(*operands))
+
+        return dataclasses.replace(whole, operands=(condition, *whole.operands), read=read)
 
 
 Recognizer: TypeAlias = Callable[[core.JaxprEqn, list[Digits]], Product]
@@ -70,7 +94,24 @@ def matrix_product(equation: core.JaxprEqn, axes: list[Digits]) -> Product:
 
     layout = Layout(join(axes[:rows_start]), join(axes[rows_start:columns_start]), join(axes[columns_start:]))
     positions = math.prod(left.shape[axis] for axis in left_summed)
-    return Product("matmul", layout, positions, tuple(equation.invars), read)
+    return Product("matmul", layout, positions, tuple(equation.invars), read, _format(equation))
+
+
+def ragged_product(equation: core.JaxprEqn, axes: list[Digits]) -> Product:
+    """The gradient of the weights of `lax.ragged_dot`."""
+    numbers, (inputs, cotangents, sizes) = equation.params["ragged_dot_dimension_numbers"], _avals(equation)
+    (left_summed, right_summed), (blocks, _) = numbers.dot_dimension_numbers
+    is_usual = (*numbers.lhs_ragged_dimensions, *left_summed, *right_summed, *blocks) == (0, 0, 0)
+    if not is_usual or (inputs.ndim, cotangents.ndim, sizes.ndim) != (2, 2, 1):
+        raise NotFactoredError("it comes from a ragged product with batch axes")
+
+    def read(inputs: jax.Array, cotangents: jax.Array, sizes: jax.Array) -> tuple[Left, jax.Array]:
+        chosen = experts.expert_of_each_row(sizes, len(inputs))
+        inputs, cotangents = (jnp.where((chosen < len(sizes))[:, None], rows, 0) for rows in (inputs, cotangents))
+        return Routed(inputs, chosen, len(sizes)), cotangents[None]
+
+    layout, operands = Layout((), join(axes[:2]), axes[2]), tuple(equation.invars)
+    return Product("experts", layout, inputs.shape[0], operands, read, _format(equation), experts=sizes.size)
 
 
 def convolution(equation: core.JaxprEqn, axes: list[Digits]) -> Product:
@@ -101,7 +142,7 @@ def convolution(equation: core.JaxprEqn, axes: list[Digits]) -> Product:
 
     layout = Layout(outputs[0], join(axes[axis] for axis in (*kernel_spec[2:], kernel_spec[0])), outputs[1])
     positions = cotangent.shape[cotangent_spec[1]] * math.prod(window.positions)
-    return Product("convolution", layout, positions, tuple(equation.invars), read)
+    return Product("convolution", layout, positions, tuple(equation.invars), read, _format(equation))
 
 
 def scatter(equation: core.JaxprEqn, axes: list[Digits]) -> Product:
@@ -164,6 +205,10 @@ def static_rows(equation: core.JaxprEqn, axes: list[Digits]) -> Product:
 
 def _avals(equation: core.JaxprEqn) -> list[Any]:
     return [atom.aval for atom in equation.invars]
+
+
+def _format(equation: core.JaxprEqn) -> formats.Format:
+    return formats.of_product((aval.dtype for aval in _avals(equation)[:2]), equation.params["precision"])
 
 
 def _sliced_axis(table: Sequence[int], part: Sequence[int]) -> tuple[int, list[int]]:

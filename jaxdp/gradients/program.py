@@ -39,7 +39,7 @@ class Program:
     @classmethod
     def flatten(cls, traced: core.ClosedJaxpr) -> "Program":
         program = cls(traced.jaxpr)
-        program.outputs = program._inline(traced, traced.jaxpr.invars)
+        program.outputs = program.inline(traced, traced.jaxpr.invars)
         return program
 
     @property
@@ -49,7 +49,7 @@ class Program:
     def extend(self, function: Callable[..., Any], atoms: Sequence[Atom]) -> list[Atom]:
         """Appends the equations of `function(*atoms)`, and gives its results."""
         shapes = [jax.ShapeDtypeStruct(atom.aval.shape, atom.aval.dtype) for atom in atoms]
-        return self._inline(jax.make_jaxpr(function)(*shapes), atoms)
+        return self.inline(jax.make_jaxpr(function)(*shapes), atoms)
 
     def needs(self, wanted: Sequence[Atom]) -> set[core.Var]:
         """The inputs and constants that `evaluate` would read."""
@@ -85,7 +85,8 @@ class Program:
         cut = core.Jaxpr([], inputs, outputs, backwards[::-1], self.source.effects, debug_info)
         return Stage(lambda *values: jax.core.eval_jaxpr(separated(cut), [], *values), inputs, outputs)
 
-    def _inline(self, callee: Any, arguments: Sequence[Atom]) -> list[Atom]:
+    def inline(self, callee: Any, arguments: Sequence[Atom]) -> list[Atom]:
+        """Appends the equations of a jaxpr, and gives its results."""
         # Variables are renamed because one cached body can be called many times.
         jaxpr = getattr(callee, "jaxpr", callee)
         names = dict(zip(jaxpr.invars, arguments, strict=True))
@@ -102,7 +103,7 @@ class Program:
                 if equation.params.get("differentiated") and equation.params.get("prevent_cse"):
                     # Or the compiler would merge an opened `remat` back into the forward pass.
                     inputs = self.extend(lambda *arrays: jax.lax.optimization_barrier(arrays), inputs)
-                outputs = self._inline(equation.params.get("jaxpr", equation.params.get("call_jaxpr")), inputs)
+                outputs = self.inline(equation.params.get("jaxpr", equation.params.get("call_jaxpr")), inputs)
             else:
                 outputs = [core.Var(variable.aval) for variable in equation.outvars]
                 self.equations.append(equation.replace(invars=inputs, outvars=list(outputs)))

@@ -15,7 +15,22 @@ from jax.typing import DTypeLike
 # Accelerators otherwise multiply float32 matrices in a narrower format.
 einsum = functools.partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
 
-_REDUCTION_FAN_IN = 32
+# A reduction is a tree with at least this many branches at each level. A GPU adds more than that in a row.
+_REDUCTION_FAN_IN, _IN_A_ROW_ON_ACCELERATORS = 32, 128
+
+
+def on_accelerator() -> bool:
+    return jax.default_backend() != "cpu"
+
+
+def times(rows: jax.Array, scale: jax.Array) -> jax.Array:
+    """Each row times its scale."""
+    return counted(rows, scale) * scale.reshape(-1, *(1,) * (rows.ndim - 1))
+
+
+def counted(rows: jax.Array, scale: jax.Array) -> jax.Array:
+    """Makes the rows whose scale is 0 finite. A CPU has done that already, when it measured them."""
+    return jnp.where(scale.reshape(-1, *(1,) * (rows.ndim - 1)) == 0, 0, rows) if on_accelerator() else rows
 
 
 def working_dtype(*dtypes: DTypeLike) -> jnp.dtype:
@@ -31,7 +46,8 @@ def chain_error(roundings: int, dtype: DTypeLike) -> float:
 def reduction_error(terms: int, dtype: DTypeLike) -> float:
     """The relative error of `jnp.sum` over products. XLA reduces as a tree, not in a row."""
     levels = math.ceil(math.log(max(terms, 1), _REDUCTION_FAN_IN))
-    return chain_error(min(terms, levels * _REDUCTION_FAN_IN) + 1, dtype)
+    in_a_row = _IN_A_ROW_ON_ACCELERATORS if on_accelerator() else _REDUCTION_FAN_IN
+    return chain_error(min(terms, levels * in_a_row) + 1, dtype)
 
 
 def power_of_two(magnitude: jax.Array) -> jax.Array:

@@ -8,11 +8,13 @@ from collections.abc import Sequence
 
 import jax
 
+from jaxdp.gradients import kernels
+from jaxdp.gradients.formats import BFLOAT16, FULL, TF32, Format
 from jaxdp.gradients.walk import Decomposition
 
-# Writing a number to memory and reading it back costs about as much as this many multiply-adds. The
-# accelerators' are from data sheets (H100, TPU v4): the rate at the highest precision, over the bandwidth.
-_COSTS = {"cpu": 40, "gpu": 80, "tpu": 150}
+# Writing a float32 to memory and reading it back costs about as much as this many multiply-adds. The
+# accelerators' are from data sheets (H100, TPU v4): the rate in each format, over the bandwidth.
+_COSTS = {"cpu": {FULL: 40}, "gpu": {FULL: 80, TF32: 660, BFLOAT16: 1320}, "tpu": {FULL: 150, BFLOAT16: 900}}
 # Formed gradients may outgrow their factors by this many numbers an example, over the whole model,
 # or by this share of all the factors.
 _SPARE_ELEMENTS, _SPARE_SHARE = 2**13, 0.1
@@ -37,32 +39,32 @@ class Choice:
     reason: str
 
 
-def _memory_cost() -> int:
-    return _COSTS.get(jax.default_backend(), _COSTS["gpu"])
+def _memory_cost(format: Format) -> int:
+    return _COSTS.get(jax.default_backend(), _COSTS["gpu"])[format]
 
 
-def pairing_cost(shape: Sequence[int], positions: int, explicit_positions: int) -> int:
+def pairing_cost(shape: Sequence[int], positions: int, explicit_positions: int, format: Format) -> int:
     """The cost of one inner product taken from factors. One-hot positions need no product."""
     blocks, rows, columns = shape
-    return blocks * (explicit_positions**2 * rows + positions**2 * (columns + _memory_cost()))
+    return blocks * (explicit_positions**2 * rows + positions**2 * (columns + _memory_cost(format)))
 
 
-def forming_cost(shape: Sequence[int], positions: int, explicit_positions: int) -> int:
+def forming_cost(shape: Sequence[int], positions: int, explicit_positions: int, format: Format) -> int:
     """The cost of multiplying out one example's factors."""
     blocks, rows, columns = shape
-    return blocks * columns * (explicit_positions * rows + positions + _memory_cost() * rows)
+    return blocks * columns * (explicit_positions * rows + positions + _memory_cost(format) * rows)
 
 
 def dense(size: int, obstacle: str) -> Choice:
-    return Choice(Route.DENSE, _memory_cost() * size, size, obstacle)
+    return Choice(Route.DENSE, _memory_cost(FULL) * size, size, obstacle)
 
 
-def choose(leaves: Sequence[Decomposition]) -> list[Choice]:
+def choose(leaves: Sequence[Decomposition], formats: Sequence[Format]) -> list[Choice]:
     """The cheapest route for each leaf that keeps memory near that of the factors.
 
     The batch's size plays no part: it is private, and a route sets the margin that clipping leaves.
     """
-    options = [_options(leaf) for leaf in leaves]
+    options = list(map(_options, leaves, formats))
     choices = [factors for factors, _ in options]
     spare = max(_SPARE_ELEMENTS, _SPARE_SHARE * sum(choice.elements for choice in choices))
     for index in sorted(range(len(leaves)), key=lambda i: options[i][1].elements - options[i][0].elements):
@@ -73,20 +75,28 @@ def choose(leaves: Sequence[Decomposition]) -> list[Choice]:
     return choices
 
 
-def _options(leaf: Decomposition) -> tuple[Choice, Choice]:
+def _options(leaf: Decomposition, format: Format) -> tuple[Choice, Choice]:
     """The better route that keeps the factors, and the route that does not."""
     shape, size = leaf.layout.shape, math.prod(leaf.layout.shape)
     positions = sum(product.positions for product in leaf.products)
     explicit = sum(product.positions for product in leaf.products if product.kind != "embedding")
     stored = sum(atom.aval.size for product in leaf.products for atom in product.operands)
-    pairing, forming = pairing_cost(shape, positions, explicit), forming_cost(shape, positions, explicit)
+    stored //= 2 if format == BFLOAT16 else 1  # as float32s
+    experts = min((product.experts for product in leaf.products), default=1)
+    pairing = pairing_cost((shape[0], shape[1] // experts, shape[2]), positions, explicit, format)
+    forming = forming_cost(shape, positions, explicit, format)
     # Kept factors are read again for the weighted sum; a formed gradient is all but summed.
-    summing = explicit * size + _memory_cost() * stored
+    summing = explicit * size + _memory_cost(format) * stored
     kinds = collections.Counter([product.kind for product in leaf.products] + ["shared term"] * len(leaf.shared))
     uses = " + ".join(kind if count == 1 else f"{count} × {kind}" for kind, count in kinds.items()) or "unused"
     uses = f"{uses}, T={positions}" + f", in each of {leaf.layers} layers" * bool(leaf.layers)
-    if pairing <= forming and kinds["convolution"] <= MOST_PAIRED_TERMS:
+    uses += f", in {format.name}" * format.is_narrow
+    in_kernel = set(kinds) == {"matmul"} and kernels.suit(format, positions, *shape[1:])
+    squaring = positions * size if in_kernel else forming
+    if pairing <= squaring and kinds["convolution"] <= MOST_PAIRED_TERMS:
         factors = Choice(Route.FACTORED, pairing + summing, stored, f"{uses}: few positions for its size")
     else:
-        factors = Choice(Route.CHUNKED, forming + summing, stored, f"{uses}: many positions, too large to keep")
+        factors = Choice(Route.CHUNKED, squaring + summing, stored, f"{uses}: many positions, too large to keep")
+    if format.is_narrow:  # beside products this fast, widening, stacking and reading the gradient again all count
+        forming += 2 * _memory_cost(format) * size
     return factors, Choice(Route.FORMED, forming, size, f"{uses}: small enough to multiply out")

@@ -13,6 +13,8 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.extend.core import primitives
 
+from jaxdp.gradients import experts
+
 # JAX's own operations, whose rules are right. The bodies of its loops and calls are still searched.
 _TRUSTED = {
     value.name
@@ -42,7 +44,7 @@ def _separated_equation(equation: core.JaxprEqn) -> core.JaxprEqn:
     if equation.effects or not equation.invars:  # an effect must not happen twice
         return equation
     avals = [atom.aval for atom in equation.invars]
-    (call,) = jax.make_jaxpr(_guarded(_as_function(equation)))(*avals).eqns
+    (call,) = jax.make_jaxpr(_guarded(equation))(*avals).eqns
     return equation.replace(primitive=call.primitive, params=call.params)
 
 
@@ -71,11 +73,12 @@ def _as_function(equation: core.JaxprEqn) -> Callable[..., list[Any]]:
     return lambda *operands: jax.core.eval_jaxpr(alone, [], *operands)
 
 
-def _guarded(function: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
-    """Under `vmap`, the results that `function` leaves unbatched are computed again, an example at a time.
+def _guarded(equation: core.JaxprEqn) -> Callable[..., list[Any]]:
+    """Under `vmap`, the results that its rule leaves unbatched or refuses are computed an example at a time.
 
     The compiler drops that loop if nothing reads them, as with the gradient of a constant mask.
     """
+    function = _as_function(equation)
     guarded = jax.custom_batching.custom_vmap(function)
 
     @guarded.def_vmap
@@ -85,7 +88,13 @@ def _guarded(function: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
             return run(*(next(remaining) if own else x for x, own in zip(operands, batched, strict=True)))
 
         rows = [x for x, own in zip(operands, batched, strict=True) if own]
-        results, kept = _vmap_and_see(functools.partial(of_rows, function), rows, size)
+        if experts.maps_rows(equation) and not batched[1]:
+            product = functools.partial(call_separated, functools.partial(equation.primitive.bind, **equation.params))
+            return [experts.over_examples(product, size, batched, *operands)], [True]
+        try:
+            results, kept = _vmap_and_see(functools.partial(of_rows, function), rows, size)
+        except (NotImplementedError, TypeError, ValueError):  # as cuDNN's attention does, for a mask of each example's
+            results, kept = [None] * len(equation.outvars), [False] * len(equation.outvars)
         if not all(kept):
             again = jax.lax.map(functools.partial(of_rows, guarded), rows)
             results = [first if own else second for first, second, own in zip(results, again, kept, strict=True)]

@@ -1,6 +1,7 @@
 """Walks back from a leaf's gradient, through linear steps, to the products that formed it."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from jaxdp.gradients.layout import Digits, Layout, join, split
 from jaxdp.gradients.loops import Loop
 from jaxdp.gradients.products import NotFactoredError, Product
 from jaxdp.gradients.program import Atom, Program
+from jaxdp.gradients.rounding import on_accelerator
 
 Scalars: TypeAlias = tuple[tuple[Atom, int], ...]
 
@@ -63,6 +65,7 @@ class Walker:
         self._program, self._per_example, self._seen = program, set(example), 0
         self._makers: dict[core.Var, core.JaxprEqn] = {}
         self._loops: dict[int, tuple[Loop, Walker]] = {}
+        self._branches: dict[int, list[tuple[Atom, list[Atom]]]] = {}
         self._catch_up()
 
     def decompose(self, gradient: Atom) -> Decomposition:
@@ -75,6 +78,8 @@ class Walker:
             raise NotFactoredError("it is part of the example itself")
         # Only a matrix product can swap its factors, so any other kind sets the layout.
         first = min(found, key=lambda product: product.kind == "matmul", default=None)
+        if first and first.kind == "matmul" and on_accelerator() and first.layout.is_column_major():
+            first = first.transposed()  # or XLA would transpose the optimizer's state to suit the sum, and back
         aligned = tuple(_align(product, first) for product in found) if first else ()
         return Decomposition(first.layout if first else flat, aligned, tuple(shared))
 
@@ -134,6 +139,9 @@ class Walker:
         elif name == "scan" and equation.params["length"]:
             for part in self._through_loop(equation, atom, digits):
                 yield part._replace(scalars=scalars) if isinstance(part, Share) else replace(part, scalars=scalars)
+        elif name == "cond" and not equation.effects and not equation.params.get("branches_platforms"):
+            for product in self._through_branches(equation, atom, digits):
+                yield replace(product, scalars=scalars)
         else:
             if name == "scatter-add":
                 yield Share(operands[0], digits, scalars)
@@ -169,12 +177,32 @@ class Walker:
                 return [*map(loop.repeated, found), Share(equation.invars[loop.first_carry + index], digits, ())]
         raise NotFactoredError("a step of a scan gives it more than products")
 
+    def _through_branches(self, equation: core.JaxprEqn, atom: Atom, digits: Digits) -> Iterator[Product]:
+        """Every branch runs, as under any `vmap`, and its products count only for the examples that take it."""
+        if id(equation) not in self._branches:
+            index, *operands = equation.invars
+            self._branches[id(equation)] = [
+                (
+                    self._program.extend(functools.partial(jnp.equal, number), [index])[0],
+                    self._program.inline(branch, operands),
+                )
+                for number, branch in enumerate(equation.params["branches"])
+            ]
+            self._catch_up()
+        for is_taken, outputs in self._branches[id(equation)]:
+            found, rest = self._gather(Share(outputs[equation.outvars.index(atom)], digits, ()))
+            if rest:
+                raise NotFactoredError("a branch of a cond gives it more than products")
+            yield from (product.only_if(is_taken) for product in found)
+
     def _recognizer(self, equation: core.JaxprEqn) -> products.Recognizer:
         name, operands = equation.primitive.name, equation.invars
         if name == "dot_general" and all(map(_is_real, operands)):
             return products.matrix_product
         if name == "conv_general_dilated" and all(map(_is_real, operands)):
             return products.convolution
+        if name == "ragged_dot_general" and all(map(_is_real, operands[:2])):
+            return products.ragged_product
         if name == "scatter-add":
             return products.scatter
         if name == "dynamic_update_slice" and self._is_zero(operands[0]):
@@ -234,6 +262,8 @@ def _axes(digits: Digits, atom: Atom) -> list[Digits]:
 
 
 def _align(product: Product, like: Product) -> Product:
+    if 1 < product.experts != like.experts:
+        raise NotFactoredError("its uses split it among experts in different ways")
     if product.layers == like.layers and product.layout == like.layout:
         return product
     if product.layers == like.layers and product.kind == "matmul" and product.layout.transposed() == like.layout:

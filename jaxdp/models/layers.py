@@ -1,5 +1,6 @@
 """What the language models share. Activations have a row per token, so that XLA transposes nothing."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,6 +8,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from jaxdp.models.attention import attend, attend_to
 
 LORA = "lora"  # the variable collection of the adapters
 STACK = "Blocks"
@@ -36,17 +39,11 @@ class CausalAttention(nn.Module):
 
     @nn.compact
     def __call__(self, queries: jax.Array, keys: jax.Array, values: jax.Array, decoding: Decoding | None) -> jax.Array:
-        rows, heads, length, size = queries.shape
-        visible = jnp.tri(length, dtype=bool)[None, None]
-        if decoding is not None:
-            keys, values = self._remember("keys", keys, decoding), self._remember("values", values, decoding)
-            visible = jnp.arange(decoding.capacity)[None, None, None] <= decoding.positions[:, None, :, None]
-        # Queries that share their keys are laid end to end.
-        sharing = heads // keys.shape[1]
-        scores = queries.reshape(rows, -1, sharing * length, size) @ keys.swapaxes(-1, -2) * size**-0.5
-        visible = jnp.broadcast_to(jnp.tile(visible, (1, 1, sharing, 1)), scores.shape)
-        weights = nn.softmax(jnp.where(visible, widen(scores), -jnp.inf)).astype(values.dtype)
-        return (weights @ values).reshape(queries.shape).swapaxes(1, 2).reshape(rows * length, -1)
+        if decoding is None:
+            return attend(queries, keys, values, causal=True)
+        keys, values = self._remember("keys", keys, decoding), self._remember("values", values, decoding)
+        visible = jnp.arange(decoding.capacity)[None, None, None] <= decoding.positions[:, None, :, None]
+        return attend_to(queries, keys, values, visible)
 
     def _remember(self, name: str, new: jax.Array, decoding: Decoding) -> jax.Array:
         rows, heads, _, size = new.shape
@@ -93,5 +90,18 @@ def predict(hidden: jax.Array, table: jax.Array, tokens: jax.Array, decoding: De
     shape = tokens.shape
     if decoding is not None:
         hidden, shape = hidden.reshape(*shape, -1)[jnp.arange(len(tokens)), decoding.wanted], shape[:1]
-    operands = (hidden, table) if dtype is None else (hidden.astype(dtype), table.astype(dtype))
-    return jnp.einsum("tw,vw->tv", *operands, preferred_element_type=hidden.dtype).reshape(*shape, len(table))
+    if dtype is None:
+        return jnp.einsum("tw,vw->tv", hidden, table).reshape(*shape, len(table))
+    return _wide_product(hidden.astype(dtype), table.astype(dtype)).reshape(*shape, len(table))
+
+
+@jax.custom_jvp
+def _wide_product(hidden: jax.Array, table: jax.Array) -> jax.Array:
+    """Its result is at least float32, but its backward products stay as narrow as its operands."""
+    return jnp.einsum("tw,vw->tv", hidden, table, preferred_element_type=jnp.promote_types(table.dtype, jnp.float32))
+
+
+@_wide_product.defjvp
+def _narrow_tangent(operands: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
+    _, tangent = jax.jvp(functools.partial(jnp.einsum, "tw,vw->tv"), operands, tangents)
+    return _wide_product(*operands), widen(tangent)

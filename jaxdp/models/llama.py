@@ -22,7 +22,7 @@ class Block(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, cos: jax.Array, sin: jax.Array, decoding: Decoding | None) -> jax.Array:
         (_, _, length, half), width = cos.shape, x.shape[-1]
-        normed = nn.RMSNorm(self.norm_epsilon)(x)
+        normed = nn.RMSNorm(self.norm_epsilon, self.dtype)(x)
 
         def heads(count: int, name: str) -> jax.Array:
             packed = Linear(2 * half * count, self.attention_bias, self.dtype, name=name)(normed)
@@ -35,7 +35,7 @@ class Block(nn.Module):
         queries, keys = rotate(heads(self.heads, "query")), rotate(heads(self.key_heads, "key"))
         attended = CausalAttention()(queries, keys, heads(self.key_heads, "value"), decoding)
         x += widen(Linear(width, self.attention_bias, self.dtype, name="out")(attended))
-        normed = nn.RMSNorm(self.norm_epsilon)(x)
+        normed = nn.RMSNorm(self.norm_epsilon, self.dtype)(x)
         gate, up = (Linear(self.inner_width, self.mlp_bias, self.dtype, name=name)(normed) for name in ("gate", "up"))
         return x + widen(Linear(width, self.mlp_bias, self.dtype, name="down")(nn.silu(gate) * up))
 

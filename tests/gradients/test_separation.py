@@ -12,7 +12,7 @@ from jax.interpreters import mlir
 import jaxdp
 from jaxdp.gradients.separation import call_separated
 from tests.brute_force import assert_close, flat, rows_of
-from tests.gradients.zoo import normal
+from tests.gradients.zoo import normal, score
 
 
 @jax.custom_batching.custom_vmap
@@ -62,6 +62,16 @@ def test_each_example_gets_its_own_gradient(place):
     assert np.abs(jax.vmap(jax.grad(mixing), (None, 0))(gain, batch) - expected).max() > 0.1
     assert_close(together(mixing, gain, batch), expected)
     assert_close(jax.vmap(lambda x: call_separated(jax.grad(mixing), gain, x))(batch), expected)
+
+
+def test_a_kernel_whose_rule_refuses_the_batch_takes_an_example_at_a_time():
+    refusing = jax.custom_batching.custom_vmap(jnp.tanh)
+    refusing.def_vmap(lambda size, _, x: (x.reshape(size, 7), True))
+    weights, batch = normal(3), normal(4, 3, seed=1)
+    expected = one_at_a_time(lambda w, x: score(w * jnp.tanh(x)), weights, batch)
+    with pytest.raises(TypeError, match="cannot reshape"):
+        jax.vmap(refusing)(batch)
+    assert_close(together(lambda w, x: score(w * refusing(x)), weights, batch), expected)
 
 
 def test_an_outer_vmap_keeps_its_clients_apart_too():

@@ -349,7 +349,28 @@ def branches():
     def loss(p, x):
         return score(lax.cond(x[0] > 0, lambda: x @ p["inside"], lambda: x[:2] * 2) @ p["outside"])
 
-    return Case(loss, {"inside": normal(3, 2), "outside": normal(2, 2)}, normal(B, 3), ("inside",))
+    return Case(loss, {"inside": normal(3, 2), "outside": normal(2, 2)}, normal(B, 3))
+
+
+@model
+def branches_that_are_not_finite_when_not_taken():
+    def layer(x, w):
+        branches = [lambda: jnp.log(x**2 + 1) @ w[0] / x[0], lambda: x @ w[1], lambda: x @ w[0].T]
+        return jnp.tanh(lax.switch((x[0] > 0) + (x[1] > 0).astype(int), branches)), None
+
+    def loss(p, x):
+        return score(lax.scan(layer, x, (p["first"], p["second"]))[0])
+
+    params = {"first": normal(2, 3, 3), "second": normal(2, 3, 3, seed=1)}
+    return Case(loss, params, jnp.array([[-1, -0.5, 1], [1, -1, 0.2], [0.4, 0.7, 1], [0, 1, 1], [-0.3, 0.2, -1]]))
+
+
+@model
+def a_branch_that_normalises_its_weight():
+    def loss(w, x):
+        return score(lax.cond(x[0] > 0, lambda: x @ (w["normed"] / jnp.linalg.norm(w["normed"], axis=0)), lambda: x))
+
+    return Case(loss, {"normed": normal(3, 3)}, normal(B, 3), ("normed",))
 
 
 @model

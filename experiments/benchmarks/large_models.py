@@ -1,0 +1,115 @@
+"""The workloads of the accelerator benchmark: models of the sizes that people train on one card."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from architectures import CONFIGS, LLAMA_1B, LLAMA_135M, without_weights
+
+from jaxdp.models.attention import attend
+from jaxdp.models.classifiers import WideResNet
+from jaxdp.models.layers import LORA, through_blocks, widen
+from jaxdp.models.lora import init_adapters
+from jaxdp.models.losses import cross_entropy
+
+_MINIATURE = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
+_MINIATURE |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    """The arrays are shapes alone."""
+
+    logits: Callable[[Any, Any, jax.Array], jax.Array]  # of the weights, the frozen weights and a batch of inputs
+    params: Any
+    frozen: Any
+    batch: tuple[Any, Any]
+
+    def batch_loss(self, params: Any, batch: Any, frozen: Any) -> jax.Array:
+        return cross_entropy(self.logits(params, frozen, batch[0]), batch[1]).mean()
+
+    def loss(self, params: Any, example: Any, frozen: Any) -> jax.Array:
+        return self.batch_loss(params, jax.tree.map(lambda array: array[None], example), frozen)
+
+
+class _EncoderBlock(nn.Module):
+    tokens: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        width, normed = x.shape[-1], nn.LayerNorm(dtype=jnp.bfloat16)(x)
+        projected = (nn.Dense(width, dtype=jnp.bfloat16)(normed) for _ in range(3))
+        heads = [rows.reshape(-1, self.tokens, width // 64, 64).swapaxes(1, 2) for rows in projected]
+        x += widen(nn.Dense(width, dtype=jnp.bfloat16)(attend(*heads, causal=False)))
+        inner = nn.gelu(nn.Dense(4 * width, dtype=jnp.bfloat16)(nn.LayerNorm()(x)))
+        return x + widen(nn.Dense(width, dtype=jnp.bfloat16)(inner))
+
+
+class ViT(nn.Module):
+    """Dosovitskiy et al.'s, with patches of 16 pixels. The defaults are ViT-B's.
+
+    Two tokens come before the patches, as in DeiT, because cuDNN's attention takes only even lengths.
+    """
+
+    width: int = 768
+    layers: int = 12
+
+    @nn.compact
+    def __call__(self, images: jax.Array) -> jax.Array:
+        rows, side = len(images), images.shape[1] // 16
+        patches = images.reshape(rows, side, 16, side, 48).swapaxes(2, 3).reshape(rows, side**2, -1)
+        first = jnp.broadcast_to(self.param("first", nn.initializers.zeros, (1, 2, self.width)), (rows, 2, self.width))
+        x = jnp.concatenate([first, widen(nn.Dense(self.width, dtype=jnp.bfloat16)(patches))], axis=1)
+        x += self.param("positions", nn.initializers.normal(0.02), x.shape[1:])[None]
+        tokens = x.shape[1]
+        x = through_blocks(
+            lambda name: _EncoderBlock(tokens, name=name), self.layers, True, False, x.reshape(-1, self.width)
+        )
+        return nn.Dense(1000, dtype=jnp.bfloat16)(nn.LayerNorm()(x[::tokens])).astype(jnp.float32)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Decoder:
+    name: str
+    length: int
+    rows: int
+    dtype: str = "bfloat16"
+    scan: bool = True
+    remat: bool = False
+    lora_rank: int = 0
+
+    def __call__(self, smoke: bool) -> Workload:
+        config = CONFIGS[self.name] | (_MINIATURE if smoke else {})
+        model, weights = without_weights(config, self.dtype, self.scan, self.remat)
+        batch = (jax.ShapeDtypeStruct((4, 32) if smoke else (self.rows, self.length), jnp.int32),) * 2
+
+        def logits(params: Any, frozen: Any, tokens: jax.Array) -> jax.Array:
+            variables = {"params": frozen, LORA: params} if self.lora_rank else {"params": params}
+            return jnp.asarray(model.module.apply(variables, tokens))
+
+        if not self.lora_rank:
+            return Workload(logits, weights, (), batch)
+        adapters = jax.eval_shape(lambda base: init_adapters(jax.random.key(0), base, self.lora_rank), weights)
+        return Workload(logits, adapters, weights, batch)
+
+
+def _classifier(module: nn.Module, rows: int, side: int) -> Workload:
+    images, labels = jax.ShapeDtypeStruct((rows, side, side, 3), jnp.float32), jax.ShapeDtypeStruct((rows,), jnp.int32)
+    params = jax.eval_shape(module.init, jax.random.key(0), images)["params"]
+    return Workload(lambda params, _, x: jnp.asarray(module.apply({"params": params}, x)), params, (), (images, labels))
+
+
+# Each takes whether to build a miniature.
+WORKLOADS: dict[str, Callable[[bool], Workload]] = {
+    "135m": _Decoder(LLAMA_135M, 128, 32),
+    "1b": _Decoder(LLAMA_1B, 512, 8),
+    "1b_remat": _Decoder(LLAMA_1B, 2048, 4, remat=True),
+    "135m_float32": _Decoder(LLAMA_135M, 128, 32, dtype="float32"),
+    "135m_unscanned": _Decoder(LLAMA_135M, 128, 32, scan=False),
+    "135m_lora": _Decoder(LLAMA_135M, 128, 32, lora_rank=8),
+    "vit": lambda smoke: _classifier(ViT(64, 1), 4, 32) if smoke else _classifier(ViT(), 64, 224),
+    "wide_resnet": lambda smoke: _classifier(WideResNet(10), *(2, 8) if smoke else (256, 32)),
+}

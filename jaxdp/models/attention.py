@@ -1,0 +1,61 @@
+"""Attention over whole rows, by cuDNN's fused kernel where that has been seen to work."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdp.devices import self_check
+
+_TOLERANCE = 0.03  # of the kernel's results, in norm: a few roundings to bfloat16
+
+
+def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, causal: bool) -> jax.Array:
+    """Takes (rows, heads, length, size), with fewer heads of keys and values if queries share them.
+
+    Gives a row for each token, with its heads side by side.
+    """
+    if self_check.on_one_gpu() and queries.dtype == jnp.bfloat16 and _works(queries.shape[1:], keys.shape[1:], causal):
+        return _fused(queries, keys, values, causal)
+    return _unfused(queries, keys, values, causal)
+
+
+def attend_to(queries: jax.Array, keys: jax.Array, values: jax.Array, visible: jax.Array) -> jax.Array:
+    """`attend`, with a mask of shape (rows or 1, 1, queries, keys)."""
+    rows, heads, length, size = queries.shape
+    # Queries that share their keys are laid end to end.
+    sharing = heads // keys.shape[1]
+    scores = queries.reshape(rows, -1, sharing * length, size) @ keys.swapaxes(-1, -2) * size**-0.5
+    visible = jnp.broadcast_to(jnp.tile(visible, (1, 1, sharing, 1)), scores.shape)
+    scores = scores.astype(jnp.promote_types(scores.dtype, jnp.float32))
+    weights = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf)).astype(values.dtype)
+    return (weights @ values).reshape(queries.shape).swapaxes(1, 2).reshape(rows * length, -1)
+
+
+def _unfused(queries: jax.Array, keys: jax.Array, values: jax.Array, causal: bool) -> jax.Array:
+    length = queries.shape[2]
+    visible = jnp.tri(length, dtype=bool) if causal else jnp.ones((length, length), bool)
+    return attend_to(queries, keys, values, visible[None, None])
+
+
+def _fused(queries: jax.Array, keys: jax.Array, values: jax.Array, causal: bool) -> jax.Array:
+    rows, _, length, _ = queries.shape
+    by_token = (array.swapaxes(1, 2) for array in (queries, keys, values))
+    return jax.nn.dot_product_attention(*by_token, is_causal=causal, implementation="cudnn").reshape(rows * length, -1)
+
+
+@functools.cache
+def _works(query_shape: tuple[int, ...], key_shape: tuple[int, ...], causal: bool) -> bool:
+    """Whether the kernel takes these shapes on this card, and gives XLA's values and gradients for two examples."""
+
+    def results(function: Any) -> Any:
+        def of_example(operands: list[jax.Array]) -> Any:
+            output, pull_back = jax.vjp(functools.partial(function, causal=causal), *operands)
+            return output, pull_back(output)
+
+        random, shapes = np.random.default_rng(0), (query_shape, key_shape, key_shape)
+        return jax.jit(jax.vmap(of_example))([random.normal(size=(2, 1, *s)).astype(jnp.bfloat16) for s in shapes])
+
+    return self_check.agrees(lambda: results(_fused), lambda: results(_unfused), _TOLERANCE)
