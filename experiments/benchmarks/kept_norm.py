@@ -64,7 +64,8 @@ def run(model: Model, params: Any, rows: np.ndarray, route: str) -> Row:
         mock.patch.object(kernels, "_work", return_value=has_kernels),
         mock.patch.object(kernels, "squared_norms", _squared_norms),
     ):
-        shares = 100 * np.array([kept(params, row) for row in rows])
+        shares = 100 * np.array([kept(params, row) for row in rows], float)
+    print(f"{route}, {rows.shape[1] - 1} tokens: {shares.mean():.2f}%", flush=True)
     return {"route": route, "tokens": rows.shape[1] - 1, "mean_percent": shares.mean(), "least_percent": shares.min()}
 
 

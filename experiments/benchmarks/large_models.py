@@ -42,8 +42,8 @@ class _EncoderBlock(nn.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         width, normed = x.shape[-1], nn.LayerNorm(dtype=jnp.bfloat16)(x)
         projected = (nn.Dense(width, dtype=jnp.bfloat16)(normed) for _ in range(3))
-        heads = [rows.reshape(-1, self.tokens, width // 64, 64).swapaxes(1, 2) for rows in projected]
-        x += widen(nn.Dense(width, dtype=jnp.bfloat16)(attend(*heads, causal=False)))
+        queries, keys, values = (rows.reshape(-1, self.tokens, width // 64, 64).swapaxes(1, 2) for rows in projected)
+        x += widen(nn.Dense(width, dtype=jnp.bfloat16)(attend(queries, keys, values, causal=False)))
         inner = nn.gelu(nn.Dense(4 * width, dtype=jnp.bfloat16)(nn.LayerNorm()(x)))
         return x + widen(nn.Dense(width, dtype=jnp.bfloat16)(inner))
 

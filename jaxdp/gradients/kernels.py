@@ -116,11 +116,11 @@ def _product(first: Any, second: Any, axis: int, *example: jax.Array) -> jax.Arr
 
     def part(start: Any, skipped: int = 0) -> jax.Array:
         place = (*example, slice(None), pl.ds(start, step)) if axis else (*example, pl.ds(start, step), slice(None))
-        operands = [first[place], second[place]]
+        one, other = first[place], second[place]
         if skipped:
-            operands = [jnp.where(lax.broadcasted_iota(jnp.int32, x.shape, axis) < skipped, 0, x) for x in operands]
+            one, other = (jnp.where(lax.broadcasted_iota("i4", x.shape, axis) < skipped, 0, x) for x in (one, other))
         summed = ((axis,), (axis,)), ((), ())
-        return lax.dot_general(*operands, summed, precision="default", preferred_element_type=jnp.float32)
+        return lax.dot_general(one, other, summed, precision="default", preferred_element_type=jnp.float32)
 
     turns, rest = divmod(length, step)
     # Triton loads only powers of two, so the last turn overlaps the one before it.
@@ -157,7 +157,7 @@ def _work(format: Format) -> bool:
         # bfloat16's numbers are in both formats.
         drawn = [random.normal(size=(3, positions, width)).astype(jnp.bfloat16) for width in widths]
         left, right = (factor.astype(format.storage(jnp.float32)) for factor in drawn)
-        run = jax.jit(lambda *both: (weighted_sum(*both, jnp.asarray(weights)), squared_norms(*both), gram(*both)))
-        return self_check.agrees(lambda: run(left, right), lambda: _in_float64(left, right, weights), 1e-4)
+        run = jax.jit(lambda a, b, w: (weighted_sum(a, b, w), squared_norms(a, b), gram(a, b)))
+        return self_check.agrees(lambda: run(left, right, weights), lambda: _in_float64(left, right, weights), 1e-4)
 
     return agree(200, 256, 150) and agree(64, 192, 128)

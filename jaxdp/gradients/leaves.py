@@ -206,7 +206,8 @@ def in_kernel(terms: tuple[Term, ...], format: Format) -> bool:
 def suits_kernels(term: Term, format: Format) -> bool:
     if type(term.left) is not Matrix or term.right.dtype == jnp.float64:
         return False
-    return kernels.suit(format, *term.left.values.shape[2:], term.right.shape[3])
+    _, _, positions, rows = term.left.values.shape
+    return kernels.suit(format, positions, rows, term.right.shape[3])
 
 
 def _normalize_term(term: Term, rows: jax.Array) -> Term:

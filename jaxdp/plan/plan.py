@@ -26,6 +26,7 @@ from jaxdp.plan.journal import Draw
 from jaxdp.plan.spec import Spec, checksum
 from jaxdp.plan.statistics import Noise
 from jaxdp.sampling.batches import Batch, Marks, open_data
+from jaxdp.sampling.buckets import Buckets, equal_pieces
 from jaxdp.sampling.prefetch import ReadAhead, Request
 from jaxdp.sampling.samplers import FixedSizeSampler, needs_true_count
 from jaxdp.transforms.checks import check_settings
@@ -189,25 +190,33 @@ class Plan:
         guess = functools.partial(self._next_draw, length)
         return (self._noted(draw, read(request, guess)) for request, draw in self._draws(length))
 
-    def microbatches(self, data: Any, size: int, *, prefetch: bool = False) -> Iterator[Iterator[Batch]]:
-        """Like `batches`, but yields each step as one or more `(batch, mask)` pieces of `size` rows."""
+    def microbatches(
+        self, data: Any, size: int, *, prefetch: bool = False, lengths: Any = None
+    ) -> Iterator[Iterator[Batch]]:
+        """Like `batches`, but yields each step as one or more `(batch, mask)` pieces of `size` rows.
+
+        `lengths` says how much of the arrays' second axis each example uses, as for padded text. A piece then holds
+        at most `size` examples of about one length, cut to 16, 32, 48, 64, 96, 128 and so on.
+        """
         require_count(1, microbatch_size=size)
-        read, length = self._open(data, prefetch)
+        buckets = None if lengths is None else Buckets(data, lengths, size, self.batch_size)
+        read, length = self._open(data, prefetch, buckets)
+        cut = buckets.pieces if buckets else functools.partial(equal_pieces, size=size)
 
-        def next_piece(left: np.ndarray) -> Request | None:
-            draw = (left,) if len(left) else self._next_draw(length)
-            return draw and (draw[0][:size], size)
+        def following(requests: list[Request], place: int) -> Request | None:
+            if place + 1 < len(requests):
+                return requests[place + 1]
+            draw = self._next_draw(length)
+            return draw and cut(draw[0])[0]
 
-        def pieces(indices: np.ndarray, draw: Draw) -> Iterator[Batch]:
-            starts = range(0, max(len(indices), 1), size)
-            self._merges += len(starts) - 1
-            for_each = ((indices[start : start + size], indices[start + size :]) for start in starts)
+        def pieces(requests: list[Request], draw: Draw) -> Iterator[Batch]:
+            self._merges += len(requests) - 1
             return (
-                self._noted(draw, read((own, size), functools.partial(next_piece, left)), is_last=not len(left))
-                for own, left in for_each
+                self._noted(draw, read(request, functools.partial(following, requests, place)), request is requests[-1])
+                for place, request in enumerate(requests)
             )
 
-        return (pieces(indices, draw) for (indices, _), draw in self._draws(length))
+        return (pieces(cut(indices), draw) for (indices, _), draw in self._draws(length))
 
     def accumulate(self, total: ClippedSum | None, grads: PerExampleGrads, state: Any = None) -> ClippedSum:
         """Clips a microbatch's gradients and adds them to `total`, which starts each step as None.
@@ -343,13 +352,15 @@ class Plan:
     def _sampler(self) -> FixedSizeSampler:
         return self._design.sampler(self._drawn, self._sampling_key)
 
-    def _open(self, data: Any, prefetch: bool) -> tuple[ReadAhead, int]:
+    def _open(self, data: Any, prefetch: bool, buckets: Buckets | None = None) -> tuple[ReadAhead, int]:
         """A reader, and the data's true length."""
         read, length = open_data(data, None if self.noisy_count else self.num_examples, marked=True)
         require_same(
             f"{self._owner()} {length}",
             "The processes made different plans, which could draw an example twice. Give all one key and one design.",
         )
+        if buckets:
+            read = buckets.reader(lambda cut: open_data(cut, length, marked=True)[0])
         return ReadAhead(read, prefetch), length
 
     def _next_draw(self, length: int) -> Request | None:

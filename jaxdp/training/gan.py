@@ -132,7 +132,9 @@ class GANRun(Run):
         }
         data = self.dataset.train
         batches = (
-            self.plan.batches(data) if self.plan else itertools.chain.from_iterable(self._shuffled_batches(data, None))
+            self.plan.batches(data)
+            if self.plan
+            else itertools.chain.from_iterable(self._shuffled_batches(data, self._batch_size))
         )
         return (
             step,

@@ -4,10 +4,17 @@ import math
 from collections.abc import Callable
 
 import jax
+import numpy as np
 
+from jaxdp.data.dataset import Dataset
 from jaxdp.devices.mesh import padded_rows
 from jaxdp.errors import InputError
 from jaxdp.models import catalog
+from jaxdp.models.gpt import GPT
+from jaxdp.models.llama import Llama
+from jaxdp.models.lstm import LSTM
+from jaxdp.models.model import Model
+from jaxdp.sampling.buckets import edges_for, with_room
 from jaxdp.training.settings import Settings
 
 _ROWS_AT_ONCE, _WIDE_ROWS_AT_ONCE, _VALUES_AT_ONCE = 256, 32, 2**21
@@ -39,9 +46,14 @@ def rows_per_piece(settings: Settings, shape: tuple[int, ...]) -> int | None:
     return None if pieces < 2 or jax.default_backend() != "cpu" else math.ceil(with_room(batch_size) / pieces)
 
 
-def with_room(batch_size: int) -> int:
-    """For most Poisson draws."""
-    return math.ceil(batch_size + 1.5 * math.sqrt(batch_size))
+def lengths_of_rows(model: Model, dataset: Dataset, settings: Settings) -> np.ndarray | None:
+    """Up to each row's last label, for a model that no later token can change. None if no row would be shorter."""
+    if settings.users or dataset.is_streamed or not isinstance(model.module, GPT | Llama | LSTM):
+        return None
+    counted = dataset.train.labels >= 0
+    width = counted.shape[1]
+    lengths = np.where(counted.any(axis=1), width - counted[:, ::-1].argmax(axis=1), 0)
+    return lengths if edges_for(lengths, width).min() < width else None
 
 
 def memory_limit(settings: Settings) -> int | None:

@@ -27,6 +27,7 @@ from jaxdp.plan.adaptive import AdaptivePlan
 from jaxdp.plan.ledger import of_whole_run
 from jaxdp.plan.plan import ledger_of, resume, take_statistics
 from jaxdp.sampling.batches import Batch, open_reader
+from jaxdp.sampling.buckets import Buckets, equal_pieces, with_room
 from jaxdp.sampling.clients import Clients, UserSource
 from jaxdp.sampling.samplers import ShuffleSampler
 from jaxdp.training import assembly, views
@@ -38,7 +39,7 @@ from jaxdp.training.loop import fit
 from jaxdp.training.mechanisms import make_plan, make_shuffling
 from jaxdp.training.optimizers import build_optimizer
 from jaxdp.training.outcome import Outcome, Point, Progress
-from jaxdp.training.pieces import fitting_rows, memory_limit, rows_per_piece
+from jaxdp.training.pieces import fitting_rows, lengths_of_rows, memory_limit, rows_per_piece
 from jaxdp.training.settings import Settings
 from jaxdp.training.step import State, Step, StepInfo, make_microbatch_step, make_ordinary_step, make_step, mean_loss
 from jaxdp.training.stored_state import digest_of, named_arrays, refilled
@@ -180,6 +181,9 @@ class Run:
         # A copy, since each step takes over its state's memory.
         state = shard_parameters(jax.tree.map(jnp.copy, (self.initial, optimizer.init(self.initial))))
         rows, prefetch = rows_per_piece(chosen, dataset.train.inputs.shape[1:]), dataset.is_streamed
+        lengths = lengths_of_rows(model, dataset, chosen)
+        if plan and not rows and lengths is not None:
+            rows = with_room(self._batch_size)
         if plan and not rows:
             batches = ((*batch, *model.frozen) for batch in prepare(plan.batches(data, prefetch=prefetch)))
             return make_step(loss, optimizer, donate=True), state, batches
@@ -192,8 +196,9 @@ class Run:
             read, nobody = open_reader(data, self._size), np.zeros(0, int)
             rows = fitting_rows(lambda size: step.peak_bytes(state, *prepare([read(nobody, size)])), rows, limit)
             self.settings = dataclasses.replace(chosen, microbatch_size=rows, max_memory=None)
-        pieces = plan.microbatches(data, rows, prefetch=prefetch) if plan else self._shuffled_batches(data, rows)
-        return step, state, map(prepare, pieces)
+        if plan:
+            return step, state, map(prepare, plan.microbatches(data, rows, prefetch=prefetch, lengths=lengths))
+        return step, state, map(prepare, self._shuffled_batches(data, min(rows, self._batch_size), lengths))
 
     def _prepare(self) -> tuple[Model, Dataset]:
         """The model and the rows that steps take: for frozen features, the head and the features."""
@@ -222,11 +227,13 @@ class Run:
         self._generators.append(host_generator(self.seed, stream))
         return self._generators[-1]
 
-    def _shuffled_batches(self, data: Any, piece: int | None) -> Iterator[list[Batch]]:
+    def _shuffled_batches(self, data: Any, rows: int, lengths: np.ndarray | None = None) -> Iterator[list[Batch]]:
         sampler = ShuffleSampler(self._size, self._batch_size, sampling_key(self.seed))
-        read, rows = open_reader(data, self._size), min(piece or self._batch_size, self._batch_size)
+        open_rows = functools.partial(open_reader, num_examples=self._size)
+        buckets = None if lengths is None else Buckets(data, lengths, rows, self._batch_size)
+        read = buckets.reader(open_rows) if buckets else open_rows(data)
         for indices in map(sampler.indices, range(self.steps_before, self.steps)):
-            yield [read(indices[start : start + rows], rows) for start in range(0, len(indices), rows)]
+            yield [read(*piece) for piece in (buckets.pieces(indices) if buckets else equal_pieces(indices, rows))]
 
     def _adapt(self, state: State, curve: list[Point]) -> State:
         """Under `noise_decay`, cuts the noise once for each evaluation that was no better than those before it."""
