@@ -46,12 +46,17 @@ RECIPES = {
         "jax.vmap(eqx.nn.inference_mode(eqx.combine(params, frozen)))(x)",
         "eqx.combine(params, frozen).layers[0], model.layers[0]",
     ),
+    "Keras": ("loss, params, [frozen]", "model(x)", "[variable.value for variable in first.weights], initial[:2]"),
 }
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("heading", RECIPES)
-def test_a_recipe_trains_privately_with_dropout_and_frozen_weights(heading):
+def test_a_recipe_trains_privately_with_dropout_and_frozen_weights(heading, monkeypatch, tmp_path):
+    if heading == "Keras":
+        monkeypatch.setenv("KERAS_BACKEND", "jax")
+        monkeypatch.setenv("KERAS_HOME", str(tmp_path))
+        pytest.importorskip("keras")
     names = run_recipe(heading)
     (loss, params, shared), logits, (frozen, initial) = (eval(code, names) for code in RECIPES[heading])
     assert np.mean(logits.argmax(axis=1) == names["y"]) > 0.85

@@ -49,6 +49,8 @@ def test_the_accelerator_check_needs_only_jax_flax_and_optax(tmp_path):
         ("accuracy.py", "test_accuracy"),
         ("tune_defaults.py", "validation_accuracy"),
         ("benchmarks/trainer.py", "loop_share"),
+        ("benchmarks/kept_norm.py", "least_percent"),
+        ("benchmarks/large_step.py", "peak_gib"),
         ("benchmarks/exchange.py", "exchanged_bytes"),
         ("benchmarks/llama_memory.py", "computed_gib_a_device"),
     ],

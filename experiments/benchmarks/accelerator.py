@@ -14,6 +14,7 @@ from absl import app, flags
 from device_checks import CHECKS
 from race import race
 
+from jaxdp.gradients import formats, kernels
 from jaxdp.reports.tables import Row, save_table
 
 ROUNDS = {"smoke": 1, "cpu": 5, "paper": 30}
@@ -40,6 +41,12 @@ def gather(work: workloads.Workload) -> dict[str, contenders.Contender]:
 def main(_: list[str]) -> None:
     deadline, backend, smoke = time.monotonic() + 60 * MINUTES.value, jax.default_backend(), SIZE.value == "smoke"
     print(f"On {jax.devices()[0].device_kind}, with jax {jax.__version__}.\n")
+    if backend == "gpu":
+        for format in formats.TF32, formats.BFLOAT16:
+            verdict = (
+                "pass their check" if kernels.suit(format, 128, 128, 128) else "fail their check, so XLA stands in"
+            )
+            print(f"In {format.name}, the Pallas kernels {verdict}.")
     checks: list[Row] = []
     for check in CHECKS:
         found, most = map(float, check())

@@ -11,6 +11,7 @@ from jaxdp.models.pretrained.load import DTYPES
 
 LLAMA_1B = "TinyLlama/TinyLlama-1.1B-Chat-v1.0"
 LLAMA_135M = "HuggingFaceTB/SmolLM2-135M"
+LLAMA_8B = "meta-llama/Llama-3.1-8B"
 _GPT2 = {"model_type": "gpt2", "vocab_size": 50257, "n_positions": 1024}
 CONFIGS: dict[str, dict[str, Any]] = {
     "openai-community/gpt2": _GPT2 | {"n_embd": 768, "n_layer": 12, "n_head": 12},
@@ -18,6 +19,8 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "openai-community/gpt2-large": _GPT2 | {"n_embd": 1280, "n_layer": 36, "n_head": 20},
     LLAMA_1B: {"model_type": "llama", "vocab_size": 32000, "max_position_embeddings": 2048, "hidden_size": 2048}
     | {"intermediate_size": 5632, "num_hidden_layers": 22, "num_attention_heads": 32, "num_key_value_heads": 4},
+    LLAMA_8B: {"model_type": "llama", "vocab_size": 128256, "max_position_embeddings": 8192, "hidden_size": 4096}
+    | {"intermediate_size": 14336, "num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8},
     LLAMA_135M: {"model_type": "llama", "vocab_size": 49152, "max_position_embeddings": 8192, "hidden_size": 576}
     | {"intermediate_size": 1536, "num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3}
     | {"tie_word_embeddings": True},

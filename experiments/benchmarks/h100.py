@@ -6,6 +6,7 @@ sheet's rate. It knows nothing of occupancy, caches or the links between cards. 
 """
 
 import contextlib
+import importlib.util
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -63,18 +64,22 @@ class Kernel(NamedTuple):
     waits: int  # the times that the host must read a result before it can go on
 
 
+def is_installed() -> bool:
+    return any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13))
+
+
 def devices(count: int = 1) -> list[Any]:
     jax.devices()  # loads the CUDA plugin
     return topologies.get_topology_desc("h100", "cuda", target_config=_DESCRIPTION, topology=f"1x1x{count}").devices
 
 
 @contextlib.contextmanager
-def tracing(pallas: bool = True) -> Iterator[None]:
-    """Makes jaxdp choose as on the card, if cuDNN's attention passed its check, and with `pallas`, our kernels."""
+def tracing() -> Iterator[None]:
+    """Makes jaxdp choose as it would on the card, if cuDNN's attention and our kernels passed their checks."""
     with (
         mock.patch.object(jax, "default_backend", return_value="gpu"),
         mock.patch("jaxdp.models.attention._works", return_value=True),
-        mock.patch("jaxdp.gradients.kernels._work", return_value=pallas),
+        mock.patch("jaxdp.gradients.kernels._work", return_value=True),
     ):
         jax.clear_caches()
         yield
@@ -104,7 +109,7 @@ def _launches(computation: list[Instruction], times: int) -> Iterator[Kernel]:
             costs = {
                 "memory": _traffic(step) / _BYTES_A_SECOND,
                 "products": sum(count / _FLOPS[form] for form, count in flops.items()),
-                "arithmetic": _cycles(step.bodies[0]) / (_CORES * _HERTZ) if step.opcode == "fusion" else 0,
+                "arithmetic": _cycles(step) / (_CORES * _HERTZ) if step.opcode == "fusion" else 0,
             }
             limit = max(costs, key=costs.__getitem__)
             all_flops = {form: times * count for form, count in flops.items()}
@@ -154,11 +159,11 @@ def _convolution_flops(step: Instruction, target: str) -> float:
 def _pallas_flops(step: Instruction) -> float:
     """Of jaxdp's own kernels, from their operands. The products in an overlapping last turn are left out."""
     operands = [operand.results[0] for operand in step.operands]
-    left, name = operands[0], step.text("op_name").split("/")[-2]
-    if "gram" in name:
+    left, name = operands[0], step.attributes.rpartition(', name = "')[2].partition('"')[0]
+    if name.startswith("gram"):
         bands, height = left.shape[-3:-1]
         return (bands + 1) * height * (left.size + operands[2].size)
-    if "weighted_sum" in name or "squared_norms" in name:
+    if name.startswith(("weighted_sum", "squared_norms")):
         return 2 * left.size * operands[1].shape[-1]
     raise ValueError(f"The kernel {name} has no model.")
 
@@ -188,13 +193,14 @@ def _share_read(array: Instruction) -> float:
     return min(share, 1)
 
 
-def _cycles(body: list[Instruction]) -> float:
-    """Of one core. A value that is broadcast inside a kernel is computed again for each element that reads it."""
+def _cycles(fusion: Instruction) -> float:
+    """Of one core. A value that is broadcast is computed again for each element that reads it, except by Triton."""
+    body, keeps_tiles = fusion.bodies[0], fusion.text("kind") == "kCustom"
     runs: dict[Instruction, float] = {}
     issued = logic = special = 0.0
     for step in reversed(body):
         count = max((runs[user] * _reads(user, step) for user in step.users), default=step.size)
-        runs[step] = count = min(count, 1) if step.size == 1 else count  # scalars are computed once for many
+        runs[step] = count = min(count, step.size) if keeps_tiles or step.size == 1 else count
         if step.opcode in _MOVES or _is_half_of_rotation(step):
             continue
         count *= _reads(step, step.operands[0]) if step.opcode == "reduce" else 1

@@ -7,7 +7,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from architectures import CONFIGS, LLAMA_1B, LLAMA_135M, without_weights
+from architectures import CONFIGS, LLAMA_1B, LLAMA_8B, LLAMA_135M, without_weights
 
 from jaxdp.models.attention import attend
 from jaxdp.models.classifiers import WideResNet
@@ -44,7 +44,7 @@ class _EncoderBlock(nn.Module):
         projected = (nn.Dense(width, dtype=jnp.bfloat16)(normed) for _ in range(3))
         queries, keys, values = (rows.reshape(-1, self.tokens, width // 64, 64).swapaxes(1, 2) for rows in projected)
         x += widen(nn.Dense(width, dtype=jnp.bfloat16)(attend(queries, keys, values, causal=False)))
-        inner = nn.gelu(nn.Dense(4 * width, dtype=jnp.bfloat16)(nn.LayerNorm()(x)))
+        inner = nn.gelu(nn.Dense(4 * width, dtype=jnp.bfloat16)(nn.LayerNorm()(x)), approximate=False)
         return x + widen(nn.Dense(width, dtype=jnp.bfloat16)(inner))
 
 
@@ -84,7 +84,7 @@ class _Decoder:
     def __call__(self, smoke: bool) -> Workload:
         config = CONFIGS[self.name] | (_MINIATURE if smoke else {})
         model, weights = without_weights(config, self.dtype, self.scan, self.remat)
-        batch = (jax.ShapeDtypeStruct((4, 32) if smoke else (self.rows, self.length), jnp.int32),) * 2
+        batch = (jax.ShapeDtypeStruct((4, 64) if smoke else (self.rows, self.length), jnp.int32),) * 2
 
         def logits(params: Any, frozen: Any, tokens: jax.Array) -> jax.Array:
             variables = {"params": frozen, LORA: params} if self.lora_rank else {"params": params}
@@ -110,6 +110,7 @@ WORKLOADS: dict[str, Callable[[bool], Workload]] = {
     "135m_float32": _Decoder(LLAMA_135M, 128, 32, dtype="float32"),
     "135m_unscanned": _Decoder(LLAMA_135M, 128, 32, scan=False),
     "135m_lora": _Decoder(LLAMA_135M, 128, 32, lora_rank=8),
+    "8b_fsdp": _Decoder(LLAMA_8B, 2048, 8, remat=True),
     "vit": lambda smoke: _classifier(ViT(64, 1), 4, 32) if smoke else _classifier(ViT(), 64, 224),
     "wide_resnet": lambda smoke: _classifier(WideResNet(10), *(2, 8) if smoke else (256, 32)),
 }

@@ -5,9 +5,13 @@ python experiments/benchmarks/large_step.py --size=cpu
 
 import collections
 import contextlib
+import itertools
+import json
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import h100
 import jax
@@ -15,16 +19,24 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from absl import flags
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 from large_models import WORKLOADS, Workload
 
 import jaxdp
 from jaxdp.cli import experiment
+from jaxdp.devices.mesh import parameter_spec
 from jaxdp.errors import InputError
+from jaxdp.gradients import kernels
 from jaxdp.reports.tables import Row
 
-STEPS = "plain", "private", "gnq"
+# "private, XLA alone" is what runs if our kernels fail their check.
+STEPS = "plain", "private", "private, XLA alone", "gnq"
 ROUNDS = {"smoke": 1, "cpu": 10, "paper": 50}
-NAMES = flags.DEFINE_multi_enum("workload", list(WORKLOADS), list(WORKLOADS), "The models to run.")
+# For memory alone: the model knows nothing of the links between cards.
+CARDS = {"8b_fsdp": 8}
+# Without a card to try them on, XLA picks tiles for one of the ViT's products that it then refuses.
+CUBLAS_ONLY = ("vit",)
+NAMES = flags.DEFINE_multi_enum("workload", list(WORKLOADS), list(WORKLOADS), "The models to run. Other rows are kept.")
 KINDS = flags.DEFINE_multi_enum("step", STEPS[1:], STEPS[1:], "The steps to compare with the plain one.")
 KERNELS = flags.DEFINE_integer("kernels", 0, "Also print this many of each modelled step's dearest operations.")
 
@@ -48,13 +60,25 @@ def make(work: Workload, kind: str) -> tuple[Any, optax.GradientTransformation]:
     return jaxdp.make_step(work.loss, optimizer, donate=True), optimizer
 
 
-def compile_for(device: Any, work: Workload, kind: str) -> tuple[jax.stages.Compiled, Callable[[Any], Any]]:
-    """The step, and its optimizer's `init`."""
+def compile_for(
+    devices: list[Any], work: Workload, kind: str, triton_products: bool = True
+) -> tuple[jax.stages.Compiled, Callable[[Any], Any]]:
+    """The step, and its optimizer's `init`. Several devices split the rows and the parameters."""
+    mesh = Mesh(devices, ("fsdp",), axis_types=(AxisType.Auto,))
+
+    def placed(tree: Any, spec_of: Callable[[Any], PartitionSpec]) -> Any:
+        def place(array: Any) -> jax.ShapeDtypeStruct:
+            where = NamedSharding(mesh, spec_of(array.shape)) if mesh.size > 1 else SingleDeviceSharding(devices[0])
+            return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=where)
+
+        return jax.tree.map(place, tree)
+
     step, optimizer = make(work, kind)
-    state, place = (work.params, jax.eval_shape(optimizer.init, work.params)), jax.sharding.SingleDeviceSharding(device)
-    arguments = state, work.batch, jax.ShapeDtypeStruct(work.batch[0].shape[:1], bool), work.frozen
-    placed = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=place), arguments)
-    return step.lower(*placed).compile(), optimizer.init
+    state, mask = (work.params, jax.eval_shape(optimizer.init, work.params)), np.ones(work.batch[0].shape[0], bool)
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh) if mesh.size > 1 else contextlib.nullcontext():
+        state, frozen = placed((state, work.frozen), parameter_spec)
+        lowered = step.lower(state, *placed((work.batch, mask), lambda _: PartitionSpec("fsdp")), frozen)
+    return lowered.compile({} if triton_products else {"xla_gpu_enable_triton_gemm": False}), optimizer.init
 
 
 def peak_bytes(compiled: jax.stages.Compiled) -> int:
@@ -90,21 +114,32 @@ def measured_seconds(compiled: jax.stages.Compiled, init: Callable[[Any], Any], 
     return float(np.median(times[1:]))
 
 
-def run(name: str, device: Any, is_modelled: bool) -> Iterator[Row]:
-    work, plain = WORKLOADS[name](experiment.is_smoke()), None
-    for kind in ("plain", *KINDS.value):
-        with h100.tracing() if is_modelled else contextlib.nullcontext():
-            compiled, init = compile_for(device, work, kind)
-        seconds = modelled_seconds(compiled) if is_modelled else measured_seconds(compiled, init, work)
+def run(name: str, is_modelled: bool) -> Iterator[Row]:
+    work, cards = WORKLOADS[name](experiment.is_smoke()), CARDS.get(name, 1)
+    devices = h100.devices(cards) if is_modelled else jax.devices()[:cards]
+    if len(devices) < cards:
+        print(f"{name} is not run: it needs {cards} devices.")
+        return
+    plain: tuple[float | None, int] | None = None
+    for kind in ("plain", *KINDS.value) if cards == 1 else STEPS[:2]:
+        with contextlib.ExitStack() as choices:
+            if is_modelled:
+                choices.enter_context(h100.tracing())
+            if "XLA" in kind:
+                choices.enter_context(mock.patch.object(kernels, "_work", return_value=False))
+            jax.clear_caches()
+            compiled, init = compile_for(devices, work, kind, not (is_modelled and name in CUBLAS_ONLY))
+        seconds = None
+        if cards == 1:
+            seconds = modelled_seconds(compiled) if is_modelled else measured_seconds(compiled, init, work)
         plain = plain or (seconds, peak_bytes(compiled))
-        print(f"{name}, {kind}: {1e3 * seconds:.1f} ms, {peak_bytes(compiled) / 2**30:.1f} GiB", flush=True)
         yield {
-            "device": device.device_kind,
+            "device": devices[0].device_kind,
             "time_is": "modelled" if is_modelled else "measured",
             "workload": name,
             "step": kind,
-            "ms": 1e3 * seconds,
-            "time_ratio": seconds / plain[0],
+            "ms": seconds and 1e3 * seconds,
+            "time_ratio": seconds and plain[0] and seconds / plain[0],
             "peak_gib": peak_bytes(compiled) / 2**30,
             "memory_ratio": peak_bytes(compiled) / plain[1],
         }
@@ -113,15 +148,19 @@ def run(name: str, device: Any, is_modelled: bool) -> Iterator[Row]:
 def main() -> None:
     # A smoke run only shows that the script works, which a CPU can do.
     is_modelled = jax.default_backend() == "cpu" and not experiment.is_smoke()
-    try:
-        device = h100.devices()[0] if is_modelled else jax.devices()[0]
-    except (RuntimeError, ValueError) as error:
-        raise InputError("With no GPU, this compiles for one. Install jaxdp with its [cuda13] extra.") from error
-    rows = [
-        row for name in NAMES.value[: 1 if experiment.is_smoke() else None] for row in run(name, device, is_modelled)
-    ]
-    name = "large_step_modelled" if is_modelled else f"large_step_{jax.default_backend()}"
-    experiment.write(name, rows, panels="workload", labels=["step"], bars="time_ratio")
+    if is_modelled and not h100.is_installed():
+        raise InputError("With no GPU, this compiles for one. Install jaxdp with its [cuda13] extra.")
+    stem = "large_step_modelled" if is_modelled else f"large_step_{jax.default_backend()}"
+    saved = Path(experiment.OUT.value, f"{stem}.json")
+    rows = (
+        {(row["workload"], row["step"]): row for row in json.loads(saved.read_bytes())["rows"]}
+        if saved.exists()
+        else {}
+    )
+    for name in NAMES.value[: 1 if experiment.is_smoke() else None]:
+        rows |= {(name, row["step"]): row for row in run(name, is_modelled)}
+        ordered = [rows[key] for key in itertools.product(WORKLOADS, STEPS) if key in rows]
+        experiment.write(stem, ordered, panels="workload", labels=["step"], bars="memory_ratio")  # as it goes
 
 
 if __name__ == "__main__":

@@ -74,16 +74,17 @@ def shard_parameters(tree: Any) -> Any:
 
     Every other array is copied to all devices. It takes parameters or an optimizer's state, in or out of `jit`.
     """
-    mesh = get_abstract_mesh()
 
     def shard(leaf: Any) -> Any:
-        if not hasattr(leaf, "shape"):
-            return leaf
-        even = [(n, axis) for axis, n in enumerate(leaf.shape) if splits_parameters() and n % mesh.shape["fsdp"] == 0]
-        spec = [None] * max(even)[1] + ["fsdp"] if even and leaf.ndim > 1 else []
-        return jax.lax.with_sharding_constraint(leaf, PartitionSpec(*spec))
+        return jax.lax.with_sharding_constraint(leaf, parameter_spec(leaf.shape)) if hasattr(leaf, "shape") else leaf
 
-    return jax.tree.map(shard, tree) if mesh.auto_axes else tree
+    return jax.tree.map(shard, tree) if get_abstract_mesh().auto_axes else tree
+
+
+def parameter_spec(shape: tuple[int, ...]) -> PartitionSpec:
+    parts = get_abstract_mesh().shape["fsdp"] if splits_parameters() else 0
+    even = [(length, axis) for axis, length in enumerate(shape) if parts and length % parts == 0]
+    return PartitionSpec(*[None] * max(even)[1], "fsdp") if even and len(shape) > 1 else PartitionSpec()
 
 
 def count_devices(array: Any) -> int:

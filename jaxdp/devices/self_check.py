@@ -8,9 +8,10 @@ import jax
 import numpy as np
 
 
-def on_one_gpu() -> bool:
+def on_one_gpu(*arrays: jax.Array) -> bool:
     """A check runs on one device, so it says nothing of how a kernel is split over a mesh."""
-    return jax.default_backend() == "gpu" and jax.sharding.get_abstract_mesh().size <= 1
+    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(array).sharding.mesh for array in arrays)]
+    return jax.default_backend() == "gpu" and all(mesh.size <= 1 for mesh in meshes)
 
 
 def agrees(kernel: Callable[[], Any], reference: Callable[[], Any], tolerance: float) -> bool:

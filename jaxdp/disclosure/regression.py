@@ -12,12 +12,13 @@ import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 
 from jaxdp.disclosure.cholesky import inverse_root
-from jaxdp.gradients.rounding import einsum
+from jaxdp.gradients.rounding import einsum, on_accelerator
 
 # A score is limited when rounding may have moved it by more than this share.
 TOLERANCE = 1e-3
 # In units of the machine epsilon, relative to the norms: an inner product's usual error, and the least ridge.
 _NOISE, _FLOOR = 4, 32
+_GROWTHS = 1.0, 8.0, 8.0**2, 8.0**4, 8.0**15  # of the Gram matrix's assumed error, from one roundoff
 
 
 class Uniqueness(NamedTuple):
@@ -55,7 +56,10 @@ def from_gram(gram: jax.Array, ridge: jax.Array, context: jax.Array | None) -> U
         slopes = (combinations - identity) * (raised - ridges)[None, :]
         return (jnp.square(einsum("ik,jk->ij", slopes, inverse) * raised[None, :]) / ridges[None, :]).sum(axis=1)
 
-    doubt = noise + jax.lax.cond((raised > ridges).any(), hidden_fit, lambda: jnp.zeros_like(noise))
+    if on_accelerator():  # a branch would make the host wait
+        doubt = noise + jnp.where((raised > ridges).any(), hidden_fit(), 0)
+    else:
+        doubt = noise + jax.lax.cond((raised > ridges).any(), hidden_fit, lambda: jnp.zeros_like(noise))
     return Uniqueness(scores, ~(doubt * gain <= TOLERANCE * scores))
 
 
@@ -63,16 +67,22 @@ def _floored_inverse(gram: jax.Array, ridges: jax.Array) -> tuple[jax.Array, jax
     """(gram + diag(ridges))⁻¹, with ridges raised until they outweigh the entries' error; those; and that error."""
     identity, epsilon = jnp.eye(len(gram), dtype=gram.dtype), jnp.finfo(gram.dtype).eps
 
-    def attempt(state: tuple[jax.Array, jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array, jax.Array]:
-        error = 8 * state[1]
+    def attempt(error: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         raised = jnp.maximum(ridges, _FLOOR * error)
         root = inverse_root(gram + identity * raised[None, :])
         inverse = einsum("ki,kj->ij", root, root)
         # Each product is at most 1 if the Gram matrix is positive semi-definite, as a true one is.
         return inverse, error, (raised * jnp.diagonal(inverse) < 1.5).all()
 
-    start = identity, jnp.asarray(epsilon / 8, gram.dtype), jnp.bool_(False)
-    inverse, error, _ = jax.lax.while_loop(lambda state: ~state[2] & (state[1] < 1e6), attempt, start)
+    if on_accelerator():  # a few attempts at once, since a loop would make the host wait
+        inverses, errors, are_sound = jax.vmap(attempt)(epsilon * jnp.array(_GROWTHS, gram.dtype))
+        first = jnp.argmax(are_sound.at[-1].set(True))
+        inverse, error = inverses[first], errors[first]
+    else:
+        start = identity, jnp.asarray(epsilon / 8, gram.dtype), jnp.bool_(False)
+        inverse, error, _ = jax.lax.while_loop(
+            lambda state: ~state[2] & (state[1] < 1e6), lambda state: attempt(8 * state[1]), start
+        )
     return inverse, jnp.maximum(ridges, _FLOOR * error), _NOISE * error
 
 

@@ -11,10 +11,19 @@ from jaxdp.devices.mesh import count_devices
 
 # How many numbers one chunk may hold: a CPU wants its cache, an accelerator wide kernels.
 _CPU_ELEMENTS, _ACCELERATOR_ELEMENTS = 2**21, 2**26
+# Each piece of a product goes through an accelerator's memory, so only a factor as wide as a vocabulary is cut.
+# The margin for rounding grows with a piece's length times the number of positions.
+_WIDEST_WHOLE, _PIECE_TIMES_POSITIONS, _SHORTEST_PIECE = 2**13, 2**17, 256
 
 
 def working_elements() -> int:
     return _CPU_ELEMENTS if jax.default_backend() == "cpu" else _ACCELERATOR_ELEMENTS
+
+
+def cut_into_pieces(positions: int, width: int) -> tuple[int, int]:
+    """How many pieces an accelerator takes the products between a factor's positions in, and their length."""
+    length = max(_SHORTEST_PIECE, _PIECE_TIMES_POSITIONS >> max(positions.bit_length() - 1, 0))
+    return (1, width) if width <= max(length, _WIDEST_WHOLE) else (-(-width // length), length)
 
 
 def map_chunks(function: Callable[[Any], Any], batch: Any, elements_per_example: int) -> Any:

@@ -63,11 +63,13 @@ def _products(rows: jax.Array) -> jax.Array:
 def _forming_is_cheaper(leaf: FactoredLeaf, size: int) -> bool:
     shape = leaf.layout.shape
     positions = sum(term.right.shape[2] for term in leaf.terms)
-    explicit = sum(term.right.shape[2] for term in leaf.terms if isinstance(term.left, Matrix))
-    pairing = size * routes.pairing_cost(shape, positions, explicit, leaf.format)
-    if any(suits_kernels(term, leaf.format) for term in leaf.terms):  # half the products, and none in memory
-        pairing = size * shape[0] * positions**2 * sum(shape[1:]) // 2
-    forming = routes.forming_cost(shape, positions, explicit, leaf.format) + size * math.prod(shape)
+    explicit, format = leaf.explicit_positions(), leaf.format
+    pairing = size * routes.pairing_cost(shape, positions, explicit, format)
+    if any(suits_kernels(term, format) for term in leaf.terms):  # half the products, and none in memory
+        pairing -= size * routes.pairing_cost(shape, explicit, explicit, format)
+        pairing += size * shape[0] * explicit**2 * sum(shape[1:]) // 2
+    forming = routes.forming_cost(shape, positions, explicit, format) + routes.keeping_cost(shape, format)
+    forming += size * math.prod(shape)
     return pairing > forming or len(leaf.terms) > routes.MOST_PAIRED_TERMS
 
 

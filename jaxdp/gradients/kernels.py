@@ -20,10 +20,10 @@ _LEAST_SIDE = 64
 _BYTES_AT_ONCE = 128  # of each row or column that a tile's product reads in one turn
 
 
-def suit(format: Format, positions: int, rows: int, columns: int) -> bool:
+def suit(format: Format, positions: int, rows: int, columns: int, *factors: jax.Array) -> bool:
     """Whether the kernels take such a weight here."""
     large = min(positions, rows, columns) >= _LEAST_SIDE
-    return format.is_narrow and large and self_check.on_one_gpu() and _work(format)
+    return format.is_narrow and large and self_check.on_one_gpu(*factors) and _work(format)
 
 
 def weighted_sum(left: jax.Array, right: jax.Array, weights: jax.Array, **options: Any) -> jax.Array:

@@ -8,11 +8,14 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 
+from jaxdp.devices.mesh import splits_parameters
 from jaxdp.gradients import kernels, rounding
-from jaxdp.gradients.chunking import map_chunks
+from jaxdp.gradients.chunking import cut_into_pieces, map_chunks
 from jaxdp.gradients.factors import Matrix, Offset, OneHot, Patches, Routed, Term, static
 from jaxdp.gradients.formats import Format
 from jaxdp.gradients.layout import Layout
+
+_MOST_AT_ONCE = 2**28
 
 
 def weigh(scale: jax.Array, weights: jax.Array) -> jax.Array:
@@ -108,9 +111,17 @@ class FactoredLeaf:
             parts.append(map_chunks(lambda terms: form_terms(terms, self.format), self.terms, self.patch_elements()))
         return sum(parts[1:], parts[0])
 
-    def forms_in_memory(self) -> bool:
-        """Whether its norms need each example's whole gradient, and not only a tile of it in a kernel."""
-        return self.chunked and not in_kernel(self.terms, self.format)
+    def explicit_positions(self) -> int:
+        return sum(term.right.shape[2] for term in self.terms if isinstance(term.left, Matrix))
+
+    def working_elements(self) -> int:
+        """The numbers that one example's norm holds at once."""
+        blocks, rows, columns = self.layout.shape
+        if self.chunked:
+            return 0 if in_kernel(self.terms, self.format) else self.patch_elements() + blocks * rows * columns
+        positions, explicit = sum(term.right.shape[2] for term in self.terms), self.explicit_positions()
+        pieces = cut_into_pieces(explicit, max(rows, columns))[0] if rounding.on_accelerator() else 1
+        return self.patch_elements() + blocks * (2 * positions**2 + (pieces - 1) * explicit**2)
 
     def patch_elements(self) -> int:
         """The numbers that one example's patches, or its inputs to all experts, take once they are written out."""
@@ -150,9 +161,13 @@ class StackedLeaf:
         return self.structure.unflatten(map(jnp.reshape, arrays, self.shapes))
 
     def map(self, function: Callable[[FactoredLeaf], Any]) -> Any:
-        """A CPU takes a layer at a time, for its cache. An accelerator takes all at once, and copies no slice."""
+        """A layer at a time. An accelerator takes all at once if they fit, which saves copying each one's slice.
+
+        Under FSDP they never do: each device would hold the whole stack's sum before it is split.
+        """
         first = self.layer([stack[0] for stack in self.stacks])
-        if rounding.on_accelerator() and not (first.forms_in_memory() or first.patch_elements()):
+        fits = len(self.stacks[0]) * self.size * first.working_elements() <= _MOST_AT_ONCE
+        if rounding.on_accelerator() and fits and not splits_parameters():
             return jax.vmap(lambda arrays: function(self.layer(arrays)))(self.stacks)
         return jax.lax.map(lambda arrays: function(self.layer(arrays)), self.stacks)
 
@@ -207,7 +222,7 @@ def suits_kernels(term: Term, format: Format) -> bool:
     if type(term.left) is not Matrix or term.right.dtype == jnp.float64:
         return False
     _, _, positions, rows = term.left.values.shape
-    return kernels.suit(format, positions, rows, term.right.shape[3])
+    return kernels.suit(format, positions, rows, term.right.shape[3], term.right)
 
 
 def _normalize_term(term: Term, rows: jax.Array) -> Term:

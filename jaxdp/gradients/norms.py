@@ -13,14 +13,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxdp.gradients import kernels, rounding
-from jaxdp.gradients.chunking import map_chunks
+from jaxdp.gradients.chunking import cut_into_pieces, map_chunks
 from jaxdp.gradients.factors import Left, Matrix, Offset, OneHot, Patches, Routed, Term, position_gram
 from jaxdp.gradients.formats import Format, widen
 from jaxdp.gradients.leaves import DenseLeaf, FactoredLeaf, Leaf, StackedLeaf, form_terms, in_kernel
 
 # A matrix product's worst-case error grows with its length, so long ones are cut into pieces.
 _PIECE = 512
-_PIECE_TIMES_POSITIONS, _WIDEST_WHOLE = 2**18, 2**13
 # The batch that the bound allows for. It is fixed, since no example's weight may depend on the batch.
 _ROWS = 4096
 
@@ -54,7 +53,7 @@ def leaf_norms(leaf: Leaf) -> Norms:
     unit = rounding.power_of_two(largest)
     leaf = leaf.with_scales([scale / unit for scale in scales])
     positions = sum(term.right.shape[2] for term in leaf.terms)
-    square = _terms_square(leaf, positions)
+    square = _terms_square(leaf)
     if leaf.offsets:
         square = _add_offsets(square, leaf, positions)
     # Each product may lose `tiny`, and that loss is then multiplied by the other factor's square.
@@ -74,14 +73,11 @@ def leaf_norms(leaf: Leaf) -> Norms:
     return Norms(norm * unit, (jnp.sqrt(value + square.error) + summing + underflow) * unit, underflow * unit)
 
 
-def _terms_square(leaf: FactoredLeaf, positions: int) -> _Square:
+def _terms_square(leaf: FactoredLeaf) -> _Square:
     if not leaf.terms:
         return _Square(*[jnp.zeros_like(leaf.offsets[0].scale)] * 4)
-    if leaf.chunked:
-        square_of, elements = _square_by_forming, math.prod(leaf.layout.shape) if leaf.forms_in_memory() else 0
-    else:
-        square_of, elements = _square_by_pairing, 2 * leaf.layout.shape[0] * positions**2
-    square = map_chunks(lambda terms: square_of(terms, leaf.format), leaf.terms, leaf.patch_elements() + elements)
+    square_of = _square_by_forming if leaf.chunked else _square_by_pairing
+    square = map_chunks(lambda terms: square_of(terms, leaf.format), leaf.terms, leaf.working_elements())
     # A strided convolution skips inputs that the weighted sum may still multiply by zero.
     inputs = [_total(jnp.square(widen(term.left.values))) for term in leaf.terms if isinstance(term.left, Patches)]
     return square._replace(reach=sum(inputs, square.reach))
@@ -167,18 +163,17 @@ def _gram(first: Left, second: Left, dtype: jnp.dtype, format: Format) -> _Gram:
 
 
 def _gram_without_loop(first: Matrix, second: Matrix, dtype: jnp.dtype, format: Format) -> _Gram:
-    """Here each piece's products go through memory, so only a factor as wide as a vocabulary is cut."""
-    positions, width = first.values.shape[2:]
-    length = max(_PIECE, _PIECE_TIMES_POSITIONS // positions)
-    if width <= max(length, _WIDEST_WHOLE):
+    width = first.values.shape[3]
+    pieces, length = cut_into_pieces(first.values.shape[2], width)
+    if pieces == 1:
         return _Gram(position_gram(first, second, dtype, format), format.product_error(width, dtype))
-    pieces = -(-width // length)
 
     def cut(factor: Matrix) -> jax.Array:
         padded = jnp.pad(factor.values, [(0, 0)] * 3 + [(0, pieces * length - width)])
-        return padded.reshape(*padded.shape[:3], pieces, length)
+        by_piece = padded.reshape(*padded.shape[:3], pieces, length).swapaxes(2, 3)
+        return jax.lax.optimization_barrier(by_piece)  # or XLA would lay it out once for each side
 
-    values = format.einsum("bgtpm,bgspm->bgpts", cut(first), cut(second)).sum(axis=2)
+    values = format.einsum("bgptm,bgpsm->bgpts", cut(first), cut(second)).sum(axis=2)
     return _Gram(values, format.product_error(length + pieces, dtype))
 
 
@@ -196,10 +191,9 @@ def _add_offsets(square: _Square, leaf: FactoredLeaf, positions: int) -> _Square
         for other in leaf.offsets:
             value += offset.scale * other.scale * (offset.matrices * other.matrices).sum()
     blocks, rows, columns = leaf.layout.shape
-    explicit = any(isinstance(term.left, Matrix) for term in leaf.terms)
     summing = rounding.reduction_error(blocks * max(rows, positions) * columns, leaf.dtype)
     summing += rounding.chain_error(len(leaf.scales()) ** 2 + 2, leaf.dtype)
-    projecting = rounding.chain_error(rows if explicit else 0, leaf.dtype)
+    projecting = rounding.chain_error(rows if leaf.explicit_positions() else 0, leaf.dtype)
     error = 2 * (projecting + summing) * square.mass * spread + summing * jnp.square(spread)
     return _Square(value, square.error + error, square.mass + spread, square.reach)
 

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import jax
 
 from jaxdp.gradients import kernels
+from jaxdp.gradients.chunking import cut_into_pieces
 from jaxdp.gradients.formats import BFLOAT16, FULL, TF32, Format
 from jaxdp.gradients.walk import Decomposition
 
@@ -20,6 +21,8 @@ _COSTS = {"cpu": {FULL: 40}, "gpu": {FULL: 80, TF32: 660, BFLOAT16: 1320}, "tpu"
 _SPARE_ELEMENTS, _SPARE_SHARE = 2**13, 0.1
 # Convolutions pair up one by one, so the program would grow as the square of their number.
 MOST_PAIRED_TERMS = 4
+# Past this, pairing on tensor cores could need a margin of several percent of the norm.
+_MOST_POSITIONS_TIMES_LENGTH = 2**22
 
 
 class Route(enum.Enum):
@@ -46,13 +49,20 @@ def _memory_cost(format: Format) -> int:
 def pairing_cost(shape: Sequence[int], positions: int, explicit_positions: int, format: Format) -> int:
     """The cost of one inner product taken from factors. One-hot positions need no product."""
     blocks, rows, columns = shape
-    return blocks * (explicit_positions**2 * rows + positions**2 * (columns + _memory_cost(format)))
+    pieces = cut_into_pieces(explicit_positions, max(rows, columns))[0] if format.is_narrow else 1
+    per_explicit_pair = rows + (pieces - 1) * _memory_cost(format)
+    return blocks * (explicit_positions**2 * per_explicit_pair + positions**2 * (columns + _memory_cost(format)))
 
 
 def forming_cost(shape: Sequence[int], positions: int, explicit_positions: int, format: Format) -> int:
     """The cost of multiplying out one example's factors."""
     blocks, rows, columns = shape
     return blocks * columns * (explicit_positions * rows + positions + _memory_cost(format) * rows)
+
+
+def keeping_cost(shape: Sequence[int], format: Format) -> int:
+    """Beside products on tensor cores, stacking a formed gradient and reading it again count too."""
+    return 2 * _memory_cost(format) * math.prod(shape) if format.is_narrow else 0
 
 
 def dense(size: int, obstacle: str) -> Choice:
@@ -93,10 +103,12 @@ def _options(leaf: Decomposition, format: Format) -> tuple[Choice, Choice]:
     uses += f", in {format.name}" * format.is_narrow
     in_kernel = set(kinds) == {"matmul"} and kernels.suit(format, positions, *shape[1:])
     squaring = positions * size if in_kernel else forming
-    if pairing <= squaring and kinds["convolution"] <= MOST_PAIRED_TERMS:
+    longest = max(cut_into_pieces(explicit, width)[1] for width in (shape[1] // experts, shape[2]))
+    is_loose = format.is_narrow and explicit * longest > _MOST_POSITIONS_TIMES_LENGTH
+    if pairing <= squaring and not is_loose and kinds["convolution"] <= MOST_PAIRED_TERMS:
         factors = Choice(Route.FACTORED, pairing + summing, stored, f"{uses}: few positions for its size")
     else:
         factors = Choice(Route.CHUNKED, squaring + summing, stored, f"{uses}: many positions, too large to keep")
-    if format.is_narrow:  # beside products this fast, widening, stacking and reading the gradient again all count
-        forming += 2 * _memory_cost(format) * size
-    return factors, Choice(Route.FORMED, forming, size, f"{uses}: small enough to multiply out")
+    return factors, Choice(
+        Route.FORMED, forming + keeping_cost(shape, format), size, f"{uses}: small enough to multiply out"
+    )

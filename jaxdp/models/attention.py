@@ -17,7 +17,11 @@ def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, causal: bool)
 
     Gives a row for each token, with its heads side by side.
     """
-    if self_check.on_one_gpu() and queries.dtype == jnp.bfloat16 and _works(queries.shape[1:], keys.shape[1:], causal):
+    if (
+        self_check.on_one_gpu(queries)
+        and queries.dtype == jnp.bfloat16
+        and _works(queries.shape[1:], keys.shape[1:], causal)
+    ):
         return _fused(queries, keys, values, causal)
     return _unfused(queries, keys, values, causal)
 
