@@ -163,7 +163,7 @@ def _pallas_flops(step: Instruction) -> float:
     if name.startswith("gram"):
         bands, height = left.shape[-3:-1]
         return (bands + 1) * height * (left.size + operands[2].size)
-    if name.startswith(("weighted_sum", "squared_norms")):
+    if name.startswith("form"):
         return 2 * left.size * operands[1].shape[-1]
     raise ValueError(f"The kernel {name} has no model.")
 

@@ -12,7 +12,7 @@ from jaxdp.devices.mesh import refuse_explicit_axes, split_rows, splits_paramete
 from jaxdp.gradients.analysis import Analysis, LeafAnalysis, Loss, analyze, trainable
 from jaxdp.gradients.factors import Offset, Term, merge_terms
 from jaxdp.gradients.layout import Layout
-from jaxdp.gradients.leaves import DenseLeaf, FactoredLeaf, Leaf, StackedLeaf
+from jaxdp.gradients.leaves import DenseLeaf, FactoredLeaf, Leaf, StackedLeaf, suits_kernels
 from jaxdp.gradients.per_example import PerExampleGrads, assemble, count_rows
 from jaxdp.gradients.program import Atom
 from jaxdp.gradients.provenance import provenance
@@ -138,13 +138,17 @@ def _read(leaf: LeafAnalysis, values: Any) -> tuple[Any, Any]:
 def _build_leaf(analysis: LeafAnalysis, parts: Any, matrices: Any) -> Leaf:
     if analysis.decomposition is None:
         return DenseLeaf.of(parts)
-    (terms, scales), route = parts, analysis.choice.route
+    (terms, scales), route, format = parts, analysis.choice.route, analysis.format
     layout, layers = analysis.decomposition.layout, analysis.decomposition.layers
 
     def build(layout: Layout, terms: list[Term], scales: list[jax.Array], matrices: list[jax.Array]) -> FactoredLeaf:
-        rounded = tuple(term.map_factors(analysis.format.round) for term in merge_terms(terms))
-        offsets = tuple(map(Offset.of, matrices, scales))
-        return FactoredLeaf(rounded, offsets, layout, route is Route.CHUNKED, analysis.format)
+        merged, offsets = merge_terms(terms), tuple(map(Offset.of, matrices, scales))
+        if route is Route.KERNEL and len(merged) == 1 and suits_kernels(merged[0], format) and not offsets:
+            # Its product is the gradient however it is rounded, so only the storage's format matters.
+            stored = merged[0].map_factors(lambda factor: factor.astype(format.storage(factor.dtype)))
+            return FactoredLeaf((stored,), (), layout, route, format)
+        rounded = tuple(term.map_factors(format.round) for term in merged)
+        return FactoredLeaf(rounded, offsets, layout, Route.CHUNKED if route is Route.KERNEL else route, format)
 
     if layers is None:
         leaf: Leaf = build(layout, terms, scales, matrices)

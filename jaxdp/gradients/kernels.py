@@ -31,53 +31,68 @@ def weighted_sum(left: jax.Array, right: jax.Array, weights: jax.Array, **option
 
     The weight multiplies the example's float32 product, so no factor is rounded again.
     """
+    return _form(left, right, weights, True, options)[0]
+
+
+def squared_norms(left: jax.Array, right: jax.Array, **options: Any) -> jax.Array:
+    """‖left[i]ᵀ · right[i]‖², (b,), of the very numbers that `weighted_sum` weighs, rounding and all.
+
+    At most `TILE` squares are added in a row before XLA's own sum.
+    """
+    squares = _form(left, right, jnp.zeros(len(left), jnp.float32), False, options)[1]
+    return squares.reshape(len(left), -1).sum(axis=1)
+
+
+def _form(
+    left: jax.Array, right: jax.Array, weights: jax.Array, is_summing: bool, options: dict[str, Any]
+) -> tuple[jax.Array, jax.Array]:
+    """The sum, or else the squares of each example's tiles. The other result is left unwritten.
+
+    The choice is an operand, so that both jobs run one compiled kernel, and so round each product alike.
+    """
     (size, positions, rows), columns = left.shape, right.shape[2]
     (left, height), (right, width) = _tiled(left, 2), _tiled(right, 2)
+    bands = left.shape[2] // height
 
-    def kernel(left: Any, right: Any, weights: Any, out: Any) -> None:
-        def add(example: jax.Array, total: jax.Array) -> jax.Array:
-            weight = weights[example]
-            return total + jnp.where(weight == 0, 0, weight * _product(left, right, 0, example))
+    def kernel(left: Any, right: Any, weights: Any, job: Any, total: Any, squares: Any) -> None:
+        sums = job[0, 0] == 1
 
-        out[...] = lax.fori_loop(0, size, add, jnp.zeros(out.shape, jnp.float32))
+        def add(example: jax.Array, so_far: jax.Array) -> jax.Array:
+            product, weight = _product(left, right, 0, example), weights[example]
 
-    return pl.pallas_call(
+            @pl.when(~sums)
+            def _() -> None:
+                squares[example] = jnp.square(product).sum(axis=0, keepdims=True)
+
+            return so_far + jnp.where(weight == 0, 0, weight * product)
+
+        summed = lax.fori_loop(0, size, add, jnp.zeros(total.shape, jnp.float32))
+
+        @pl.when(sums)
+        def _() -> None:
+            total[...] = summed
+
+    total, squares = pl.pallas_call(
         kernel,
-        jax.ShapeDtypeStruct((left.shape[2], right.shape[2]), jnp.float32),
-        grid=(left.shape[2] // height, right.shape[2] // width),
+        [
+            jax.ShapeDtypeStruct((left.shape[2], right.shape[2]), jnp.float32),
+            jax.ShapeDtypeStruct((size, bands, 1, right.shape[2]), jnp.float32),
+        ],
+        grid=(bands, right.shape[2] // width),
         in_specs=[
             pl.BlockSpec((size, positions, height), lambda i, j: (0, 0, i)),
             pl.BlockSpec((size, positions, width), lambda i, j: (0, 0, j)),
             pl.BlockSpec((size, 1, width), lambda i, j: (0, 0, 0)),
+            pl.BlockSpec((1, 1), lambda i, j: (0, 0)),
         ],
-        out_specs=pl.BlockSpec((height, width), lambda i, j: (i, j)),
-        name="weighted_sum",
-        **options or _for_triton(),
-    )(left, right, jnp.broadcast_to(weights[:, None, None], (size, 1, width)))[:rows, :columns]
-
-
-def squared_norms(left: jax.Array, right: jax.Array, **options: Any) -> jax.Array:
-    """‖left[i]ᵀ · right[i]‖², (b,). At most `TILE` squares are added in a row before XLA's own sum."""
-    size, positions, _ = left.shape
-    (left, height), (right, width) = _tiled(left, 2), _tiled(right, 2)
-    bands = left.shape[2] // height
-
-    def kernel(left: Any, right: Any, out: Any) -> None:
-        out[...] = jnp.square(_product(left, right, axis=0)).sum(axis=0, keepdims=True)
-
-    parts = pl.pallas_call(
-        kernel,
-        jax.ShapeDtypeStruct((size, bands, 1, right.shape[2]), jnp.float32),
-        grid=(bands, right.shape[2] // width, size),
-        in_specs=[
-            pl.BlockSpec((None, positions, height), lambda i, j, b: (b, 0, i)),
-            pl.BlockSpec((None, positions, width), lambda i, j, b: (b, 0, j)),
+        out_specs=[
+            pl.BlockSpec((height, width), lambda i, j: (i, j)),
+            pl.BlockSpec((size, None, 1, width), lambda i, j: (0, i, 0, j)),
         ],
-        out_specs=pl.BlockSpec((None, None, 1, width), lambda i, j, b: (b, i, 0, j)),
-        name="squared_norms",
+        name="form",
         **options or _for_triton(),
-    )(left, right)
-    return parts.reshape(size, -1).sum(axis=1)
+    )(left, right, jnp.broadcast_to(weights[:, None, None], (size, 1, width)), jnp.full((1, 1), is_summing, jnp.int32))
+    return total[:rows, :columns], squares
 
 
 def gram(left: jax.Array, right: jax.Array, **options: Any) -> jax.Array:

@@ -14,6 +14,7 @@ from jaxdp.gradients.chunking import cut_into_pieces, map_chunks
 from jaxdp.gradients.factors import Matrix, Offset, OneHot, Patches, Routed, Term, static
 from jaxdp.gradients.formats import Format
 from jaxdp.gradients.layout import Layout
+from jaxdp.gradients.routes import Route
 
 _MOST_AT_ONCE = 2**28
 
@@ -68,7 +69,7 @@ class FactoredLeaf:
     terms: tuple[Term, ...]
     offsets: tuple[Offset, ...]
     layout: Layout = static()
-    chunked: bool = static()
+    route: Route = static()
     format: Format = static()
 
     @property
@@ -96,6 +97,8 @@ class FactoredLeaf:
         return dataclasses.replace(self, terms=terms, offsets=offsets).form()[0]
 
     def sum(self) -> jax.Array:
+        if self.route is Route.KERNEL:  # its norms hold for no other way
+            return _sum_in_kernel(self.terms[0])
         parts = [part for term in self.terms for part in _contract(term, self.format)]
         parts += [offset.scale.sum() * offset.matrices for offset in self.offsets]
         total = sum(parts[1:], parts[0]) if parts else jnp.zeros(self.layout.shape, self.dtype)
@@ -117,8 +120,10 @@ class FactoredLeaf:
     def working_elements(self) -> int:
         """The numbers that one example's norm holds at once."""
         blocks, rows, columns = self.layout.shape
-        if self.chunked:
-            return 0 if in_kernel(self.terms, self.format) else self.patch_elements() + blocks * rows * columns
+        if self.route is Route.KERNEL:
+            return 0
+        if self.route is Route.CHUNKED:
+            return self.patch_elements() + blocks * rows * columns
         positions, explicit = sum(term.right.shape[2] for term in self.terms), self.explicit_positions()
         pieces = cut_into_pieces(explicit, max(rows, columns))[0] if rounding.on_accelerator() else 1
         return self.patch_elements() + blocks * (2 * positions**2 + (pieces - 1) * explicit**2)
@@ -156,6 +161,10 @@ class StackedLeaf:
     @property
     def size(self) -> int:
         return self.shapes[-1][0]  # a scale comes last
+
+    @property
+    def route(self) -> Route:
+        return self.structure.unflatten(self.stacks).route
 
     def layer(self, arrays: Sequence[jax.Array]) -> FactoredLeaf:
         return self.structure.unflatten(map(jnp.reshape, arrays, self.shapes))
@@ -205,7 +214,7 @@ def _contract(term: Term, format: Format) -> list[jax.Array]:
     if isinstance(left, OneHot):
         return []
     if suits_kernels(term, format):
-        return [jax.vmap(kernels.weighted_sum, (1, 1, None))(left.values, term.right, term.scale)]
+        return [_sum_in_kernel(term)]
     if type(left) is Matrix and left.values.size < term.right.size:
         # Scaling copies a factor, so scale the smaller one.
         right = rounding.counted(term.right, term.scale)
@@ -214,8 +223,9 @@ def _contract(term: Term, format: Format) -> list[jax.Array]:
     return [left.contract(part, format) for part in format.scaled(term.right, term.scale)]
 
 
-def in_kernel(terms: tuple[Term, ...], format: Format) -> bool:
-    return len(terms) == 1 and suits_kernels(terms[0], format)
+def _sum_in_kernel(term: Term) -> jax.Array:
+    assert isinstance(term.left, Matrix)
+    return jax.vmap(kernels.weighted_sum, (1, 1, None))(term.left.values, term.right, term.scale)
 
 
 def suits_kernels(term: Term, format: Format) -> bool:

@@ -16,7 +16,8 @@ from jaxdp.gradients import kernels, rounding
 from jaxdp.gradients.chunking import cut_into_pieces, map_chunks
 from jaxdp.gradients.factors import Left, Matrix, Offset, OneHot, Patches, Routed, Term, position_gram
 from jaxdp.gradients.formats import Format, widen
-from jaxdp.gradients.leaves import DenseLeaf, FactoredLeaf, Leaf, StackedLeaf, form_terms, in_kernel
+from jaxdp.gradients.leaves import DenseLeaf, FactoredLeaf, Leaf, StackedLeaf, form_terms
+from jaxdp.gradients.routes import Route
 
 # A matrix product's worst-case error grows with its length, so long ones are cut into pieces.
 _PIECE = 512
@@ -40,14 +41,16 @@ class _Square(NamedTuple):
 def leaf_norms(leaf: Leaf) -> Norms:
     """Safe for any leaf, but accurate only where squares neither overflow nor underflow."""
     if isinstance(leaf, DenseLeaf):
-        size, dtype = leaf.values.shape[1], leaf.values.dtype
-        value = jnp.sqrt(jnp.square(leaf.values).sum(axis=1)) * leaf.scale
-        underflow = math.sqrt(2 * size * float(jnp.finfo(dtype).tiny)) * leaf.scale
-        return Norms(value, value * (1 + rounding.reduction_error(size, dtype)) + underflow, underflow)
+        return _of_formed(jnp.square(leaf.values).sum(axis=1), leaf.scale, leaf.values.shape[1])
     if isinstance(leaf, StackedLeaf):
         layers = leaf.map(leaf_norms)
         value, bound, underflow = (rounding.lengths(part.T) for part in layers)
         return Norms(value, bound * (1 + rounding.reduction_error(len(layers.value) + 2, leaf.dtype)), underflow)
+    if leaf.route is Route.KERNEL:
+        (term,), in_a_row = leaf.terms, kernels.TILE + leaf.layout.shape[0]
+        assert isinstance(term.left, Matrix)
+        squares = jax.vmap(kernels.squared_norms, 1)(term.left.values, term.right).sum(axis=0)
+        return _of_formed(squares, jnp.abs(term.scale), math.prod(leaf.layout.shape), in_a_row)
     scales = leaf.scales()
     largest = functools.reduce(jnp.maximum, map(jnp.abs, scales))
     unit = rounding.power_of_two(largest)
@@ -73,10 +76,18 @@ def leaf_norms(leaf: Leaf) -> Norms:
     return Norms(norm * unit, (jnp.sqrt(value + square.error) + summing + underflow) * unit, underflow * unit)
 
 
+def _of_formed(squares: jax.Array, scale: jax.Array, size: int, in_a_row: int = 0) -> Norms:
+    """For a gradient whose own entries were squared: whatever rounding made them, the sum will add those."""
+    value, dtype = jnp.sqrt(squares) * scale, squares.dtype
+    underflow = math.sqrt(2 * size * float(jnp.finfo(dtype).tiny)) * scale
+    error = rounding.reduction_error(size, dtype) + rounding.chain_error(in_a_row, dtype)
+    return Norms(value, value * (1 + error) + underflow, underflow)
+
+
 def _terms_square(leaf: FactoredLeaf) -> _Square:
     if not leaf.terms:
         return _Square(*[jnp.zeros_like(leaf.offsets[0].scale)] * 4)
-    square_of = _square_by_forming if leaf.chunked else _square_by_pairing
+    square_of = _square_by_forming if leaf.route is Route.CHUNKED else _square_by_pairing
     square = map_chunks(lambda terms: square_of(terms, leaf.format), leaf.terms, leaf.working_elements())
     # A strided convolution skips inputs that the weighted sum may still multiply by zero.
     inputs = [_total(jnp.square(widen(term.left.values))) for term in leaf.terms if isinstance(term.left, Patches)]
@@ -84,19 +95,13 @@ def _terms_square(leaf: FactoredLeaf) -> _Square:
 
 
 def _square_by_forming(terms: tuple[Term, ...], format: Format) -> _Square:
-    first, dtype = terms[0], terms[0].scale.dtype
-    if isinstance(first.left, Matrix) and in_kernel(terms, format):
-        squares = jax.vmap(kernels.squared_norms, 1, 1)(first.left.explicit(), first.right)
-        value = first.scale * (first.scale * _total(squares))
-        size, in_a_row = first.left.values.shape[3] * first.right[0, :, 0].size, kernels.TILE + first.right.shape[1]
-    else:
-        formed = form_terms(terms, format)
-        value, size, in_a_row = _total(jnp.square(formed)), formed[0].size, 0
+    formed = form_terms(terms, format)
+    value = _total(jnp.square(formed))
     lengths = [(_lengths(term.left, term.right), _lengths(Matrix(term.right), term.right)) for term in terms]
     mass, reach = _mass_and_reach(terms, lengths)
     drift = format.product_error(sum(term.right.shape[2] + 1 for term in terms), value.dtype) * mass
-    summing = rounding.reduction_error(size, dtype) + rounding.chain_error(in_a_row, dtype)
-    return _Square(value, summing * value + drift * (2 * jnp.sqrt(value) + drift), mass, reach)
+    error = rounding.reduction_error(formed[0].size, value.dtype) * value + drift * (2 * jnp.sqrt(value) + drift)
+    return _Square(value, error, mass, reach)
 
 
 def _mass_and_reach(terms: tuple[Term, ...], lengths: list[tuple[jax.Array, jax.Array]]) -> tuple[jax.Array, jax.Array]:

@@ -20,6 +20,7 @@ from jaxdp.gradients.gram import leaf_gram
 from jaxdp.gradients.leaves import DenseLeaf, Leaf, weigh
 from jaxdp.gradients.norms import Norms
 from jaxdp.gradients.provenance import Provenance, provenance
+from jaxdp.gradients.routes import Route
 
 _MOST_NARROW_ROWS = 2**14
 
@@ -174,8 +175,9 @@ def sum_by_leaf(grads: PerExampleGrads, weights: Sequence[ArrayLike]) -> Any:
 
 
 def _sum(leaf: Leaf, rows: int) -> jax.Array:
-    """Over very many rows, float32's running sums would err by a good part of one example. A TPU has no float64."""
-    if rows <= _MOST_NARROW_ROWS or jax.default_backend() == "tpu":
+    """Over very many rows, float32's running sums would err by a good part of one example."""
+    lacks_float64 = jax.default_backend() == "tpu" or getattr(leaf, "route", None) is Route.KERNEL
+    if rows <= _MOST_NARROW_ROWS or lacks_float64:
         return leaf.sum()
     with jax.enable_x64(True):
         wide = jax.tree.map(lambda x: x.astype(jnp.float64) if jnp.issubdtype(x.dtype, jnp.floating) else x, leaf)

@@ -23,11 +23,14 @@ _SPARE_ELEMENTS, _SPARE_SHARE = 2**13, 0.1
 MOST_PAIRED_TERMS = 4
 # Past this, pairing on tensor cores could need a margin of several percent of the norm.
 _MOST_POSITIONS_TIMES_LENGTH = 2**22
+# The kernel may do this many times the work of pairing: it is one launch, and needs no margin.
+_KERNEL_PREFERENCE = 3
 
 
 class Route(enum.Enum):
     FACTORED = "factored"  # kept as factors; norms from inner products between positions
     CHUNKED = "chunked"  # kept as factors; norms by forming a few examples' gradients at a time
+    KERNEL = "kernel"  # kept as factors; a kernel forms each gradient a tile at a time, for norms and sum alike
     FORMED = "formed"  # multiplied out once, because that is about as small as the factors
     DENSE = "dense"  # no factors were found
 
@@ -101,14 +104,15 @@ def _options(leaf: Decomposition, format: Format) -> tuple[Choice, Choice]:
     uses = " + ".join(kind if count == 1 else f"{count} × {kind}" for kind, count in kinds.items()) or "unused"
     uses = f"{uses}, T={positions}" + f", in each of {leaf.layers} layers" * bool(leaf.layers)
     uses += f", in {format.name}" * format.is_narrow
-    in_kernel = set(kinds) == {"matmul"} and kernels.suit(format, positions, *shape[1:])
-    squaring = positions * size if in_kernel else forming
     longest = max(cut_into_pieces(explicit, width)[1] for width in (shape[1] // experts, shape[2]))
     is_loose = format.is_narrow and explicit * longest > _MOST_POSITIONS_TIMES_LENGTH
-    if pairing <= squaring and not is_loose and kinds["convolution"] <= MOST_PAIRED_TERMS:
+    has_kernel = set(kinds) == {"matmul"} and kernels.suit(format, positions, *shape[1:])
+    if has_kernel and (is_loose or positions * size <= _KERNEL_PREFERENCE * pairing):
+        factors = Choice(Route.KERNEL, positions * size + summing, stored, f"{uses}: many positions for its size")
+    elif pairing <= forming and not is_loose and kinds["convolution"] <= MOST_PAIRED_TERMS:
         factors = Choice(Route.FACTORED, pairing + summing, stored, f"{uses}: few positions for its size")
     else:
-        factors = Choice(Route.CHUNKED, squaring + summing, stored, f"{uses}: many positions, too large to keep")
+        factors = Choice(Route.CHUNKED, forming + summing, stored, f"{uses}: many positions, too large to keep")
     return factors, Choice(
         Route.FORMED, forming + keeping_cost(shape, format), size, f"{uses}: small enough to multiply out"
     )
