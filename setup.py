@@ -18,7 +18,7 @@ setup(
         "cryptography>=43",
         "dp-accounting>=0.6,<0.7",
         "filelock>=3.13",
-        "flax>=0.12",
+        "flax>=0.12.1",
         "huggingface_hub>=1",
         "jax>=0.10,<0.12.2",  # flax.nnx 0.12.12 fails to import on 0.12.2
         "jinja2>=3.1",
@@ -32,7 +32,7 @@ setup(
         "safetensors>=0.4",
         "scikit-image>=0.24",
         "scikit-learn>=1.5",
-        "scipy>=1.13",
+        "scipy>=1.14",
         "tokenizers>=0.23,<1",  # 1.0 has another interface, and transformers cannot use it
         "tqdm>=4.66",
     ],

@@ -73,8 +73,8 @@ def _audit_mechanism(values: flags.FlagValues) -> tuple["Verdict", dict[str, Any
     if values.canaries:
         dataset = open_data(values)
         study = RunAudit(settings, dataset, from_flags(OneRun, values), values.confidence, values.seed)
+        tell_devices()
         tell_how_read(dataset)
-    tell_devices()
     with folders.claimed(folder):
         if values.canaries:
             with ProgressBar(study.training.steps, dataset) as bar:

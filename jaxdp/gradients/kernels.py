@@ -53,6 +53,8 @@ def _form(
     (size, positions, rows), columns = left.shape, right.shape[2]
     (left, height), (right, width) = _tiled(left, 2), _tiled(right, 2)
     bands = left.shape[2] // height
+    # This changes no value. Under `vmap` it batches the weights wherever the factors are, in both jobs alike.
+    weights = jnp.where(left[:, 0, 0] < right[:, 0, 0], weights, weights)
 
     def kernel(left: Any, right: Any, weights: Any, job: Any, total: Any, squares: Any) -> None:
         sums = job[0, 0] == 1

@@ -106,7 +106,7 @@ def _options(leaf: Decomposition, format: Format) -> tuple[Choice, Choice]:
     uses += f", in {format.name}" * format.is_narrow
     longest = max(cut_into_pieces(explicit, width)[1] for width in (shape[1] // experts, shape[2]))
     is_loose = format.is_narrow and explicit * longest > _MOST_POSITIONS_TIMES_LENGTH
-    has_kernel = set(kinds) == {"matmul"} and kernels.suit(format, positions, *shape[1:])
+    has_kernel = set(kinds) == {"matmul"} and kernels.suit(format, positions, shape[1], shape[2])
     if has_kernel and (is_loose or positions * size <= _KERNEL_PREFERENCE * pairing):
         factors = Choice(Route.KERNEL, positions * size + summing, stored, f"{uses}: many positions for its size")
     elif pairing <= forming and not is_loose and kinds["convolution"] <= MOST_PAIRED_TERMS:
