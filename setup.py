@@ -3,7 +3,7 @@
 from setuptools import find_packages, setup
 
 # tensorflow-datasets imports the second without declaring it.
-TFDS = ["tensorflow-datasets>=4.9.9", "importlib_resources"]
+TFDS = ["tensorflow-datasets>=4.9.10", "importlib_resources"]
 LAUNCH = ["submitit>=1.5"]
 TENSORBOARD = ["tensorboardX>=2.6.4"]
 
@@ -18,18 +18,18 @@ setup(
         "cryptography>=43",
         "dp-accounting>=0.6,<0.7",
         "filelock>=3.13",
-        "flax>=0.12.1",
+        "flax>=0.12.6",
         "huggingface_hub>=1",
-        "jax>=0.10,<0.12.2",  # flax.nnx 0.12.12 fails to import on 0.12.2
+        "jax>=0.10.1,<0.12.2",  # flax.nnx 0.12.12 fails to import on 0.12.2
         "jinja2>=3.1",
         "matplotlib>=3.10",
         "numpy>=2",
-        "optax>=0.2.6",
+        "optax>=0.2.8",
         "orbax-checkpoint>=0.11.20",
         "pillow>=10.1",
-        "pyarrow>=18",
+        "pyarrow>=26",  # earlier ones leave accents decomposed, so that a name and its category would differ
         "randomgen>=2.1",
-        "safetensors>=0.4",
+        "safetensors>=0.5",
         "scikit-image>=0.24",
         "scikit-learn>=1.5",
         "scipy>=1.14",
@@ -44,7 +44,7 @@ setup(
         "launch": LAUNCH,
         "tensorboard": TENSORBOARD,
         "all": [*TFDS, *LAUNCH, *TENSORBOARD],
-        "test": [*TFDS, *LAUNCH, *TENSORBOARD, "equinox>=0.13", "playwright>=1.45", "pytest>=8", "pytest-xdist>=3.6"],
+        "test": [*TFDS, *LAUNCH, *TENSORBOARD, "equinox>=0.13.7", "playwright>=1.45", "pytest>=8", "pytest-xdist>=3.6"],
         "lint": ["import-linter>=2.18", "mypy>=1.15", "ruff>=0.12"],
         "bench": ["jax-privacy>=2,<3", "opacus>=1.6,<2", "peft>=0.18", "transformers>=5"],
     },
