@@ -30,11 +30,14 @@ def test_streaming_and_a_memory_limit_change_no_weight_and_a_profile_is_private(
     Path("arrays").mkdir()
     for name, array in zip(("X_train", "y_train", "x_test", "Y_TEST"), (*data.train, *data.held_out), strict=True):
         np.save(f"arrays/{name}.npy", np.asfortranarray(array, array.dtype.newbyteorder(">")))
-    whole = result_of(capsys, *SHORT, "--out=whole")
+    np.savez(
+        "a.npz", **dict(zip(("x_train", "y_train", "x_test", "y_test"), (*data.train, *data.held_out), strict=True))
+    )
+    whole = result_of(capsys, *SHORT, "--out=whole", "--data=a.npz")
     found = result_of(capsys, *SHORT, "--out=found", "--data=arrays", "--max_memory=0.0001", "--profile")
     assert 10 < found["settings"]["microbatch_size"] < whole["settings"]["batch_size"] / 2
     assert found["privacy"] == whole["privacy"]
-    np.testing.assert_allclose(weights("found"), weights("whole"), atol=1e-5)
+    np.testing.assert_allclose(weights("found"), weights("whole"), atol=5e-5)  # a few points of the noise's grid
     (trace,) = Path("found/private/profile").rglob("perfetto_trace.json.gz")
     assert b"add_piece" in gzip.decompress(trace.read_bytes())
 

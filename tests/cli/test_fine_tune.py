@@ -26,7 +26,8 @@ def files(in_a_scratch_folder):
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    "flags", ["--epsilon=8 --microbatch_size=32", "--mechanism=none --lora_rank=4 --dtype=bfloat16"]
+    "flags",
+    ["--epsilon=8 --microbatch_size=32 --noprivate_evaluation", "--mechanism=none --lora_rank=4 --dtype=bfloat16"],
 )
 def test_fine_tuning_lowers_perplexity_and_exports_that_model(capsys, flags):
     assert main(["train", *FLAGS, "--test_data=b.jsonl", "--learning_rate=0.03", "--epochs=4", *flags.split()]) == 0

@@ -71,7 +71,20 @@ def test_a_search_publishes_only_its_best_run(capsys):
 @pytest.mark.long
 def test_a_gans_samples_follow_the_prior_and_are_a_data_set(capsys, stripes):
     flags = "--model=gan --noise_multiplier=0.5 --sampling=shuffle --epochs=100 --discriminator_steps=2 --seed=0"
-    assert main(["train", stripes, *flags.split(), "--label_prior=2,1,1", "--num_samples=2000", "--out=gan"]) == 0
+    assert (
+        main(
+            [
+                "train",
+                stripes,
+                "--num_classes=3",
+                *flags.split(),
+                "--label_prior=2,1,1",
+                "--num_samples=2000",
+                "--out=gan",
+            ]
+        )
+        == 0
+    )
     assert "400 steps of DP-SGD" in capsys.readouterr().out
     samples = load("gan/samples.npz").train
     assert (samples.inputs.shape[1:], samples.inputs.dtype) == (IMAGES.shape[1:], IMAGES.dtype)

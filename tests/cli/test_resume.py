@@ -49,10 +49,10 @@ def assert_same_run(first, second):
             pytest.param(flags, marks=pytest.mark.long)
             for flags in (
                 [NOISE, "--mechanism=dpftrl", "--bands=2", "--clip_rule=adaptive", "--whiten", "--microbatch_size=200"],
-                ["--noise_decay=0.8", "--validation_size=100", "--learning_rate=300", "--ema_decay=0.5"],
+                ["--noise_decay=0.95", "--validation_size=100", "--learning_rate=300", "--ema_decay=0.5"],
                 ["--mechanism=blogs", "--block_size=2"],
                 ["--mechanism=none", "--model=gan", "--num_samples=10"],
-                [NOISE, "--data=a.csv", "--users=age"],
+                ["--epsilon=50", "--data=a.csv", "--users=age"],
             )
         ),
     ],
