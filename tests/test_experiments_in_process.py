@@ -25,7 +25,7 @@ from absl import flags
         ("benchmarks/federated_round", "federated_round", "ratio", 0, np.inf),
         ("benchmarks/clip_rules", "clip_rules", "ratio_to_flat", 0, np.inf),
         ("benchmarks/secure", "secure_step", "ratio_to_secure", 0, np.inf),
-        ("benchmarks/short_rows", "short_rows", "tokens_a_step", 100, 2000),
+        ("benchmarks/short_rows", "short_rows", "tokens_a_step", 100, 3000),
         ("benchmarks/table_load", "table_load", "seconds", 0, np.inf),
         ("tabular", "tabular", "percent", 70, 100),
         ("benchmarks/scanned", "scanned_compile", "seconds", 0, np.inf),

@@ -6,6 +6,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 
+from jaxdp.gradients import formats
 from jaxdp.gradients.chunking import map_chunks
 from jaxdp.gradients.factors import Patches, Window
 
@@ -37,7 +38,8 @@ def _convolve(images: jax.Array, kernel: jax.Array, strides: Any, padding: Any, 
         window = Window(kernel.shape[:2], cotangent.shape[1:3], (1, 1), tuple(strides), (1, 1), tuple(padding))
         right = cotangent.reshape(len(images), 1, -1, kernel.shape[-1])
         factors = Patches(images[:, None], window), right
-        formed = map_chunks(lambda pair: pair[0].form(pair[1]), factors, right.shape[2] * kernel[..., 0].size)
+        format = formats.of_product([right.dtype], None)
+        formed = map_chunks(lambda pair: pair[0].form(pair[1], format), factors, right.shape[2] * kernel[..., 0].size)
         return jax.vjp(convolve, images, kernel)[1](cotangent)[0], formed.sum(axis=0).reshape(kernel.shape)
 
     custom = jax.custom_vjp(convolve)

@@ -60,8 +60,12 @@ def test_two_processes_train_the_same_model_and_one_writes_it(start, tmp_path):
 
 @pytest.mark.long
 def test_two_processes_resume_from_their_checkpoint(start, tmp_path):
+    # A finished run would delete its checkpoints.
+    keeping = "from unittest import mock; mock.patch('jaxdp.reports.folders.shutil').start(); import runpy; "
+    keeping += "runpy.run_module('jaxdp', run_name='__main__')"
+
     def train(*flags):
-        for process in start(*command("train", "--mesh=fsdp", *flags)):
+        for process in start("-c", keeping, *command("train", "--mesh=fsdp", *flags)[2:]):
             errors = process.communicate(timeout=200)[1]
             assert process.returncode == 0, errors
 
