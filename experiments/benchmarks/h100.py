@@ -2,7 +2,7 @@
 
 The memory is the compiler's own figure. The time is a model that has never been checked against a card: a kernel
 takes a launch, plus the longest of its products, its other arithmetic and its memory traffic, each at the data
-sheet's rate. It knows nothing of occupancy, caches or the links between cards. It needs jax[cuda13].
+sheet's rate. It knows nothing of occupancy, caches or the links between cards. It needs jax[cuda13] 0.10.
 """
 
 import contextlib
@@ -65,7 +65,9 @@ class Kernel(NamedTuple):
 
 
 def is_installed() -> bool:
-    return any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13))
+    """Later versions of jax ask a real card about Pallas kernels and cuDNN."""
+    has_plugin = any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13))
+    return has_plugin and jax.__version__.startswith("0.10.")
 
 
 def devices(count: int = 1) -> list[Any]:

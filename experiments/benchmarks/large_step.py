@@ -149,7 +149,7 @@ def main() -> None:
     # A smoke run only shows that the script works, which a CPU can do.
     is_modelled = jax.default_backend() == "cpu" and not experiment.is_smoke()
     if is_modelled and not h100.is_installed():
-        raise InputError("With no GPU, this compiles for one. Install jaxdp with its [cuda13] extra.")
+        raise InputError('With no GPU, this compiles for one. Run pip install "jax[cuda13]==0.10.*" first.')
     stem = "large_step_modelled" if is_modelled else f"large_step_{jax.default_backend()}"
     saved = Path(experiment.OUT.value, f"{stem}.json")
     rows = (

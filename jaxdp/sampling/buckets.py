@@ -11,7 +11,7 @@ from jaxdp.errors import InputError
 from jaxdp.sampling.batches import Reader
 from jaxdp.sampling.prefetch import Request
 
-_SHORTEST = 16
+SHORTEST_EDGE = 16
 
 
 def equal_pieces(indices: np.ndarray, size: int) -> list[Request]:
@@ -26,7 +26,7 @@ def with_room(expected: float) -> int:
 
 def edges_for(lengths: np.ndarray, width: int) -> np.ndarray:
     """The least of 16, 32, 48, 64, 96, 128, 192 and so on that holds each length, and at most `width`."""
-    powers = _SHORTEST * 2 ** np.arange(width.bit_length())
+    powers = SHORTEST_EDGE * 2 ** np.arange(width.bit_length())
     ladder = np.sort([*powers, *powers[1:] * 3 // 2])
     return np.minimum(ladder[np.searchsorted(ladder, lengths)], width)
 

@@ -14,7 +14,7 @@ from jaxdp.models.gpt import GPT
 from jaxdp.models.llama import Llama
 from jaxdp.models.lstm import LSTM
 from jaxdp.models.model import Model
-from jaxdp.sampling.buckets import edges_for, with_room
+from jaxdp.sampling.buckets import SHORTEST_EDGE, with_room
 from jaxdp.training.settings import Settings
 
 _ROWS_AT_ONCE, _WIDE_ROWS_AT_ONCE, _VALUES_AT_ONCE = 256, 32, 2**21
@@ -47,13 +47,17 @@ def rows_per_piece(settings: Settings, shape: tuple[int, ...]) -> int | None:
 
 
 def lengths_of_rows(model: Model, dataset: Dataset, settings: Settings) -> np.ndarray | None:
-    """Up to each row's last label, for a model that no later token can change. None if no row would be shorter."""
+    """Up to each row's last label, for a model that no later token can change.
+
+    Whether there are lengths must not follow the rows: it picks the step, whose rounding after the noise is published.
+    """
     if settings.users or dataset.is_streamed or not isinstance(model.module, GPT | Llama | LSTM):
         return None
     counted = dataset.train.labels >= 0
     width = counted.shape[1]
-    lengths = np.where(counted.any(axis=1), width - counted[:, ::-1].argmax(axis=1), 0)
-    return lengths if edges_for(lengths, width).min() < width else None
+    if width <= SHORTEST_EDGE:
+        return None
+    return np.where(counted.any(axis=1), width - counted[:, ::-1].argmax(axis=1), 0)
 
 
 def memory_limit(settings: Settings) -> int | None:

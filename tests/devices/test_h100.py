@@ -19,7 +19,7 @@ def h100(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "experiments/benchmarks")
     module = importlib.import_module("h100")
     if not module.is_installed():
-        pytest.skip("needs jax[cuda13], which is 3 GB")
+        pytest.skip("needs jax[cuda13] 0.10, which is 3 GB")
     return module
 
 

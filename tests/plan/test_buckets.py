@@ -8,7 +8,10 @@ import pytest
 
 import jaxdp
 from jaxdp.data.dataset import Dataset, Split
+from jaxdp.models.lstm import LSTM
+from jaxdp.models.model import Model
 from jaxdp.sampling.buckets import edges_for
+from jaxdp.training.pieces import lengths_of_rows
 from jaxdp.training.run import Run
 from jaxdp.training.settings import Settings
 from jaxdp.training.step import make_microbatch_step
@@ -72,6 +75,13 @@ def test_lengths_that_do_not_fit_the_data_are_refused_before_any_draw(data, leng
     with pytest.raises(jaxdp.InputError, match=message):
         plan.microbatches(data, 7, lengths=lengths)
     assert plan.steps_left() == 6
+
+
+def test_whether_the_trainer_buckets_does_not_follow_the_rows():
+    tokens = np.ones((8, 32), np.int32)
+    for labels, last in (tokens, 32), (np.concatenate([tokens[1:], -tokens[:1]]), 0):
+        data = Dataset(Split(tokens, labels), Split(tokens, labels), 9)
+        assert lengths_of_rows(Model(LSTM(9)), data, Settings("lstm")).tolist() == [32] * 7 + [last]
 
 
 @pytest.mark.slow
