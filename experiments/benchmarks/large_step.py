@@ -28,6 +28,7 @@ from jaxdp.devices.mesh import parameter_spec
 from jaxdp.errors import InputError
 from jaxdp.gradients import kernels
 from jaxdp.reports.tables import Row
+from jaxdp.training.step import peak_bytes
 
 # "private, XLA alone" is what runs if our kernels fail their check.
 STEPS = "plain", "private", "private, XLA alone", "gnq"
@@ -81,12 +82,6 @@ def compile_for(
     return lowered.compile({} if triton_products else {"xla_gpu_enable_triton_gemm": False}), optimizer.init
 
 
-def peak_bytes(compiled: jax.stages.Compiled) -> int:
-    sizes: Any = compiled.memory_analysis()
-    kept = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-    return kept + sizes.temp_size_in_bytes
-
-
 def modelled_seconds(compiled: jax.stages.Compiled) -> float:
     by_source = collections.defaultdict[str, float](float)
     for kernel in h100.kernels(compiled):
@@ -132,7 +127,8 @@ def run(name: str, is_modelled: bool) -> Iterator[Row]:
         seconds = None
         if cards == 1:
             seconds = modelled_seconds(compiled) if is_modelled else measured_seconds(compiled, init, work)
-        plain = plain or (seconds, peak_bytes(compiled))
+        peak = peak_bytes(compiled)
+        plain = plain or (seconds, peak)
         yield {
             "device": devices[0].device_kind,
             "time_is": "modelled" if is_modelled else "measured",
@@ -140,8 +136,8 @@ def run(name: str, is_modelled: bool) -> Iterator[Row]:
             "step": kind,
             "ms": seconds and 1e3 * seconds,
             "time_ratio": seconds and plain[0] and seconds / plain[0],
-            "peak_gib": peak_bytes(compiled) / 2**30,
-            "memory_ratio": peak_bytes(compiled) / plain[1],
+            "peak_gib": peak / 2**30,
+            "memory_ratio": peak / plain[1],
         }
 
 
