@@ -31,7 +31,7 @@ from jaxdp.reports.tables import Row
 from jaxdp.training.step import peak_bytes
 
 # "private, XLA alone" is what runs if our kernels fail their check.
-STEPS = "plain", "private", "private, XLA alone", "gnq"
+STEPS = "plain", "private", "private, XLA alone", "private, two passes", "gnq"
 ROUNDS = {"smoke": 1, "cpu": 10, "paper": 50}
 # For memory alone: the model knows nothing of the links between cards.
 CARDS = {"8b_fsdp": 8}
@@ -58,7 +58,7 @@ def make(work: Workload, kind: str) -> tuple[Any, optax.GradientTransformation]:
         return jaxdp.make_step(work.loss, optimizer, ids_of=lambda _: jnp.arange(rows), donate=True), optimizer
     plan = jaxdp.Plan(num_examples=10**6, batch_size=rows, steps=10**3, noise_multiplier=1, max_norm=1, key=0)
     optimizer = optax.chain(plan.aggregate(), adam)
-    return jaxdp.make_step(work.loss, optimizer, donate=True), optimizer
+    return jaxdp.make_step(work.loss, optimizer, donate=True, two_passes="two passes" in kind), optimizer
 
 
 def compile_for(

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxdp.gradients.leaves import Leaf
+from jaxdp.gradients.leaves import KeptLeaf, MappedLeaf
 
 
 class _Squares(NamedTuple):
@@ -20,11 +20,11 @@ class _Squares(NamedTuple):
     rest: jax.Array
 
 
-def scores(leaves: Sequence[Leaf], ridge: jax.Array, context: jax.Array) -> jax.Array:
+def scores(leaves: Sequence[KeptLeaf | MappedLeaf], ridge: jax.Array, context: jax.Array) -> jax.Array:
     return jnp.asarray(sum(_leaf_scores(leaf, ridge, context).astype(ridge.dtype) for leaf in leaves))
 
 
-def _leaf_scores(leaf: Leaf, ridge: jax.Array, context: jax.Array) -> jax.Array:
+def _leaf_scores(leaf: KeptLeaf | MappedLeaf, ridge: jax.Array, context: jax.Array) -> jax.Array:
     indices = jnp.arange(len(context), dtype=jnp.int32)
 
     def add(total: _Squares, index: jax.Array) -> tuple[_Squares, None]:

@@ -12,6 +12,7 @@ from jaxdp.errors import InputError
 from jaxdp.gradients import formats, routes
 from jaxdp.gradients.adapters import refusing_batch_statistics, refusing_nnx_updates
 from jaxdp.gradients.batch_norms import refuse_batch_norm
+from jaxdp.gradients.loops import Loop
 from jaxdp.gradients.products import NotFactoredError
 from jaxdp.gradients.program import Atom, Program
 from jaxdp.gradients.walk import Decomposition, Walker
@@ -25,12 +26,14 @@ class LeafAnalysis:
     decomposition: Decomposition | None
     choice: routes.Choice
     format: formats.Format
+    is_stack: bool = False  # whether `gradient` is a row for each step of a scan, in the format's storage
+    loop: Loop | None = None  # the scan to go back through twice, in place of keeping its factors
 
 
 @dataclasses.dataclass(frozen=True)
 class Analysis:
     program: Program
-    arguments: dict[Atom, Any]
+    weights: list[Any]  # the values of its first inputs. The example's follow.
     value: Any  # the atoms of the loss, or of (loss, aux)
     leaves: list[LeafAnalysis]
 
@@ -51,7 +54,9 @@ def trainable(params: Any) -> Any:
     return kept
 
 
-def analyze(loss: Loss, has_aux: bool, params: Any, example: Any, shared: Sequence[Any]) -> Analysis:
+def analyze(
+    loss: Loss, has_aux: bool, params: Any, example: Any, shared: Sequence[Any], two_passes: bool = False
+) -> Analysis:
     leaves, structure = jax.tree.flatten(params)
     weights = [leaf for leaf in leaves if _is_trainable(leaf)]
 
@@ -78,13 +83,23 @@ def analyze(loss: Loss, has_aux: bool, params: Any, example: Any, shared: Sequen
     in_format = dict(zip(found, _formats(list(found.values())), strict=True))
     in_format |= {index: formats.FULL for index in found if gradients[index].aval.dtype == jnp.float64}
     choices.update(zip(found, routes.choose(list(found.values()), list(in_format.values())), strict=True))
-    kept = {index: parts for index, parts in found.items() if not _is_formed_in_loop(parts, choices[index])}
-    arguments = dict(zip(program.inputs, weights + jax.tree.leaves(example), strict=True))
     analyses = [
-        LeafAnalysis(gradient, kept.get(index), choices[index], in_format.get(index, formats.FULL))
+        LeafAnalysis(gradient, found.get(index), choices[index], in_format.get(index, formats.FULL))
         for index, gradient in enumerate(gradients)
     ]
-    return Analysis(program, arguments, value, analyses)
+    if two_passes:
+        analyses = [dataclasses.replace(leaf, loop=_loop_of(leaf.decomposition, walker)) for leaf in analyses]
+    analyses = [_formed_in_loop(leaf, walker) if _is_formed_in_loop(leaf) else leaf for leaf in analyses]
+    return Analysis(program, weights, value, analyses)
+
+
+def _loop_of(found: Decomposition | None, walker: Walker) -> Loop | None:
+    """The scan, if each of its steps has all that its own layer's gradient is made of."""
+    if found is None or found.shared or not found.products:
+        return None
+    if any(product.scalars or not product.has_layer_per_step for product in found.products):
+        return None
+    return walker.loop_of([atom for product in found.products for atom in product.operands])
 
 
 def _formats(leaves: Sequence[Decomposition]) -> list[formats.Format]:
@@ -94,7 +109,19 @@ def _formats(leaves: Sequence[Decomposition]) -> list[formats.Format]:
     return [formats.widest(listed) if listed else model for listed in own]
 
 
-def _is_formed_in_loop(found: Decomposition, choice: routes.Choice) -> bool:
+def _is_formed_in_loop(leaf: LeafAnalysis) -> bool:
     """The scan's own products form a layer at a time, and stack no factors. Its convolutions would be slow."""
-    convolves = any(product.kind == "convolution" for product in found.products)
-    return found.layers is not None and choice.route is routes.Route.FORMED and not convolves
+    found = leaf.decomposition
+    if found is None or found.layers is None or leaf.loop or leaf.choice.route is not routes.Route.FORMED:
+        return False
+    return not any(product.kind == "convolution" for product in found.products)
+
+
+def _formed_in_loop(leaf: LeafAnalysis, walker: Walker) -> LeafAnalysis:
+    """In a narrow format, each layer's gradient is stacked as the product gave it, before the model widens it."""
+    stack, dtype = walker.before_casts(leaf.gradient), leaf.format.storage(jnp.float32)
+    loop = walker.loop_of([stack])
+    if loop is None or not leaf.format.is_narrow:
+        return dataclasses.replace(leaf, decomposition=None)
+    narrow = loop.map_rows(lambda layer: layer.astype(dtype).ravel(), [stack])
+    return dataclasses.replace(leaf, gradient=narrow, decomposition=None, is_stack=True)

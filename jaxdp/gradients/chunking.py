@@ -27,7 +27,31 @@ def cut_into_pieces(positions: int, width: int) -> tuple[int, int]:
 
 
 def map_chunks(function: Callable[[Any], Any], batch: Any, elements_per_example: int) -> Any:
-    """`function(batch)`, for a function that treats each row of `batch` on its own.
+    """`function(batch)`, for a function that treats each row of `batch` on its own."""
+    devices, runs = _runs_of_chunks(batch, elements_per_example)
+    if not runs:
+        return function(batch)
+
+    def join(x: jax.Array) -> jax.Array:
+        return jax.lax.collapse(x.reshape(len(x), devices, x.shape[1] // devices, *x.shape[2:]).swapaxes(0, 1), 1, 3)
+
+    parts = [jax.tree.map(join, jax.lax.map(function, chunks)) for chunks in runs]
+    return jax.tree.map(lambda *own: jax.lax.collapse(jnp.concatenate(own, 1), 0, 2), *parts)
+
+
+def sum_chunks(function: Callable[[Any], jax.Array], batch: Any, elements_per_example: int) -> jax.Array:
+    """`function(batch)`, for a function that adds up something of each row."""
+    _, runs = _runs_of_chunks(batch, elements_per_example)
+    if not runs:
+        return function(batch)
+    total = jnp.zeros_like(jax.eval_shape(function, jax.tree.map(lambda chunks: chunks[0], runs[0])))
+    for chunks in runs:
+        total, _ = jax.lax.scan(lambda so_far, chunk: (so_far + function(chunk), None), total, chunks)
+    return total
+
+
+def _runs_of_chunks(batch: Any, elements_per_example: int) -> tuple[int, list[Any]]:
+    """The number of devices, and stacks of equal chunks: none if the batch is best taken whole.
 
     A chunk takes as many rows from each device, so that no row has to move.
     """
@@ -35,7 +59,7 @@ def map_chunks(function: Callable[[Any], Any], batch: Any, elements_per_example:
     devices = math.gcd(len(first), count_devices(first))
     size, limit = len(first) // devices, max(1, working_elements() // max(1, elements_per_example))
     if 3 * limit >= 2 * size:  # too few chunks to repay the copies that a loop makes
-        return function(batch)
+        return devices, []
     # A chunk that divides the batch saves compiling the function again for the remainder.
     chunk = next((c for c in range(limit, limit // 2, -1) if size % c == 0), limit)
 
@@ -44,11 +68,7 @@ def map_chunks(function: Callable[[Any], Any], batch: Any, elements_per_example:
             chunks = x.reshape(devices, size, *x.shape[1:])[:, start:stop].reshape(devices, -1, rows, *x.shape[1:])
             return jax.lax.collapse(chunks.swapaxes(0, 1), 1, 3)
 
-        def join(x: jax.Array) -> jax.Array:
-            return jax.lax.collapse(x.reshape(len(x), devices, rows, *x.shape[2:]).swapaxes(0, 1), 1, 3)
-
-        return jax.tree.map(join, jax.lax.map(function, jax.tree.map(cut, batch)))
+        return jax.tree.map(cut, batch)
 
     whole = size - size % chunk
-    parts = [run(0, whole, chunk)] + ([run(whole, size, size - whole)] if whole < size else [])
-    return jax.tree.map(lambda *own: jax.lax.collapse(jnp.concatenate(own, 1), 0, 2), *parts)
+    return devices, [run(0, whole, chunk)] + ([run(whole, size, size - whole)] if whole < size else [])

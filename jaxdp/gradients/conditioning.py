@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxdp.gradients import rounding
-from jaxdp.gradients.leaves import Leaf, StackedLeaf
+from jaxdp.gradients.leaves import KeptLeaf, Leaf, StackedLeaf
 from jaxdp.gradients.norms import Norms, leaf_norms
 
 # Underflow that reaches this comes from factors so large that the weighted sum would suffer too.
@@ -34,6 +34,14 @@ def measure(leaves: tuple[Leaf, ...], present: jax.Array) -> tuple[tuple[Leaf, .
     On a CPU, every stored factor is then finite. An accelerator saves that copy, and uses `rounding.counted`.
     """
     return _dropping_extremes(leaves) if rounding.on_accelerator() else _rescaling_extremes(leaves, present)
+
+
+def measure_alone(leaf: KeptLeaf) -> tuple[KeptLeaf, Norms]:
+    """`measure` for a part of the gradient. A part may well be zero, so no row is rescaled for being small."""
+    size = leaf.size if isinstance(leaf, StackedLeaf) else len(jax.tree.leaves(leaf)[-1])  # a scale comes last
+    (measured,), (norms,) = measure((leaf,), jnp.zeros(size, bool))
+    assert isinstance(measured, KeptLeaf)
+    return measured, norms
 
 
 @jax.jit

@@ -1,5 +1,6 @@
 """Inner products between the examples' gradients for one leaf, (b, b)."""
 
+import dataclasses
 import itertools
 import math
 
@@ -9,26 +10,30 @@ import jax.numpy as jnp
 from jaxdp.gradients import kernels, routes
 from jaxdp.gradients.chunking import map_chunks, working_elements
 from jaxdp.gradients.factors import Left, Matrix, OneHot, Routed, Term, position_gram
-from jaxdp.gradients.formats import Format
-from jaxdp.gradients.leaves import DenseLeaf, FactoredLeaf, Leaf, StackedLeaf, form_terms, suits_kernels
+from jaxdp.gradients.formats import BFLOAT16, FULL, Format
+from jaxdp.gradients.leaves import DenseLeaf, FactoredLeaf, KeptLeaf, MappedLeaf, StackedLeaf, suits_kernels
 from jaxdp.gradients.norms import offset_products
 from jaxdp.gradients.rounding import einsum, on_accelerator, times
 
 
 @jax.jit
-def leaf_gram(leaf: Leaf) -> tuple[jax.Array, jax.Array | None]:
+def leaf_gram(leaf: KeptLeaf | MappedLeaf) -> tuple[jax.Array, jax.Array | None]:
     """The inner products, and the examples' sum if it came all but free, from forming their gradients."""
     if isinstance(leaf, DenseLeaf):
         return _scaled(_products(leaf.values), leaf.scale, leaf.scale), None
+    if isinstance(leaf, MappedLeaf):
+        dense = leaf.to_dense()
+        return leaf_gram(dense)[0], dense.sum()
     if isinstance(leaf, StackedLeaf):
         return _stacked_gram(leaf)
     size = len(leaf.scales()[0])
-    total: jax.Array | None
+    total: jax.Array | None = None
     if leaf.terms and _forming_is_cheaper(leaf, size):
-        gram, total = _gram_by_forming(leaf, size)
-        total = sum((offset.scale.sum() * offset.matrices for offset in leaf.offsets), total)
+        gram, formed_total = _gram_by_forming(leaf, size)
+        if not leaf.format.is_narrow:  # tensor cores take a product sooner than memory gives the gradients again
+            total = sum((offset.scale.sum() * offset.matrices for offset in leaf.offsets), formed_total)
     else:
-        gram, total = jnp.zeros((size, size), leaf.dtype), None
+        gram = jnp.zeros((size, size), leaf.dtype)
         for u, v in itertools.combinations_with_replacement(range(len(leaf.terms)), 2):
             part = _pair_gram(leaf.terms[u], leaf.terms[v], leaf.format)
             gram += part if u == v else part + part.T
@@ -41,7 +46,8 @@ def leaf_gram(leaf: Leaf) -> tuple[jax.Array, jax.Array | None]:
 
 
 def _stacked_gram(leaf: StackedLeaf) -> tuple[jax.Array, jax.Array | None]:
-    if on_accelerator() and not _forming_is_cheaper(leaf.layer([stack[0] for stack in leaf.stacks]), leaf.size):
+    first = leaf.first_layer()
+    if on_accelerator() and not (isinstance(first, FactoredLeaf) and _forming_is_cheaper(first, leaf.size)):
         return leaf.map(lambda layer: leaf_gram(layer)[0]).sum(axis=0), None
 
     def add_layer(gram: jax.Array, arrays: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array | None]:
@@ -57,7 +63,7 @@ def _scaled(products: jax.Array, of_rows: jax.Array, of_columns: jax.Array) -> j
 
 
 def _products(rows: jax.Array) -> jax.Array:
-    return einsum("ip,jp->ij", rows, rows)
+    return (BFLOAT16 if rows.dtype == jnp.bfloat16 else FULL).einsum("ip,jp->ij", rows, rows)
 
 
 def _forming_is_cheaper(leaf: FactoredLeaf, size: int) -> bool:
@@ -68,8 +74,7 @@ def _forming_is_cheaper(leaf: FactoredLeaf, size: int) -> bool:
     if any(suits_kernels(term, format) for term in leaf.terms):  # half the products, and none in memory
         pairing -= size * routes.pairing_cost(shape, explicit, explicit, format)
         pairing += size * shape[0] * explicit**2 * sum(shape[1:]) // 2
-    forming = routes.forming_cost(shape, positions, explicit, format) + routes.keeping_cost(shape, format)
-    forming += size * math.prod(shape)
+    forming = routes.forming_cost(shape, positions, explicit, format) + size * math.prod(shape)
     return pairing > forming or len(leaf.terms) > routes.MOST_PAIRED_TERMS
 
 
@@ -105,7 +110,8 @@ def _gram_by_forming(leaf: FactoredLeaf, size: int) -> tuple[jax.Array, jax.Arra
     # Each band reads the other factor whole, so cut the longer one. Patches can only be read whole.
     by_rows = shape[1] > shape[2] and not leaf.patch_elements()
     axis = 1 if by_rows else 2
-    bands = min(shape[axis], math.ceil(size * math.prod(shape) / (2 * working_elements())))
+    at_once = working_elements() * (4 if leaf.format == BFLOAT16 else 2)
+    bands = min(shape[axis], math.ceil(size * math.prod(shape) / at_once))
     width = math.ceil(shape[axis] / bands)
 
     def band(start: jax.Array | int, width: int) -> tuple[jax.Array, jax.Array]:
@@ -115,6 +121,9 @@ def _gram_by_forming(leaf: FactoredLeaf, size: int) -> tuple[jax.Array, jax.Arra
             else Term(term.left, jax.lax.dynamic_slice_in_dim(term.right, start, width, 3), term.scale)
             for term in leaf.terms
         )
+        if leaf.format.is_narrow:  # a scaled factor would leave the format
+            dense = dataclasses.replace(leaf, terms=terms, offsets=()).to_dense()
+            return leaf_gram(dense)[0], dense.sum().reshape(*shape[:axis], width, *shape[axis + 1 :])
         formed = map_chunks(lambda chunk: _form_scaled(chunk, leaf.format), terms, leaf.patch_elements())
         rows = formed.reshape(size, -1)
         # As a product, because XLA's CPU sum over a leading axis is slow.
@@ -145,7 +154,5 @@ def _band(factor: Left, start: jax.Array | int, width: int) -> Left:
 
 
 def _form_scaled(terms: tuple[Term, ...], format: Format) -> jax.Array:
-    if format.is_narrow:  # a scaled factor would leave the format
-        return form_terms(terms, format)
     parts = [term.left.form(term.scaled_right(), format) for term in terms]
     return sum(parts[1:], parts[0])

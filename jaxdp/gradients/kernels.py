@@ -104,10 +104,16 @@ def gram(left: jax.Array, right: jax.Array, **options: Any) -> jax.Array:
     left, right = (factor.reshape(size * bands, height, -1) for factor in (left, right))
 
     def kernel(left: Any, other_left: Any, right: Any, other_right: Any, out: Any) -> None:
-        @pl.when(pl.program_id(0) <= pl.program_id(1))
+        row, column = pl.program_id(0), pl.program_id(1)
+
+        @pl.when(row <= column)
         def _() -> None:
             products = _product(left, other_left, axis=1) * _product(right, other_right, axis=1)
-            out[...] = products.sum(axis=0, keepdims=True)
+            out[...] = products.sum(axis=0, keepdims=True) * (1 + (row < column).astype(jnp.float32))
+
+        @pl.when(row > column)
+        def _() -> None:
+            out[...] = jnp.zeros(out.shape, jnp.float32)
 
     def bands_of(factor: jax.Array) -> list[pl.BlockSpec]:
         shape = (None, *factor.shape[1:])
@@ -122,8 +128,9 @@ def gram(left: jax.Array, right: jax.Array, **options: Any) -> jax.Array:
         name="gram",
         **options or _for_triton(),
     )(left, left, right, right).sum(axis=(2, 3))
-    whole = jnp.where(jnp.tri(len(upper), dtype=bool), upper.T, upper)
-    return whole.reshape(size, bands, size, bands).sum(axis=(1, 3))
+    # The tiles above the diagonal count twice, for those below it too.
+    summed = upper.reshape(size, bands, size, bands).sum(axis=(1, 3))
+    return (summed + summed.T) / 2
 
 
 def _product(first: Any, second: Any, axis: int, *example: jax.Array) -> jax.Array:

@@ -12,11 +12,13 @@ from jaxdp.devices.mesh import splits_parameters
 from jaxdp.gradients import kernels, rounding
 from jaxdp.gradients.chunking import cut_into_pieces, map_chunks
 from jaxdp.gradients.factors import Matrix, Offset, OneHot, Patches, Routed, Term, static
-from jaxdp.gradients.formats import Format
+from jaxdp.gradients.formats import BFLOAT16, Format, widen
 from jaxdp.gradients.layout import Layout
+from jaxdp.gradients.recipes import Recipe
 from jaxdp.gradients.routes import Route
 
 _MOST_AT_ONCE = 2**28
+_ALL = slice(None)
 
 
 def weigh(scale: jax.Array, weights: jax.Array) -> jax.Array:
@@ -29,7 +31,7 @@ def weigh(scale: jax.Array, weights: jax.Array) -> jax.Array:
 class DenseLeaf:
     """Example b's gradient is scale[b] · values[b], in the order of `layout`."""
 
-    values: jax.Array  # (b, size)
+    values: jax.Array  # (b, size). An accelerator leaves bfloat16 as it is.
     scale: jax.Array
     layout: Layout = static()
 
@@ -40,8 +42,10 @@ class DenseLeaf:
     @classmethod
     def of(cls, gradients: jax.Array, layout: Layout | None = None) -> "DenseLeaf":
         size = math.prod(gradients.shape[1:])
-        values = gradients.reshape(len(gradients), size).astype(rounding.working_dtype(gradients.dtype))
-        return cls(values, jnp.ones(len(values), values.dtype), layout or Layout.flat(size))
+        values, dtype = gradients.reshape(len(gradients), size), rounding.working_dtype(gradients.dtype)
+        if values.dtype != jnp.bfloat16 or not rounding.on_accelerator():
+            values = values.astype(dtype)
+        return cls(values, jnp.ones(len(values), dtype), layout or Layout.flat(size))
 
     def normalized(self, rows: jax.Array) -> "DenseLeaf":
         values, scale = rounding.normalize(self.values, rows)
@@ -52,13 +56,18 @@ class DenseLeaf:
 
     def example(self, index: jax.Array) -> jax.Array:
         """One example's gradient."""
-        return rounding.times(self.values[index][None], self.scale[index][None])[0]
+        return rounding.times(widen(self.values[index][None]), self.scale[index][None])[0]
 
     def sum(self) -> jax.Array:
-        return rounding.einsum("b,bp->p", self.scale, rounding.counted(self.values, self.scale))
+        if rounding.on_accelerator():  # one kernel, where a product would need a widened copy
+            return self.form().sum(axis=0)
+        return rounding.einsum("b,bp->p", self.scale, self.values)
 
     def form(self) -> jax.Array:
-        return rounding.times(self.values, self.scale)
+        return rounding.times(widen(self.values), self.scale)
+
+    def working_elements(self) -> int:
+        return 0
 
 
 @jax.tree_util.register_dataclass
@@ -114,6 +123,14 @@ class FactoredLeaf:
             parts.append(map_chunks(lambda terms: form_terms(terms, self.format), self.terms, self.patch_elements()))
         return sum(parts[1:], parts[0])
 
+    def to_dense(self) -> DenseLeaf:
+        """The same gradients, multiplied out. In bfloat16 they are rounded to it, as the plain step's product is."""
+        left = self.terms[0].left if len(self.terms) == 1 and not self.offsets else None
+        if self.format != BFLOAT16 or type(left) is not Matrix:
+            return DenseLeaf.of(self.form().astype(self.format.storage(self.dtype)), self.layout)
+        formed = DenseLeaf.of(jnp.einsum("bgtm,bgtn->bgmn", left.values, self.terms[0].right), self.layout)
+        return dataclasses.replace(formed, scale=self.terms[0].scale)
+
     def explicit_positions(self) -> int:
         return sum(term.right.shape[2] for term in self.terms if isinstance(term.left, Matrix))
 
@@ -137,7 +154,7 @@ class FactoredLeaf:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class StackedLeaf:
-    """A scan's stack of weights: a `FactoredLeaf` for each layer.
+    """A scan's stack of weights: a `FactoredLeaf` or a `DenseLeaf` for each layer.
 
     Its arrays keep the shape that the scan gave them, (layer, b, ...) with no axis for a single
     block, since XLA copies an array that is reshaped on its way from one loop to the next.
@@ -149,7 +166,7 @@ class StackedLeaf:
     layout: Layout = static()
 
     @classmethod
-    def of(cls, layers: FactoredLeaf, layout: Layout) -> "StackedLeaf":
+    def of(cls, layers: DenseLeaf | FactoredLeaf, layout: Layout) -> "StackedLeaf":
         arrays, structure = jax.tree.flatten(layers)
         stacks = tuple(array[:, :, 0] if array.ndim == 5 and array.shape[2] == 1 else array for array in arrays)
         return cls(stacks, structure, tuple(array.shape[1:] for array in arrays), layout)
@@ -162,20 +179,18 @@ class StackedLeaf:
     def size(self) -> int:
         return self.shapes[-1][0]  # a scale comes last
 
-    @property
-    def route(self) -> Route:
-        return self.structure.unflatten(self.stacks).route
-
-    def layer(self, arrays: Sequence[jax.Array]) -> FactoredLeaf:
+    def layer(self, arrays: Sequence[jax.Array]) -> DenseLeaf | FactoredLeaf:
         return self.structure.unflatten(map(jnp.reshape, arrays, self.shapes))
 
-    def map(self, function: Callable[[FactoredLeaf], Any]) -> Any:
+    def first_layer(self) -> DenseLeaf | FactoredLeaf:
+        return self.layer([stack[0] for stack in self.stacks])
+
+    def map(self, function: Callable[[DenseLeaf | FactoredLeaf], Any]) -> Any:
         """A layer at a time. An accelerator takes all at once if they fit, which saves copying each one's slice.
 
         Under FSDP they never do: each device would hold the whole stack's sum before it is split.
         """
-        first = self.layer([stack[0] for stack in self.stacks])
-        fits = len(self.stacks[0]) * self.size * first.working_elements() <= _MOST_AT_ONCE
+        fits = len(self.stacks[0]) * self.size * self.first_layer().working_elements() <= _MOST_AT_ONCE
         if rounding.on_accelerator() and fits and not splits_parameters():
             return jax.vmap(lambda arrays: function(self.layer(arrays)))(self.stacks)
         return jax.lax.map(lambda arrays: function(self.layer(arrays)), self.stacks)
@@ -194,13 +209,93 @@ class StackedLeaf:
         return jax.vmap(lambda arrays: self.layer(arrays).example(index))(self.stacks).reshape(self.layout.shape)
 
     def sum(self) -> jax.Array:
-        return self.map(FactoredLeaf.sum).reshape(self.layout.shape)
+        return self.map(lambda layer: layer.sum()).reshape(self.layout.shape)
 
     def form(self) -> jax.Array:
-        return self.map(FactoredLeaf.form).swapaxes(0, 1).reshape(-1, *self.layout.shape)
+        return self.map(lambda layer: layer.form()).swapaxes(0, 1).reshape(-1, *self.layout.shape)
 
 
-Leaf: TypeAlias = DenseLeaf | FactoredLeaf | StackedLeaf
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class MappedLeaf:
+    """Example b's gradient is scale[b] · recipe(product[b], shared). It is formed whenever it is needed."""
+
+    product: FactoredLeaf
+    shared: tuple[jax.Array, ...]
+    scale: jax.Array
+    recipe: Recipe = static()
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self.scale.dtype
+
+    @property
+    def layout(self) -> Layout:
+        return Layout.flat(math.prod(self.recipe.shape))
+
+    def mapped(self, terms: tuple[Term, ...]) -> DenseLeaf:
+        """The gradients, before `scale`, of the examples whose terms these are."""
+
+        def of_example(matrices: jax.Array) -> jax.Array:
+            return self.recipe(self.product.layout.to_parameter(matrices, self.recipe.shape), self.shared)
+
+        return DenseLeaf.of(jax.vmap(of_example)(dataclasses.replace(self.product, terms=terms).form()))
+
+    def to_dense(self, rows: slice | jax.Array = _ALL) -> DenseLeaf:
+        dense, scale = self.mapped(jax.tree.map(lambda array: array[rows], self.product.terms)), self.scale[rows]
+        return DenseLeaf(jnp.where(scale[:, None] == 0, 0, dense.values), scale, dense.layout)
+
+    def normalized(self, rows: jax.Array) -> "MappedLeaf":
+        return self  # each gradient is rescaled as it is formed
+
+    def weighted(self, weights: jax.Array) -> "MappedLeaf":
+        return dataclasses.replace(self, scale=weigh(self.scale, weights))
+
+    def example(self, index: jax.Array) -> jax.Array:
+        return self.to_dense(index[None]).form()[0]
+
+    def form(self) -> jax.Array:
+        return self.to_dense().form()
+
+    def working_elements(self) -> int:
+        return self.product.patch_elements() + 2 * math.prod(self.recipe.shape)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class ReplayedLeaf:
+    """A scan's stack of weights, of which only the norms are kept. A second backward pass gives its sum."""
+
+    norms: jax.Array  # (b, step, 3): the fields of each step's `Norms`
+    scale: jax.Array
+    layout: Layout = static()
+
+    @classmethod
+    def of(cls, norms: jax.Array, layout: Layout) -> "ReplayedLeaf":
+        return cls(norms, jnp.ones(len(norms), norms.dtype), layout)
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self.scale.dtype
+
+    @property
+    def bounds(self) -> jax.Array:
+        return self.norms[:, :, 1]
+
+    def normalized(self, rows: jax.Array) -> "ReplayedLeaf":
+        return self
+
+    def weighted(self, weights: jax.Array) -> "ReplayedLeaf":
+        return dataclasses.replace(self, scale=weigh(self.scale, weights))
+
+
+KeptLeaf: TypeAlias = DenseLeaf | FactoredLeaf | StackedLeaf  # whose sum reads the very numbers that were measured
+Leaf: TypeAlias = KeptLeaf | MappedLeaf | ReplayedLeaf
+
+
+def uses_kernel(leaf: KeptLeaf) -> bool:
+    layer = leaf.first_layer() if isinstance(leaf, StackedLeaf) else leaf
+    return isinstance(layer, FactoredLeaf) and layer.route is Route.KERNEL
 
 
 def form_terms(terms: tuple[Term, ...], format: Format) -> jax.Array:

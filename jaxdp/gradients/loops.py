@@ -1,7 +1,9 @@
 """Opens a `scan`, so that the factors in its body come out of it as more stacked outputs."""
 
 import dataclasses
-from typing import Any
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,19 +15,28 @@ from jaxdp.gradients.products import Product
 from jaxdp.gradients.program import Atom, Program, Stage
 
 
+class _Output(NamedTuple):
+    """What each step gives: `function` of some of the body's values, and of its own row of each `given` array."""
+
+    atoms: Sequence[Atom]
+    function: Callable[..., Any] = lambda value: value
+    given: Sequence[core.Var] = ()
+
+
 class Loop:
     """A scan of `program`. Its inputs are constants, carries and stacks, and its outputs carries and stacks."""
 
     def __init__(self, program: Program, equation: core.JaxprEqn) -> None:
         self.body, self._equation = Program.flatten(equation.params["jaxpr"]), equation
-        self._length, self._outputs = equation.params["length"], list(self.body.outputs)
+        self.length, self._outputs = equation.params["length"], [_Output([atom]) for atom in self.body.outputs]
         # JAX's versions record these counts in different ways, but a stack always has one more axis.
-        self.carries = _count_unstacked(self._outputs, equation.outvars)
+        self.carries = _count_unstacked(self.body.outputs, equation.outvars)
         self._first_stack = _count_unstacked(self.body.inputs, equation.invars)
         self.first_carry = self._first_stack - self.carries
-        pairs: list[Any] = [*zip(self._outputs, equation.outvars, strict=True)][self.carries :]
+        pairs: list[Any] = [*zip(self.body.outputs, equation.outvars, strict=True)][self.carries :]
         pairs += [*zip(self.body.inputs, equation.invars, strict=True)][self._first_stack :]
         self._stacks = {id(inner): outer for inner, outer in pairs}
+        self._rows = {id(outer): inner for inner, outer in pairs}
         program.stand_ins[id(equation)] = self._narrowed
 
     def stacked(self, product: Product, stack: Digits) -> Product:
@@ -37,7 +48,8 @@ class Loop:
             return factors if product.layers is None else jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), factors)
 
         layout = dataclasses.replace(product.layout, blocks=join([stack, product.layout.blocks]))
-        return dataclasses.replace(each, layout=layout, layers=self._length * (product.layers or 1), read=read)
+        layers = self.length * (product.layers or 1)
+        return dataclasses.replace(each, layout=layout, layers=layers, read=read, has_layer_per_step=True)
 
     def repeated(self, product: Product) -> Product:
         """`product` for a weight that all steps share: their positions are laid end to end."""
@@ -51,7 +63,7 @@ class Loop:
             axis = first + (type(left) is Matrix)  # the other kinds have no axis of blocks
             return jax.tree.map(lambda array: merge(array, axis), left), merge(right, first + 1)
 
-        return dataclasses.replace(each, positions=self._length * product.positions, read=read)
+        return dataclasses.replace(each, positions=self.length * product.positions, read=read, has_layer_per_step=False)
 
     def _at_each_step(self, product: Product) -> Product:
         whole = product.with_scalars_applied()
@@ -61,34 +73,58 @@ class Loop:
     def _stack_of(self, atom: Atom) -> Atom:
         """What the forward pass has stacked already, such as a layer's input, is not stacked again."""
         if id(atom) not in self._stacks:
-            self._stacks[id(atom)] = core.Var(jax.core.ShapedArray((self._length, *atom.aval.shape), atom.aval.dtype))
-            self._outputs.append(atom)
-            self._equation.outvars.append(self._stacks[id(atom)])
+            self._stacks[id(atom)] = self._add_output(_Output([atom]), atom.aval)
+            self._rows[id(self._stacks[id(atom)])] = atom
         return self._stacks[id(atom)]
+
+    def has_stacks(self, atoms: Sequence[Atom]) -> bool:
+        """Whether each of these arrays of the outer program has a row for each step."""
+        return all(id(atom) in self._rows for atom in atoms)
+
+    def map_rows(self, function: Callable[..., Any], stacks: Sequence[Atom], given: Sequence[core.Var] = ()) -> Atom:
+        """The stack of `function(*rows of stacks, *rows of given)`. It runs in each step, so `stacks` are never held.
+
+        `given` are new inputs of the outer program.
+        """
+        arrays: list[Atom] = [*stacks, *given]
+        rows = [jax.ShapeDtypeStruct(atom.aval.shape[1:], atom.aval.dtype) for atom in arrays]
+        output = _Output([self._rows[id(atom)] for atom in stacks], function, given)
+        return self._add_output(output, jax.eval_shape(function, *rows))
+
+    def _add_output(self, output: _Output, like: Any) -> Atom:
+        self._outputs.append(output)
+        self._equation.outvars.append(core.Var(jax.core.ShapedArray((self.length, *like.shape), like.dtype)))
+        return self._equation.outvars[-1]
 
     def _narrowed(self, live: set[core.Var]) -> Stage:
         """The scan without the outputs, and so the products, that nothing reads."""
         inputs, equation = self.body.inputs, self._equation
         kept = {index for index, variable in enumerate(equation.outvars) if variable in live}
         while True:
-            needed = self.body.needs([self._outputs[index] for index in kept])
+            outputs = [self._outputs[index] for index in sorted(kept)]
+            wanted = [atom for output in outputs for atom in output.atoms]
+            needed = self.body.needs(wanted)
             carried = {index for index in range(self.carries) if inputs[self.first_carry + index] in needed}
             if carried <= kept:
                 break
             kept |= carried
-        wanted = [self._outputs[index] for index in sorted(kept)]
         carries = [inputs[self.first_carry + index] for index in sorted(kept) if index < self.carries]
         constants, stacks = (
             [variable for variable in part if variable in needed]
             for part in (inputs[: self.first_carry], inputs[self._first_stack :])
         )
-        taken = constants + carries + stacks
+        taken, given = constants + carries + stacks, [variable for output in outputs for variable in output.given]
 
         def run(*values: Any) -> list[jax.Array]:
             fixed, rest = values[: len(constants)], list(values[len(constants) :])
 
             def step(carry: list[Any], rows: list[Any]) -> tuple[list[Any], list[Any]]:
-                results = self.body.evaluate(wanted, dict(zip(taken, (*fixed, *carry, *rows), strict=True)))
+                known = dict(zip(taken + given, (*fixed, *carry, *rows), strict=True))
+                found = iter(self.body.evaluate(wanted, known))
+                results = [
+                    function(*itertools.islice(found, len(atoms)), *(known[variable] for variable in own))
+                    for atoms, function, own in outputs
+                ]
                 return results[: len(carries)], results[len(carries) :]
 
             options = {name: equation.params[name] for name in ("length", "reverse", "unroll")}
@@ -96,7 +132,8 @@ class Loop:
             return last + stacked
 
         outer = dict(zip(inputs, equation.invars, strict=True))
-        return Stage(run, [outer[variable] for variable in taken], [equation.outvars[index] for index in sorted(kept)])
+        read = [outer[variable] for variable in taken] + given
+        return Stage(run, read, [equation.outvars[index] for index in sorted(kept)])
 
 
 def _count_unstacked(inner: list[Atom], outer: list[Atom]) -> int:

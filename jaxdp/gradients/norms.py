@@ -16,7 +16,7 @@ from jaxdp.gradients import kernels, rounding
 from jaxdp.gradients.chunking import cut_into_pieces, map_chunks
 from jaxdp.gradients.factors import Left, Matrix, Offset, OneHot, Patches, Routed, Term, position_gram
 from jaxdp.gradients.formats import Format, widen
-from jaxdp.gradients.leaves import DenseLeaf, FactoredLeaf, Leaf, StackedLeaf, form_terms
+from jaxdp.gradients.leaves import DenseLeaf, FactoredLeaf, Leaf, MappedLeaf, ReplayedLeaf, StackedLeaf, form_terms
 from jaxdp.gradients.routes import Route
 
 # A matrix product's worst-case error grows with its length, so long ones are cut into pieces.
@@ -39,13 +39,15 @@ class _Square(NamedTuple):
 
 
 def leaf_norms(leaf: Leaf) -> Norms:
-    """Safe for any leaf, but accurate only where squares neither overflow nor underflow."""
+    """Of a leaf not yet weighted. Safe for any, but accurate only where squares neither overflow nor underflow."""
     if isinstance(leaf, DenseLeaf):
-        return _of_formed(jnp.square(leaf.values).sum(axis=1), leaf.scale, leaf.values.shape[1])
+        return _of_formed(jnp.square(widen(leaf.values)).sum(axis=1), jnp.abs(leaf.scale), leaf.values.shape[1])
     if isinstance(leaf, StackedLeaf):
-        layers = leaf.map(leaf_norms)
-        value, bound, underflow = (rounding.lengths(part.T) for part in layers)
-        return Norms(value, bound * (1 + rounding.reduction_error(len(layers.value) + 2, leaf.dtype)), underflow)
+        return _of_layers(*(part.T for part in leaf.map(leaf_norms)))
+    if isinstance(leaf, ReplayedLeaf):
+        return _of_layers(*jnp.unstack(leaf.norms, axis=2))
+    if isinstance(leaf, MappedLeaf):
+        return _of_mapped(leaf)
     if leaf.route is Route.KERNEL:
         (term,), in_a_row = leaf.terms, kernels.TILE + leaf.layout.shape[0]
         assert isinstance(term.left, Matrix)
@@ -74,6 +76,24 @@ def leaf_norms(leaf: Leaf) -> Norms:
     summing += format.product_error(min(_ROWS * parts, 2**24), leaf.dtype) * cancelling
     unit = jnp.where(largest == 0, 0, unit)
     return Norms(norm * unit, (jnp.sqrt(value + square.error) + summing + underflow) * unit, underflow * unit)
+
+
+def _of_layers(*parts: jax.Array) -> Norms:
+    """From the fields of each layer's `Norms`, (b, layer)."""
+    value, bound, underflow = map(rounding.lengths, parts)
+    return Norms(value, bound * (1 + rounding.reduction_error(parts[0].shape[1] + 2, bound.dtype)), underflow)
+
+
+def _of_mapped(leaf: MappedLeaf) -> Norms:
+    def of_chunk(terms: tuple[Term, ...]) -> Norms:
+        dense = leaf.mapped(terms)
+        if rounding.on_accelerator():
+            return leaf_norms(dense)
+        # Rescaling costs little while the gradients are in the cache, and leaves no row to be measured again.
+        norms = leaf_norms(dense.normalized(jnp.ones(len(dense.scale), bool)))
+        return norms._replace(underflow=jnp.zeros_like(norms.underflow))
+
+    return map_chunks(of_chunk, leaf.product.terms, leaf.working_elements())
 
 
 def _of_formed(squares: jax.Array, scale: jax.Array, size: int, in_a_row: int = 0) -> Norms:

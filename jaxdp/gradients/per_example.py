@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,12 +17,12 @@ from jaxdp.gradients import rounding
 from jaxdp.gradients.conditioning import measure
 from jaxdp.gradients.factors import static
 from jaxdp.gradients.gram import leaf_gram
-from jaxdp.gradients.leaves import DenseLeaf, Leaf, weigh
+from jaxdp.gradients.leaves import DenseLeaf, KeptLeaf, Leaf, MappedLeaf, ReplayedLeaf, weigh
 from jaxdp.gradients.norms import Norms
 from jaxdp.gradients.provenance import Provenance, provenance
-from jaxdp.gradients.routes import Route
+from jaxdp.gradients.sums import kept_sum, mapped_sum
 
-_MOST_NARROW_ROWS = 2**14
+_MOST_POOLED = 2**12
 
 
 def _unusable(*_: Any) -> Any:
@@ -71,6 +71,7 @@ class PerExampleGrads:
     _present: jax.Array
     _nonfinite: jax.Array
     _sums: tuple[jax.Array | None, ...]  # each leaf's sum at these weights, if it is already known
+    _second_pass: jax.tree_util.Partial | None  # gives the sums of the replayed leaves
     _provenance: Provenance
     ids: jax.Array | None
     _parameters: tuple[Parameter, ...] = static()
@@ -119,18 +120,22 @@ class PerExampleGrads:
     def mean(self) -> Any:
         """The mean over the rows that the mask keeps, in the parameters' dtypes. Not private."""
         share = 1 / jnp.maximum(self._present.sum(dtype=self._weights.dtype), 1)
-        means = []
-        for leaf, known, (shape, dtype) in zip(self._leaves, self._sums, self._parameters, strict=True):
-            total = leaf.weighted(self._weights * share).sum() if known is None else known * share.astype(known.dtype)
-            means.append(leaf.layout.to_parameter(total, shape).astype(dtype))
-        return self._structure.unflatten(means)
+        weights = self._weights * share
+        means = _leaf_sums(self, {index: weights for index, known in enumerate(self._sums) if known is None})
+        means |= {
+            index: known * share.astype(known.dtype) for index, known in enumerate(self._sums) if known is not None
+        }
+        return self._structure.unflatten(
+            leaf.layout.to_parameter(means[index], shape).astype(dtype)
+            for index, (leaf, (shape, dtype)) in enumerate(zip(self._leaves, self._parameters, strict=True))
+        )
 
     def materialize(self) -> Any:
         """What `jax.vmap(jax.grad(loss))` gives: leaves of shape (B, *param.shape)."""
         formed = []
-        for leaf, (shape, dtype) in zip(self._leaves, self._parameters, strict=True):
+        for leaf, (shape, dtype) in zip(weighted_leaves(self), self._parameters, strict=True):
             to_parameter = functools.partial(leaf.layout.to_parameter, shape=shape)
-            formed.append(jax.vmap(to_parameter)(leaf.weighted(self._weights).form()).astype(dtype))
+            formed.append(jax.vmap(to_parameter)(leaf.form()).astype(dtype))
         return self._structure.unflatten(formed)
 
     def nonfinite(self) -> jax.Array:
@@ -168,31 +173,43 @@ def group_bounds(grads: PerExampleGrads, labels: Sequence[Hashable]) -> dict[Has
 def sum_by_leaf(grads: PerExampleGrads, weights: Sequence[ArrayLike]) -> Any:
     """`weighted_sum`, with other weights for each leaf."""
     scaled = {place: grads.scale(own)._weights for place, own in {id(own): own for own in weights}.items()}
+    sums = _leaf_sums(grads, {index: scaled[id(own)] for index, own in enumerate(weights)})
     return grads._structure.unflatten(
-        leaf.layout.to_parameter(_sum(leaf.weighted(scaled[id(own)]), len(grads._weights)), parameter.shape)
-        for leaf, own, parameter in zip(grads._leaves, weights, grads._parameters, strict=True)
+        leaf.layout.to_parameter(sums[index], parameter.shape)
+        for index, (leaf, parameter) in enumerate(zip(grads._leaves, grads._parameters, strict=True))
     )
 
 
-def _sum(leaf: Leaf, rows: int) -> jax.Array:
-    """Over very many rows, float32's running sums would err by a good part of one example."""
-    lacks_float64 = jax.default_backend() == "tpu" or getattr(leaf, "route", None) is Route.KERNEL
-    if rows <= _MOST_NARROW_ROWS or lacks_float64:
-        return leaf.sum()
-    with jax.enable_x64(True):
-        wide = jax.tree.map(lambda x: x.astype(jnp.float64) if jnp.issubdtype(x.dtype, jnp.floating) else x, leaf)
-        return wide.sum().astype(leaf.dtype)
+def _leaf_sums(grads: PerExampleGrads, weights: Mapping[int, jax.Array]) -> dict[int, jax.Array]:
+    """Of the leaves with these numbers, each at its own weights."""
+    sums, replayed = {}, {}
+    for index, own in weights.items():
+        leaf = grads._leaves[index]
+        if isinstance(leaf, ReplayedLeaf):
+            replayed[index] = leaf.weighted(own)
+        elif isinstance(leaf, MappedLeaf):
+            sums[index] = mapped_sum(leaf, own.astype(leaf.dtype), grads._norms[index].bound)
+        else:
+            sums[index] = kept_sum(leaf, own)
+    return sums | grads._second_pass(replayed) if grads._second_pass and replayed else sums
 
 
 def gram_keeping_sum(grads: PerExampleGrads) -> tuple[jax.Array, PerExampleGrads]:
     """The Gram matrix, and the same gradients with a `mean` that reuses the products it took."""
-    grams, sums = zip(*(leaf_gram(leaf) for leaf in weighted_leaves(grads)), strict=True)
-    gram = functools.reduce(jnp.add, [gram.astype(grads._weights.dtype) for gram in grams])
-    return gram, dataclasses.replace(grads, _sums=sums)
+    leaves = dict(enumerate(weighted_leaves(grads)))
+    # Biases and the like share one product.
+    small = [i for i, leaf in leaves.items() if isinstance(leaf, DenseLeaf) and leaf.values.shape[1] <= _MOST_POOLED]
+    pooled = [DenseLeaf.of(jnp.concatenate([leaves.pop(index).form() for index in small], axis=1))] if small else []
+    found = {index: leaf_gram(leaf) for index, leaf in leaves.items()}
+    grams = [gram.astype(grads._weights.dtype) for gram, _ in [*found.values(), *map(leaf_gram, pooled)]]
+    sums = tuple(found[index][1] if index in found else None for index in range(len(grads._leaves)))
+    return functools.reduce(jnp.add, grams), dataclasses.replace(grads, _sums=sums)
 
 
-def weighted_leaves(grads: PerExampleGrads) -> list[Leaf]:
-    return [leaf.weighted(grads._weights) for leaf in grads._leaves]
+def weighted_leaves(grads: PerExampleGrads) -> list[KeptLeaf | MappedLeaf]:
+    if grads._second_pass:
+        raise InputError("Gradients from two passes have only norms and sums. For GNQ and the rest, drop two_passes.")
+    return [leaf.weighted(grads._weights) for leaf in grads._leaves if not isinstance(leaf, ReplayedLeaf)]
 
 
 def counted_rows(grads: PerExampleGrads) -> jax.Array:
@@ -213,7 +230,13 @@ def count_parameters(grads: PerExampleGrads) -> int:
 
 
 def assemble(
-    leaves: Sequence[Leaf], like: Any, size: int, mask: ArrayLike | None, ids: ArrayLike | None, source: Provenance
+    leaves: Sequence[Leaf],
+    like: Any,
+    size: int,
+    mask: ArrayLike | None,
+    ids: ArrayLike | None,
+    source: Provenance,
+    second_pass: jax.tree_util.Partial | None = None,
 ) -> PerExampleGrads:
     """Wraps `leaves`, which belong to the leaves of `like`, and finds the examples that count."""
     for name, rows in (("mask", mask), ("ids", ids)):
@@ -232,6 +255,7 @@ def assemble(
         _present=present,
         _nonfinite=present & ~finite,
         _sums=(None,) * len(leaves),
+        _second_pass=second_pass,
         _provenance=source,
         ids=None if ids is None else jnp.asarray(ids),
         _parameters=tuple(Parameter(tuple(leaf.shape), leaf.dtype) for leaf in parameters),

@@ -8,6 +8,7 @@ import jax
 from jax.extend import core
 from jax.extend.core import primitives
 
+from jaxdp.gradients import bias_sums
 from jaxdp.gradients.separation import separated
 
 Atom: TypeAlias = Any  # core.Var or core.Literal
@@ -82,7 +83,7 @@ class Program:
 
     def _stretch(self, backwards: list[core.JaxprEqn], inputs: list[core.Var], outputs: list[Atom]) -> Stage:
         debug_info = self.source.debug_info._replace(arg_names=None, result_paths=None)
-        cut = core.Jaxpr([], inputs, outputs, backwards[::-1], self.source.effects, debug_info)
+        cut = core.Jaxpr([], inputs, outputs, bias_sums.as_products(backwards[::-1]), self.source.effects, debug_info)
         return Stage(lambda *values: jax.core.eval_jaxpr(separated(cut), [], *values), inputs, outputs)
 
     def inline(self, callee: Any, arguments: Sequence[Atom]) -> list[Atom]:

@@ -65,7 +65,11 @@ def forming_cost(shape: Sequence[int], positions: int, explicit_positions: int, 
 
 def keeping_cost(shape: Sequence[int], format: Format) -> int:
     """Beside products on tensor cores, stacking a formed gradient and reading it again count too."""
-    return 2 * _memory_cost(format) * math.prod(shape) if format.is_narrow else 0
+    return 2 * _memory_cost(format) * _as_float32s(math.prod(shape), format) if format.is_narrow else 0
+
+
+def _as_float32s(elements: int, format: Format) -> int:
+    return elements // 2 if format == BFLOAT16 else elements
 
 
 def dense(size: int, obstacle: str) -> Choice:
@@ -93,8 +97,7 @@ def _options(leaf: Decomposition, format: Format) -> tuple[Choice, Choice]:
     shape, size = leaf.layout.shape, math.prod(leaf.layout.shape)
     positions = sum(product.positions for product in leaf.products)
     explicit = sum(product.positions for product in leaf.products if product.kind != "embedding")
-    stored = sum(atom.aval.size for product in leaf.products for atom in product.operands)
-    stored //= 2 if format == BFLOAT16 else 1  # as float32s
+    stored = _as_float32s(sum(atom.aval.size for product in leaf.products for atom in product.operands), format)
     experts = min((product.experts for product in leaf.products), default=1)
     pairing = pairing_cost((shape[0], shape[1] // experts, shape[2]), positions, explicit, format)
     forming = forming_cost(shape, positions, explicit, format)
@@ -107,12 +110,14 @@ def _options(leaf: Decomposition, format: Format) -> tuple[Choice, Choice]:
     longest = max(cut_into_pieces(explicit, width)[1] for width in (shape[1] // experts, shape[2]))
     is_loose = format.is_narrow and explicit * longest > _MOST_POSITIONS_TIMES_LENGTH
     has_kernel = set(kinds) == {"matmul"} and kernels.suit(format, positions, shape[1], shape[2])
-    if has_kernel and (is_loose or positions * size <= _KERNEL_PREFERENCE * pairing):
+    if leaf.recipe:  # formed for the norms, and again for the sum
+        uses += ", of a transformed weight"
+        factors = Choice(Route.CHUNKED, 2 * forming + summing, stored, f"{uses}: too large to keep")
+    elif has_kernel and (is_loose or positions * size <= _KERNEL_PREFERENCE * pairing):
         factors = Choice(Route.KERNEL, positions * size + summing, stored, f"{uses}: many positions for its size")
     elif pairing <= forming and not is_loose and kinds["convolution"] <= MOST_PAIRED_TERMS:
         factors = Choice(Route.FACTORED, pairing + summing, stored, f"{uses}: few positions for its size")
     else:
         factors = Choice(Route.CHUNKED, forming + summing, stored, f"{uses}: many positions, too large to keep")
-    return factors, Choice(
-        Route.FORMED, forming + keeping_cost(shape, format), size, f"{uses}: small enough to multiply out"
-    )
+    cost, kept = forming + keeping_cost(shape, format), size if leaf.recipe else _as_float32s(size, format)
+    return factors, Choice(Route.FORMED, cost, kept, f"{uses}: small enough to multiply out")

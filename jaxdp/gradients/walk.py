@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jaxdp.gradients import products
+from jaxdp.gradients import products, recipes
 from jaxdp.gradients.cuts import CUTS, moved_earlier
 from jaxdp.gradients.layout import Digits, Layout, join, split
 from jaxdp.gradients.loops import Loop
@@ -35,6 +35,7 @@ _KEEP_ORDER = {
 }
 # Sums of uses can branch at every step. Past this many, the dense gradient is the cheaper one.
 _MOST_USES = 512
+_MOST_STEPS = 64  # in a recipe
 
 
 class Share(NamedTuple):
@@ -52,6 +53,9 @@ class Decomposition:
     layout: Layout
     products: tuple[Product, ...]
     shared: tuple[Share, ...]  # whose arrays are the same for every example
+    # For a weight that is transformed before use: the way from the one product to the gradient.
+    recipe: recipes.Recipe | None = None
+    recipe_inputs: tuple[Atom, ...] = ()
 
     @property
     def layers(self) -> int | None:
@@ -70,6 +74,39 @@ class Walker:
 
     def decompose(self, gradient: Atom) -> Decomposition:
         """Raises NotFactoredError unless every share of `gradient` is recognised."""
+        try:
+            return self._as_sum(gradient)
+        except NotFactoredError:
+            product, equations = self._back_to_product(gradient)
+            if product is None:
+                raise
+        recipe, inputs = recipes.write_recipe(product, equations)
+        plain = self._as_sum(product)
+        return replace(plain, recipe=recipe, recipe_inputs=inputs) if plain.products else plain
+
+    def _back_to_product(self, gradient: Atom) -> tuple[Atom | None, list[core.JaxprEqn]]:
+        """The one product, of the gradient's size, through which the example reaches it, and the equations between."""
+        found: set[Atom] = set()
+        between: set[int] = set()
+        pending = [gradient]
+        while pending:
+            atom = pending.pop()
+            maker = self._makers.get(atom) if self._varies(atom) else None
+            if maker is None or len(between) > _MOST_STEPS:
+                return None, []
+            varying = list(filter(self._varies, maker.invars))
+            if maker.primitive.name in ("dot_general", "conv_general_dilated") and len(varying) == 2:
+                found.add(maker.outvars[0])
+            elif maker.primitive.name not in recipes.PRIMITIVES:
+                return None, []
+            elif id(maker) not in between:
+                between.add(id(maker))
+                pending += varying
+        if [atom.aval.size for atom in found] != [gradient.aval.size] or not between:
+            return None, []
+        return found.pop(), [equation for equation in self._program.equations if id(equation) in between]
+
+    def _as_sum(self, gradient: Atom) -> Decomposition:
         flat = Layout.flat(gradient.aval.size)
         if gradient.aval.size == 0:
             raise NotFactoredError("it is empty")
@@ -82,6 +119,14 @@ class Walker:
             first = first.transposed()  # or XLA would transpose the optimizer's state to suit the sum, and back
         aligned = tuple(_align(product, first) for product in found) if first else ()
         return Decomposition(first.layout if first else flat, aligned, tuple(shared))
+
+    def loop_of(self, stacks: Sequence[Atom]) -> Loop | None:
+        """The scan, if `decompose` has opened one, that has a row of each of these arrays in each step."""
+        return next((loop for loop, _ in self._loops.values() if loop.has_stacks(stacks)), None)
+
+    def before_casts(self, atom: Atom) -> Atom:
+        maker = self._makers.get(atom) if isinstance(atom, core.Var) else None
+        return self.before_casts(maker.invars[0]) if maker and maker.primitive.name == "convert_element_type" else atom
 
     def _gather(self, whole: Share) -> tuple[list[Product], list[Share]]:
         """The products that add up to `whole`, and the rest: inputs, and arrays that no example changes."""

@@ -50,29 +50,37 @@ def make_step(
     *,
     ids_of: Callable[[Any], Any] | None = None,
     donate: bool = False,
+    two_passes: bool = False,
 ) -> Step:
     """A pure, jitted `step((params, opt_state), batch, mask, *shared) -> (state, info)`.
 
     `loss` is as for `per_example_grad`. `optimizer` starts with an aggregate, which alone decides
     whether the step is private. `ids_of(batch)` gives the rows' ids, for `track_gnq`. With
     `donate`, the new state takes the old one's memory, so the old one can no longer be read.
+    `two_passes` is as for `per_example_grad`.
     """
+    gradients = per_example_value_and_grad(loss, two_passes=two_passes)
 
     @functools.partial(jax.jit, donate_argnums=(0,) * donate)
     def step(state: State, batch: Any, mask: jax.Array, *shared: Any) -> tuple[State, StepInfo]:
-        grads, info = _differentiate(loss, state[0], batch, mask, shared, ids_of(batch) if ids_of else None)
+        grads, info = _differentiate(gradients, state[0], batch, mask, shared, ids_of(batch) if ids_of else None)
         return _update(optimizer, state, grads), info
 
     return step
 
 
 def make_microbatch_step(
-    loss: Loss, optimizer: optax.GradientTransformation, accumulate: Callable[..., Any], shared: Iterable[Any] = ()
+    loss: Loss,
+    optimizer: optax.GradientTransformation,
+    accumulate: Callable[..., Any],
+    shared: Iterable[Any] = (),
+    two_passes: bool = False,
 ) -> "PiecewiseStep":
     """For `Plan.microbatches` and `Plan.accumulate`."""
+    gradients = per_example_value_and_grad(loss, two_passes=two_passes)
 
     def add(state: State, total: Any, batch: Any, mask: jax.Array, *shared: Any) -> tuple[Any, StepInfo]:
-        grads, info = _differentiate(loss, state[0], batch, mask, shared)
+        grads, info = _differentiate(gradients, state[0], batch, mask, shared)
         return accumulate(total, grads, state), info
 
     return PiecewiseStep(add, lambda state, total, _: _update(optimizer, state, total), shared)
@@ -135,9 +143,9 @@ def peak_bytes(compiled: jax.stages.Compiled) -> int:
 
 
 def _differentiate(
-    loss: Loss, params: Any, batch: Any, mask: jax.Array, shared: Iterable[Any], ids: Any = None
+    gradients: Callable[..., Any], params: Any, batch: Any, mask: jax.Array, shared: Iterable[Any], ids: Any = None
 ) -> tuple[PerExampleGrads, StepInfo]:
-    losses, grads = per_example_value_and_grad(loss)(params, batch, *shared, mask=mask, ids=ids)
+    losses, grads = gradients(params, batch, *shared, mask=mask, ids=ids)
     total = jnp.where(grads.nonfinite(), 0, losses).sum()
     return grads, StepInfo(total, jnp.sum(mask), grads.nonfinite().sum())
 

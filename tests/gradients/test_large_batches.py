@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import jaxdp
-from jaxdp.gradients import per_example
+from jaxdp.gradients import sums
 from tests.brute_force import assert_matches_brute_force, flat
 from tests.gradients.zoo import ZOO
 
@@ -56,7 +56,7 @@ def test_one_row_of_a_million_moves_the_sum_by_at_most_the_clip_norm(name, kind)
 
 
 def test_the_row_that_makes_a_batch_large_changes_no_other_rows_weight():
-    size, total = per_example._MOST_NARROW_ROWS + 1, summer("clip_and_sum")
+    size, total = sums._MOST_NARROW_ROWS + 1, summer("clip_and_sum")
     batch = rows("alike", size)
     batch[2][-1] = -1
     fewer = total(tuple(x[:-1] for x in batch), np.ones(size - 1, bool))
@@ -71,5 +71,5 @@ def test_a_sum_of_length_n_clip_norms_is_shortened_by_n_over_two_to_the_22(size)
 
 @pytest.mark.parametrize("name", ["cnn", pytest.param("tied_gpt_with_padding", marks=pytest.mark.slow)])
 def test_wide_sums_match_brute_force(name, forced_route, monkeypatch):
-    monkeypatch.setattr(per_example, "_MOST_NARROW_ROWS", 0)
+    monkeypatch.setattr(sums, "_MOST_NARROW_ROWS", 0)
     assert_matches_brute_force(*ZOO[name]()[:3])

@@ -20,12 +20,12 @@ def bilinear(w, example):
     return jnp.sum((left @ w) * right)
 
 
-def contributions(loss, params, clipping="flat"):
+def contributions(loss, params, clipping="flat", two_passes=False):
     """A function that gives each example's true contribution to a clipped sum, and its norms."""
 
     @jax.jit
     def measure(batch, max_norm):
-        grads = jaxdp.per_example_grad(loss)(params, batch)
+        grads = jaxdp.per_example_grad(loss, two_passes=two_passes)(params, batch)
         alone = jax.vmap(lambda row: clipped_sum(grads.scale(row), max_norm, as_clipping(clipping)))
         return alone(jnp.eye(len(grads.norms()))), grads.norms(), grads.norm_bounds()
 

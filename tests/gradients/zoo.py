@@ -328,7 +328,7 @@ def scans_within_scans():
         h = lax.scan(lambda h, x: layers(h + x, p["shared"]), xs[0], xs)[0]
         return score(lax.scan(layers, h, p["nested"])[0])
 
-    params = {"recurrent": normal(2, 3, 3), "shared": normal(3, 3, 3), "nested": normal(2, 3, 3, 3)}
+    params = {"recurrent": normal(2, 3, 3), "shared": normal(4, 3, 3), "nested": normal(2, 3, 3, 3)}
     return Case(loss, params, normal(B, 4, 3))
 
 
@@ -379,7 +379,22 @@ def normalised_unused_and_scalar_weights():
         return score(x @ (p["normed"] / jnp.linalg.norm(p["normed"], axis=0)) * p["gain"]) + p["empty"].sum()
 
     params = {"normed": normal(3, 2), "unused": normal(2, 2), "gain": jnp.float32(1.5), "empty": jnp.zeros((0, 2))}
-    return Case(loss, params, normal(B, 3), ("normed", "gain", "empty"))
+    return Case(loss, params, normal(B, 3), ("gain", "empty"))
+
+
+@model
+def standardised_convolutions():
+    return built_in(ResNet(3, widths=(4,), groups=2, standardized=True), normal(B, 4, 4, 2), tokens(3, B))
+
+
+@model
+def pruned_and_spectrally_normalised_weights():
+    keep, left, right = normal(4, 3) > 0, normal(3, seed=1), normal(2, seed=2)
+
+    def loss(p, x):
+        return score(jnp.tanh(x @ jnp.where(keep, p["pruned"], 0)) @ (p["spectral"] / (left @ p["spectral"] @ right)))
+
+    return Case(loss, {"pruned": normal(4, 3), "spectral": normal(3, 2)}, normal(B, 2, 4))
 
 
 @model
