@@ -23,13 +23,13 @@ _MINIATURE |= {"num_attention_heads": 2, "num_key_value_heads": 1}
 class Workload:
     """The arrays are shapes alone."""
 
-    logits: Callable[[Any, Any, jax.Array], jax.Array]  # of the weights, the frozen weights and a batch of inputs
+    losses: Callable[..., jax.Array]  # of the weights, the frozen weights, and a batch's inputs and labels
     params: Any
     frozen: Any
     batch: tuple[Any, Any]
 
     def batch_loss(self, params: Any, batch: Any, frozen: Any) -> jax.Array:
-        return cross_entropy(self.logits(params, frozen, batch[0]), batch[1]).mean()
+        return self.losses(params, frozen, *batch).mean()
 
     def loss(self, params: Any, example: Any, frozen: Any) -> jax.Array:
         return self.batch_loss(params, jax.tree.map(lambda array: array[None], example), frozen)
@@ -86,20 +86,26 @@ class _Decoder:
         model, weights = without_weights(config, self.dtype, self.scan, self.remat)
         batch = (jax.ShapeDtypeStruct((4, 64) if smoke else (self.rows, self.length), jnp.int32),) * 2
 
-        def logits(params: Any, frozen: Any, tokens: jax.Array) -> jax.Array:
+        def losses(params: Any, frozen: Any, tokens: jax.Array, labels: jax.Array) -> jax.Array:
             variables = {"params": frozen, LORA: params} if self.lora_rank else {"params": params}
-            return jnp.asarray(model.module.apply(variables, tokens))
+            if self.remat:  # as in `Model.loss`
+                return jnp.asarray(model.module.apply(variables, tokens, labels=labels))
+            return cross_entropy(jnp.asarray(model.module.apply(variables, tokens)), labels)
 
         if not self.lora_rank:
-            return Workload(logits, weights, (), batch)
+            return Workload(losses, weights, (), batch)
         adapters = jax.eval_shape(lambda base: init_adapters(jax.random.key(0), base, self.lora_rank), weights)
-        return Workload(logits, adapters, weights, batch)
+        return Workload(losses, adapters, weights, batch)
 
 
 def _classifier(module: nn.Module, rows: int, side: int) -> Workload:
     images, labels = jax.ShapeDtypeStruct((rows, side, side, 3), jnp.float32), jax.ShapeDtypeStruct((rows,), jnp.int32)
     params = jax.eval_shape(module.init, jax.random.key(0), images)["params"]
-    return Workload(lambda params, _, x: jnp.asarray(module.apply({"params": params}, x)), params, (), (images, labels))
+
+    def losses(params: Any, _: Any, inputs: jax.Array, labels: jax.Array) -> jax.Array:
+        return cross_entropy(jnp.asarray(module.apply({"params": params}, inputs)), labels)
+
+    return Workload(losses, params, (), (images, labels))
 
 
 # Each takes whether to build a miniature.
@@ -111,6 +117,7 @@ WORKLOADS: dict[str, Callable[[bool], Workload]] = {
     "135m_unscanned": _Decoder(LLAMA_135M, 128, 32, scan=False),
     "135m_lora": _Decoder(LLAMA_135M, 128, 32, lora_rank=8),
     "8b_fsdp": _Decoder(LLAMA_8B, 2048, 8, remat=True),
+    "8b_fsdp_full": _Decoder(LLAMA_8B, 2048, 8 * 18, remat=True),  # the plain step has a fifth of each card to spare
     "vit": lambda smoke: _classifier(ViT(64, 1), 4, 32) if smoke else _classifier(ViT(), 64, 224),
     "wide_resnet": lambda smoke: _classifier(WideResNet(10), *(2, 8) if smoke else (256, 32)),
 }

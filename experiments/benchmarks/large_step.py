@@ -33,10 +33,11 @@ from jaxdp.training.step import peak_bytes
 # "private, XLA alone" is what runs if our kernels fail their check.
 STEPS = "plain", "private", "private, XLA alone", "private, two passes", "gnq"
 ROUNDS = {"smoke": 1, "cpu": 10, "paper": 50}
+TWO_PASSES = "1b_remat", "8b_fsdp", "8b_fsdp_full", "wide_resnet"  # the workloads in which they save memory
 # For memory alone: the model knows nothing of the links between cards.
-CARDS = {"8b_fsdp": 8}
-# Without a card to try them on, XLA picks tiles for one of the ViT's products that it then refuses.
-CUBLAS_ONLY = ("vit",)
+CARDS = {"8b_fsdp": 8, "8b_fsdp_full": 8}
+# Without a card to try them on, XLA picks tiles for a product of each of these that it then refuses.
+CUBLAS_ONLY = "vit", *CARDS
 NAMES = flags.DEFINE_multi_enum("workload", list(WORKLOADS), list(WORKLOADS), "The models to run. Other rows are kept.")
 KINDS = flags.DEFINE_multi_enum("step", STEPS[1:], STEPS[1:], "The steps to compare with the plain one.")
 KERNELS = flags.DEFINE_integer("kernels", 0, "Also print this many of each modelled step's dearest operations.")
@@ -116,7 +117,8 @@ def run(name: str, is_modelled: bool) -> Iterator[Row]:
         print(f"{name} is not run: it needs {cards} devices.")
         return
     plain: tuple[float | None, int] | None = None
-    for kind in ("plain", *KINDS.value) if cards == 1 else STEPS[:2]:
+    kinds = [kind for kind in KINDS.value if cards == 1 or kind in ("private", "private, two passes")]
+    for kind in ("plain", *(kind for kind in kinds if "two passes" not in kind or name in TWO_PASSES)):
         with contextlib.ExitStack() as choices:
             if is_modelled:
                 choices.enter_context(h100.tracing())

@@ -130,6 +130,7 @@ def define_microbatches(define: Definer) -> None:
     define.number(
         "max_memory", None, "The GiB of each device that microbatches must fit. Default: 80% of an accelerator."
     )
+    define.switch("two_passes", False, "Go back through scanned layers twice, to save memory. Default: if it must.")
 
 
 def from_flags(kind: type[Fields], values: flags.FlagValues) -> Fields:

@@ -4,8 +4,9 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AxisType, Mesh, PartitionSpec, get_abstract_mesh
+from jax.sharding import AxisType, Mesh, PartitionSpec, SingleDeviceSharding, get_abstract_mesh
 
 from jaxdp.errors import InputError
 
@@ -76,7 +77,11 @@ def shard_parameters(tree: Any) -> Any:
     """
 
     def shard(leaf: Any) -> Any:
-        return jax.lax.with_sharding_constraint(leaf, parameter_spec(leaf.shape)) if hasattr(leaf, "shape") else leaf
+        if not hasattr(leaf, "shape"):
+            return leaf
+        if not isinstance(leaf, jax.core.Tracer) and isinstance(getattr(leaf, "sharding", None), SingleDeviceSharding):
+            leaf = jnp.copy(leaf)  # made before the mesh was set. JAX constrains only arrays that are on it.
+        return jax.lax.with_sharding_constraint(leaf, parameter_spec(leaf.shape))
 
     return jax.tree.map(shard, tree) if get_abstract_mesh().auto_axes else tree
 

@@ -6,12 +6,17 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
+
+from jaxdp.devices.mesh import row_axes
 
 
-def on_one_gpu(*arrays: jax.Array) -> bool:
-    """A check runs on one device, so it says nothing of how a kernel is split over a mesh."""
-    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(array).sharding.mesh for array in arrays)]
-    return jax.default_backend() == "gpu" and all(mesh.size <= 1 for mesh in meshes)
+def on_gpus_by_rows(*arrays: jax.Array) -> bool:
+    """Whether each GPU has whole examples, so that it runs the kernel that a check tried on one of them."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty:  # `jit`'s arguments may be split in any way
+        return jax.default_backend() == "gpu" and all(jax.typeof(x).sharding.mesh.size <= 1 for x in arrays)
+    return jax.default_backend() == "gpu" and row_axes() == mesh.axis_names
 
 
 def agrees(kernel: Callable[[], Any], reference: Callable[[], Any], tolerance: float) -> bool:
@@ -22,9 +27,13 @@ def agrees(kernel: Callable[[], Any], reference: Callable[[], Any], tolerance: f
         pairs = zip(found, expected, strict=True)
         return all(np.linalg.norm(one - other) <= tolerance * np.linalg.norm(other) for one, other in pairs)
 
-    try:
-        # A new thread is outside the caller's jit, vmap and mesh.
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(compare).result()
-    except Exception:  # each library and compiler has its own way to refuse a card or a shape
-        return False
+    def on_all_hosts() -> bool:
+        try:
+            passed = compare()
+        except Exception:  # each library and compiler has its own way to refuse a card or a shape
+            passed = False
+        return bool(multihost_utils.process_allgather(np.array(passed)).all())  # they must compile one program
+
+    # A new thread is outside the caller's jit, vmap and mesh.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(on_all_hosts).result()

@@ -82,7 +82,7 @@ def analyze(
             choices[index] = routes.dense(gradient.aval.size, str(obstacle))
     in_format = dict(zip(found, _formats(list(found.values())), strict=True))
     in_format |= {index: formats.FULL for index in found if gradients[index].aval.dtype == jnp.float64}
-    choices.update(zip(found, routes.choose(list(found.values()), list(in_format.values())), strict=True))
+    choices.update(zip(found, routes.choose(list(found.values()), list(in_format.values()), two_passes), strict=True))
     analyses = [
         LeafAnalysis(gradient, found.get(index), choices[index], in_format.get(index, formats.FULL))
         for index, gradient in enumerate(gradients)
@@ -123,5 +123,5 @@ def _formed_in_loop(leaf: LeafAnalysis, walker: Walker) -> LeafAnalysis:
     loop = walker.loop_of([stack])
     if loop is None or not leaf.format.is_narrow:
         return dataclasses.replace(leaf, decomposition=None)
-    narrow = loop.map_rows(lambda layer: layer.astype(dtype).ravel(), [stack])
+    narrow = loop.map_rows(lambda layer: jnp.atleast_1d(layer.astype(dtype)), [stack])
     return dataclasses.replace(leaf, gradient=narrow, decomposition=None, is_stack=True)

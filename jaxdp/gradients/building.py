@@ -67,7 +67,9 @@ def read(leaf: LeafAnalysis, values: Any) -> tuple[Any, Any]:
 def build(analysis: LeafAnalysis, parts: Any, shared: Any) -> KeptLeaf | MappedLeaf:
     """From what `read` gave for a batch."""
     if analysis.is_stack:
-        return StackedLeaf.of(jax.vmap(DenseLeaf.of, 1)(parts), Layout.flat(parts[0].size))
+        stack = Layout.of_stack(parts.shape[1:])
+        layer = functools.partial(DenseLeaf.of, layout=stack.of_one_layer(parts.shape[1]))
+        return StackedLeaf.of(jax.vmap(layer, 1)(parts), stack)
     if analysis.decomposition is None:
         return DenseLeaf.of(parts)
     (terms, scales), (matrices, recipe_inputs) = parts, shared

@@ -1,6 +1,6 @@
 """`per_example_grad`: one forward and one backward pass, cut short at the weights' products."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,11 +8,13 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxdp.devices.mesh import refuse_explicit_axes, split_rows, splits_parameters
-from jaxdp.gradients import building, replay
-from jaxdp.gradients.analysis import Analysis, Loss, analyze, trainable
-from jaxdp.gradients.leaves import ReplayedLeaf
+from jaxdp.gradients import building
+from jaxdp.gradients.analysis import Analysis, LeafAnalysis, Loss, analyze, trainable
+from jaxdp.gradients.leaves import Leaf, ReplayedLeaf
 from jaxdp.gradients.per_example import PerExampleGrads, assemble, count_rows
 from jaxdp.gradients.provenance import provenance
+from jaxdp.gradients.replay import Replay
+from jaxdp.gradients.separation import are_batched
 
 
 def per_example_value_and_grad(
@@ -29,29 +31,24 @@ def per_example_value_and_grad(
     ) -> tuple[Any, PerExampleGrads]:
         refuse_explicit_axes((params, batch))
         size, like = count_rows(batch, "the batch"), trainable(params)
-        analyses: list[Analysis] = []
-        passes: dict[int, replay.Passes] = {}
+        traced: list[tuple[Analysis, Replay]] = []
 
-        def one_example(example: Any) -> tuple[Any, Any, Any]:
+        def one_example(example: Any) -> tuple[Any, Any]:
             analysis = analyze(loss, has_aux, params, example, shared, two_passes)
-            analyses.append(analysis)
-            passes.update({index: replay.add_passes(leaf) for index, leaf in enumerate(analysis.leaves) if leaf.loop})
-            return _run(analysis, passes, example)
+            traced.append((analysis, Replay(analysis.leaves)))
+            return _run(*traced[0], example)
 
-        value, parts, arrays = jax.vmap(one_example, out_axes=(0, 0, None))(batch)
+        (value, parts, own_residuals), (arrays, shared_residuals) = jax.vmap(one_example, out_axes=(0, None))(batch)
         if splits_parameters():  # the compiler might otherwise move the activations to the weights
             parts = split_rows(parts)
-        (analysis,) = analyses
-        leaves = [
-            ReplayedLeaf.of(own, leaf.decomposition.layout)
-            if leaf.loop and leaf.decomposition
-            else building.build(leaf, own, of_all)
-            for leaf, own, of_all in zip(analysis.leaves, parts, arrays, strict=True)
-        ]
+        ((analysis, replay),) = traced
+        leaves = list(map(_leaf, analysis.leaves, parts, arrays))
         # The loss reads these too, whether they are shared or closed over.
         read = [*jax.tree.leaves(shared), *analysis.program.constants.values()]
         source = provenance(batch, like, read, is_marked=mask is not None)
-        second_pass = replay.second_pass(analysis.program, passes, analysis.weights, batch) if passes else None
+        second_pass = (
+            jax.tree_util.Partial(replay.second_pass, own_residuals, shared_residuals) if replay.norms else None
+        )
         grads = assemble(leaves, like, size, mask, ids, source, second_pass)
         losses = value[0] if has_aux else value
         if mask is not None:
@@ -91,13 +88,23 @@ def per_example_grad(loss: Loss, *, two_passes: bool = False) -> Callable[..., P
     return grad
 
 
-def _run(analysis: Analysis, passes: Mapping[int, replay.Passes], example: Any) -> tuple[Any, Any, Any]:
-    """One example's loss, its parts of each leaf's gradient or norms, and the parts that all examples share."""
-    program, leaves = analysis.program, list(enumerate(analysis.leaves))
-    wanted = [passes[index].norms if index in passes else building.wanted(leaf) for index, leaf in leaves]
-    atoms, structure = jax.tree.flatten((analysis.value, wanted))
-    given = dict(zip(program.inputs, analysis.weights + jax.tree.leaves(example), strict=True))
-    value, found = jax.tree.unflatten(structure, program.evaluate(atoms, given))
-    read = [(found[index], ()) if index in passes else building.read(leaf, found[index]) for index, leaf in leaves]
-    parts, shared = zip(*read, strict=True)
-    return value, parts, shared
+def _run(analysis: Analysis, replay: Replay, example: Any) -> tuple[Any, Any]:
+    """One example's loss, parts of each leaf and residuals, and then the parts and residuals that all share."""
+    program, inputs = analysis.program, jax.tree.leaves(example)
+    wanted = [replay.norms[index] if leaf.loop else building.wanted(leaf) for index, leaf in enumerate(analysis.leaves)]
+    atoms, structure = jax.tree.flatten((analysis.value, wanted, replay.residuals))
+    given = dict(zip(program.inputs, analysis.weights + inputs, strict=True))
+    value, found, residuals = jax.tree.unflatten(structure, program.evaluate(atoms, given))
+    read = [
+        (own, ()) if leaf.loop else building.read(leaf, own) for leaf, own in zip(analysis.leaves, found, strict=True)
+    ]
+    parts, arrays = zip(*read, strict=True)
+    kinds = list(zip(residuals, are_batched(residuals, inputs[0]) if residuals else [], strict=True))
+    own, shared = [x if is_own else None for x, is_own in kinds], [None if is_own else x for x, is_own in kinds]
+    return (value, parts, own), (arrays, shared)
+
+
+def _leaf(analysis: LeafAnalysis, parts: Any, shared: Any) -> Leaf:
+    if analysis.loop and analysis.decomposition:
+        return ReplayedLeaf.of(parts, analysis.decomposition.layout)
+    return building.build(analysis, parts, shared)

@@ -11,8 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.sharding import PartitionSpec
 
 from jaxdp.devices import self_check
+from jaxdp.devices.mesh import padded_rows, row_axes
 from jaxdp.gradients.formats import Format
 
 TILE = 128
@@ -23,7 +25,7 @@ _BYTES_AT_ONCE = 128  # of each row or column that a tile's product reads in one
 def suit(format: Format, positions: int, rows: int, columns: int, *factors: jax.Array) -> bool:
     """Whether the kernels take such a weight here."""
     large = min(positions, rows, columns) >= _LEAST_SIDE
-    return format.is_narrow and large and self_check.on_one_gpu(*factors) and _work(format)
+    return format.is_narrow and large and self_check.on_gpus_by_rows(*factors) and _work(format)
 
 
 def weighted_sum(left: jax.Array, right: jax.Array, weights: jax.Array, **options: Any) -> jax.Array:
@@ -31,7 +33,7 @@ def weighted_sum(left: jax.Array, right: jax.Array, weights: jax.Array, **option
 
     The weight multiplies the example's float32 product, so no factor is rounded again.
     """
-    return _form(left, right, weights, True, options)[0]
+    return _form_on_each_device(left, right, weights, True, options)[0].sum(axis=0)
 
 
 def squared_norms(left: jax.Array, right: jax.Array, **options: Any) -> jax.Array:
@@ -39,8 +41,24 @@ def squared_norms(left: jax.Array, right: jax.Array, **options: Any) -> jax.Arra
 
     At most `TILE` squares are added in a row before XLA's own sum.
     """
-    squares = _form(left, right, jnp.zeros(len(left), jnp.float32), False, options)[1]
-    return squares.reshape(len(left), -1).sum(axis=1)
+    squares = _form_on_each_device(left, right, jnp.zeros(len(left), jnp.float32), False, options)[1]
+    return squares.reshape(len(squares), -1).sum(axis=1)[: len(left)]
+
+
+def _form_on_each_device(
+    left: jax.Array, right: jax.Array, weights: jax.Array, is_summing: bool, options: dict[str, Any]
+) -> tuple[jax.Array, jax.Array]:
+    """Each device takes its own rows, and gives its own sum. The compiler would send all rows to all of them."""
+
+    def form(left: jax.Array, right: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+        total, squares = _form(left, right, weights, is_summing, options)
+        return total[None], squares
+
+    if not row_axes():
+        return form(left, right, weights)
+    extra, by_rows = padded_rows(len(left)) - len(left), PartitionSpec(row_axes())
+    padded = (jnp.pad(array, [(0, extra)] + [(0, 0)] * (array.ndim - 1)) for array in (left, right, weights))
+    return jax.shard_map(form, in_specs=by_rows, out_specs=by_rows, check_vma=False)(*padded)
 
 
 def _form(

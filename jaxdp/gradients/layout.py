@@ -64,6 +64,13 @@ class Layout:
     def flat(cls, size: int) -> "Layout":
         return cls((), (), join([(Digit(size, 1),)]))
 
+    @classmethod
+    def of_stack(cls, shape: Sequence[int]) -> "Layout":
+        """For an array in its own order, with a block for each entry of its first axis."""
+        columns, size = shape[-1], math.prod(shape[1:])
+        digits = Digit(shape[0], size), Digit(size // columns, columns), Digit(columns, 1)
+        return cls(*(join([(digit,)]) for digit in digits))
+
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(math.prod(digit.size for digit in part) for part in (self.blocks, self.rows, self.columns))

@@ -209,7 +209,8 @@ class StackedLeaf:
         return jax.vmap(lambda arrays: self.layer(arrays).example(index))(self.stacks).reshape(self.layout.shape)
 
     def sum(self) -> jax.Array:
-        return self.map(lambda layer: layer.sum()).reshape(self.layout.shape)
+        # As matrices, or FSDP could not split a layer's sum before it is stacked.
+        return self.map(lambda layer: layer.sum().reshape(layer.layout.shape)).reshape(self.layout.shape)
 
     def form(self) -> jax.Array:
         return self.map(lambda layer: layer.form()).swapaxes(0, 1).reshape(-1, *self.layout.shape)
@@ -239,7 +240,8 @@ class MappedLeaf:
         def of_example(matrices: jax.Array) -> jax.Array:
             return self.recipe(self.product.layout.to_parameter(matrices, self.recipe.shape), self.shared)
 
-        return DenseLeaf.of(jax.vmap(of_example)(dataclasses.replace(self.product, terms=terms).form()))
+        (term,) = terms  # whose scale is 1
+        return DenseLeaf.of(jax.vmap(of_example)(term.left.form(term.right, self.product.format)))
 
     def to_dense(self, rows: slice | jax.Array = _ALL) -> DenseLeaf:
         dense, scale = self.mapped(jax.tree.map(lambda array: array[rows], self.product.terms)), self.scale[rows]

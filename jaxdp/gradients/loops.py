@@ -37,7 +37,7 @@ class Loop:
         pairs += [*zip(self.body.inputs, equation.invars, strict=True)][self._first_stack :]
         self._stacks = {id(inner): outer for inner, outer in pairs}
         self._rows = {id(outer): inner for inner, outer in pairs}
-        program.stand_ins[id(equation)] = self._narrowed
+        program.stand_ins[id(equation)] = self.narrowed
 
     def stacked(self, product: Product, stack: Digits) -> Product:
         """`product` for a weight that has a layer for each step. `stack` places the layers in it."""
@@ -96,7 +96,7 @@ class Loop:
         self._equation.outvars.append(core.Var(jax.core.ShapedArray((self.length, *like.shape), like.dtype)))
         return self._equation.outvars[-1]
 
-    def _narrowed(self, live: set[core.Var]) -> Stage:
+    def narrowed(self, live: set[core.Var]) -> Stage:
         """The scan without the outputs, and so the products, that nothing reads."""
         inputs, equation = self.body.inputs, self._equation
         kept = {index for index, variable in enumerate(equation.outvars) if variable in live}

@@ -5,7 +5,7 @@ The first takes each layer's norms. The second works the factors out again, and 
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -19,12 +19,12 @@ from jaxdp.gradients.conditioning import measure_alone
 from jaxdp.gradients.factors import Left
 from jaxdp.gradients.leaves import KeptLeaf, MappedLeaf, ReplayedLeaf
 from jaxdp.gradients.products import Product
-from jaxdp.gradients.program import Atom, Program
+from jaxdp.gradients.program import Atom
 from jaxdp.gradients.rounding import working_dtype
 from jaxdp.gradients.sums import capped_sum
 
 
-class Passes(NamedTuple):
+class _Passes(NamedTuple):
     """One leaf's places in the program. Each has a row for each step of the scan."""
 
     norms: Atom  # what the first pass gives
@@ -33,8 +33,37 @@ class Passes(NamedTuple):
     total: Atom  # and what it gives
 
 
-def add_passes(leaf: LeafAnalysis) -> Passes:
-    """For a leaf that has a `loop`."""
+class Replay:
+    """Both passes, for the leaves that have a `loop`. Leaves go by their numbers."""
+
+    def __init__(self, leaves: Sequence[LeafAnalysis]) -> None:
+        self._passes = {index: _add_passes(leaf) for index, leaf in enumerate(leaves) if leaf.loop}
+        totals = {passes.total for passes in self._passes.values()}
+        self._stages = [loop.narrowed(totals) for loop in dict.fromkeys(leaf.loop for leaf in leaves) if loop]
+        given = {atom for passes in self._passes.values() for atom in (passes.weights, passes.bounds)}
+        read = (atom for stage in self._stages for atom in stage.inputs if isinstance(atom, core.Var))
+        self.norms = {index: passes.norms for index, passes in self._passes.items()}
+        self.residuals = [atom for atom in dict.fromkeys(read) if atom not in given]  # what the scans start from
+
+    def second_pass(self, own: list[Any], shared: list[Any], leaves: dict[int, ReplayedLeaf]) -> dict[int, jax.Array]:
+        """The weighted leaves' sums. Each of the `residuals` is in `own`, with a row for each example, or `shared`."""
+
+        def of_example(own: list[Any], scales: dict[int, jax.Array], bounds: dict[int, jax.Array]) -> dict[int, Any]:
+            values = dict(
+                zip(self.residuals, (y if x is None else x for x, y in zip(own, shared, strict=True)), strict=True)
+            )
+            for index, passes in self._passes.items():
+                values |= {passes.weights: jnp.full_like(bounds[index], scales[index]), passes.bounds: bounds[index]}
+            for run, inputs, outputs in self._stages:
+                results = run(*(values[atom] if isinstance(atom, core.Var) else atom.val for atom in inputs))
+                values |= zip(outputs, results, strict=True)
+            return {index: values[passes.total] for index, passes in self._passes.items()}
+
+        scales = {index: leaf.scale for index, leaf in leaves.items()}
+        return jax.vmap(of_example, out_axes=None)(own, scales, {index: leaf.bounds for index, leaf in leaves.items()})
+
+
+def _add_passes(leaf: LeafAnalysis) -> _Passes:
     loop, found = leaf.loop, leaf.decomposition
     assert loop is not None
     assert found is not None
@@ -56,32 +85,13 @@ def add_passes(leaf: LeafAnalysis) -> Passes:
 
     def sum_of(*rows: jax.Array) -> jax.Array:
         *operands, weights, bounds = rows
-        return capped_sum(build(operands), weights, bounds)
+        return capped_sum(build(operands), weights, bounds).reshape(layout.shape)
 
     row_of_numbers = jax.core.ShapedArray((loop.length,), working_dtype(leaf.gradient.aval.dtype))
     weights, bounds = core.Var(row_of_numbers), core.Var(row_of_numbers)
     norms = loop.map_rows(_given_the_batch(norms_of, is_summed=False), stacks)
     total = loop.map_rows(_given_the_batch(sum_of, is_summed=True), stacks, [weights, bounds])
-    return Passes(norms, weights, bounds, total)
-
-
-def second_pass(
-    program: Program, passes: Mapping[int, Passes], weights: list[Any], batch: Any
-) -> jax.tree_util.Partial:
-    """A function from weighted `ReplayedLeaf`s, by their numbers, to their sums. Its arrays pass through `jit`."""
-
-    def run(weights: list[Any], batch: Any, constants: list[Any], leaves: dict[int, ReplayedLeaf]) -> dict[int, Any]:
-        def of_example(example: Any, own: dict[int, tuple[jax.Array, jax.Array]]) -> list[jax.Array]:
-            given = dict(zip(program.inputs, weights + jax.tree.leaves(example), strict=True))
-            given |= zip(program.constants, constants, strict=True)
-            for index, (weight, bounds) in own.items():
-                given |= {passes[index].weights: jnp.full_like(bounds, weight), passes[index].bounds: bounds}
-            return program.evaluate([passes[index].total for index in leaves], given)
-
-        of_rows = {index: (leaf.scale, leaf.bounds) for index, leaf in leaves.items()}
-        return dict(zip(leaves, jax.vmap(of_example, out_axes=None)(batch, of_rows), strict=True))
-
-    return jax.tree_util.Partial(run, weights, batch, list(program.constants.values()))
+    return _Passes(norms, weights, bounds, total)
 
 
 def _in_one_step(product: Product, steps: int) -> Product:

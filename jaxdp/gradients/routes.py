@@ -11,6 +11,7 @@ import jax
 from jaxdp.gradients import kernels
 from jaxdp.gradients.chunking import cut_into_pieces
 from jaxdp.gradients.formats import BFLOAT16, FULL, TF32, Format
+from jaxdp.gradients.rounding import on_accelerator
 from jaxdp.gradients.walk import Decomposition
 
 # Writing a float32 to memory and reading it back costs about as much as this many multiply-adds. The
@@ -76,18 +77,21 @@ def dense(size: int, obstacle: str) -> Choice:
     return Choice(Route.DENSE, _memory_cost(FULL) * size, size, obstacle)
 
 
-def choose(leaves: Sequence[Decomposition], formats: Sequence[Format]) -> list[Choice]:
+def choose(leaves: Sequence[Decomposition], formats: Sequence[Format], saves_memory: bool) -> list[Choice]:
     """The cheapest route for each leaf that keeps memory near that of the factors.
 
     The batch's size plays no part: it is private, and a route sets the margin that clipping leaves.
     """
     options = list(map(_options, leaves, formats))
     choices = [factors for factors, _ in options]
-    spare = max(_SPARE_ELEMENTS, _SPARE_SHARE * sum(choice.elements for choice in choices))
+    spare = max(_SPARE_ELEMENTS, 0 if saves_memory else _SPARE_SHARE * sum(choice.elements for choice in choices))
     for index in sorted(range(len(leaves)), key=lambda i: options[i][1].elements - options[i][0].elements):
         factors, formed = options[index]
         extra = max(0, formed.elements - factors.elements)
-        if formed.cost < factors.cost and extra <= spare:
+        if leaves[index].recipe and on_accelerator() and not saves_memory:
+            # Chunks spare a CPU its memory's traffic. Here they would double it.
+            choices[index] = dataclasses.replace(formed, reason=formed.reason.replace("small enough", "quicker"))
+        elif formed.cost < factors.cost and extra <= spare:
             choices[index], spare = formed, spare - extra
     return choices
 

@@ -106,12 +106,24 @@ def _guarded(equation: core.JaxprEqn) -> Callable[..., list[Any]]:
 def _vmap_and_see(function: Callable[..., list[Any]], rows: list[Any], size: int) -> tuple[list[Any], list[bool]]:
     """`vmap(function)(rows)`, and which of its results were batched."""
     seen: list[bool] = []
-    watch = jax.custom_batching.custom_vmap(lambda _, results: results)
+
+    def watched(index: jax.Array, row: list[Any]) -> list[Any]:
+        results = function(row)
+        seen.extend(are_batched(results, index))
+        return results
+
+    return jax.vmap(watched)(jnp.arange(size), rows), seen
+
+
+def are_batched(arrays: list[Any], mapped: jax.Array) -> list[bool]:
+    """Which arrays the innermost `vmap` has a row of for each example, as it has of `mapped`."""
+    seen: list[bool] = []
+    watch = jax.custom_batching.custom_vmap(lambda mapped, _: mapped)
 
     @watch.def_vmap
-    def rule(_: int, batched: Sequence[Any], __: Any, results: list[Any]) -> tuple[list[Any], list[bool]]:
+    def rule(_: int, batched: Sequence[Any], mapped: jax.Array, __: Any) -> tuple[jax.Array, bool]:
         seen.extend(batched[1])
-        return results, batched[1]
+        return mapped, True
 
-    # The index makes this vmap call the rule, even if no result is batched.
-    return jax.vmap(lambda index, row: watch(index, function(row)))(jnp.arange(size), rows), seen
+    watch(mapped, arrays)  # which calls the rule even if none of the arrays is batched
+    return seen

@@ -18,7 +18,8 @@ def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, causal: bool)
     Gives a row for each token, with its heads side by side.
     """
     if (
-        self_check.on_one_gpu(queries)
+        self_check.on_gpus_by_rows(queries)
+        and jax.sharding.get_abstract_mesh().size <= 1  # it refuses queries and keys that the compiler splits unalike
         and queries.dtype == jnp.bfloat16
         and _works(queries.shape[1:], keys.shape[1:], causal)
     ):

@@ -7,7 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jaxdp.models.layers import CausalAttention, Decoding, Linear, predict, through_blocks, widen
+from jaxdp.models.layers import CausalAttention, Decoding, Linear, predict, through_blocks, token_losses, widen
 
 
 class Block(nn.Module):
@@ -31,7 +31,10 @@ class Block(nn.Module):
 
 
 class GPT(nn.Module):
-    """Maps tokens of shape (..., length) to the logits of each one's successor. `dtype` is that of its products."""
+    """Maps tokens of shape (..., length) to the logits of each one's successor, or with `labels` to their losses.
+
+    `dtype` is that of its products.
+    """
 
     vocabulary: int
     max_length: int
@@ -46,7 +49,9 @@ class GPT(nn.Module):
     remat: bool = False
 
     @nn.compact
-    def __call__(self, tokens: jax.Array, decoding: Decoding | None = None) -> jax.Array:
+    def __call__(
+        self, tokens: jax.Array, decoding: Decoding | None = None, labels: jax.Array | None = None
+    ) -> jax.Array:
         initializer = nn.initializers.normal(0.02)
         embedding = nn.Embed(self.vocabulary, self.width, embedding_init=initializer, name="tokens")
         positions = self.param("positions", initializer, (self.max_length, self.width))
@@ -56,4 +61,7 @@ class GPT(nn.Module):
         block = functools.partial(Block, self.heads, self.inner_width or 4 * self.width, self.norm_epsilon, self.dtype)
         x = through_blocks(block, self.layers, self.scan, self.remat, x, length, decoding)
         head = embedding.embedding if self.tied else self.param("head", initializer, (self.vocabulary, self.width))
-        return predict(nn.LayerNorm(self.norm_epsilon)(x), head, tokens, decoding, self.dtype)
+        x = nn.LayerNorm(self.norm_epsilon)(x)
+        if labels is not None:
+            return token_losses(x, head, labels, self.dtype)
+        return predict(x, head, tokens, decoding, self.dtype)

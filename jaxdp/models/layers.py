@@ -10,9 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdp.models.attention import attend, attend_to
+from jaxdp.models.losses import cross_entropy
 
 LORA = "lora"  # the variable collection of the adapters
 STACK = "Blocks"
+_SLICE, _FEWEST_SLICES = 2**24, 4  # of one row's logits
 
 
 class Decoding(NamedTuple):
@@ -93,6 +95,23 @@ def predict(hidden: jax.Array, table: jax.Array, tokens: jax.Array, decoding: De
     if dtype is None:
         return jnp.einsum("tw,vw->tv", hidden, table).reshape(*shape, len(table))
     return _wide_product(hidden.astype(dtype), table.astype(dtype)).reshape(*shape, len(table))
+
+
+def token_losses(hidden: jax.Array, table: jax.Array, labels: jax.Array, dtype: Any) -> jax.Array:
+    """The cross entropy of `predict`'s logits. Many logits are taken a slice at a time, and again on the way back."""
+    length = labels.shape[-1]
+    most = max(1, length * len(table) // _SLICE)
+    slices = max(count for count in range(1, most + 1) if length % count == 0)
+    if slices < _FEWEST_SLICES:
+        return cross_entropy(predict(hidden, table, labels, None, dtype), labels)
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def of_slice(part: tuple[jax.Array, jax.Array]) -> jax.Array:
+        return cross_entropy(predict(jax.lax.collapse(part[0], 0, 2), table, part[1], None, dtype), part[1])
+
+    by_slice = labels.reshape(-1, slices, length // slices)
+    parts = hidden.reshape(*by_slice.shape, -1).swapaxes(0, 1), by_slice.swapaxes(0, 1)
+    return jax.lax.map(of_slice, parts).swapaxes(0, 1).reshape(labels.shape)
 
 
 @jax.custom_jvp

@@ -7,7 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jaxdp.models.layers import CausalAttention, Decoding, Linear, predict, through_blocks, widen
+from jaxdp.models.layers import CausalAttention, Decoding, Linear, predict, through_blocks, token_losses, widen
 
 
 class Block(nn.Module):
@@ -60,7 +60,9 @@ class Llama(nn.Module):
     remat: bool = False
 
     @nn.compact
-    def __call__(self, tokens: jax.Array, decoding: Decoding | None = None) -> jax.Array:
+    def __call__(
+        self, tokens: jax.Array, decoding: Decoding | None = None, labels: jax.Array | None = None
+    ) -> jax.Array:
         initializer = nn.initializers.normal(0.02)
         embedding = nn.Embed(self.vocabulary, self.width, embedding_init=initializer, name="tokens")
         x = widen(embedding(tokens)).reshape(-1, self.width)
@@ -71,4 +73,7 @@ class Llama(nn.Module):
         block = functools.partial(Block, *sizes, self.norm_epsilon, self.attention_bias, self.mlp_bias, self.dtype)
         x = through_blocks(block, self.layers, self.scan, self.remat, x, cos, sin, decoding)
         head = embedding.embedding if self.tied else self.param("head", initializer, (self.vocabulary, self.width))
-        return predict(nn.RMSNorm(self.norm_epsilon)(x), head, tokens, decoding, self.dtype)
+        x = nn.RMSNorm(self.norm_epsilon)(x)
+        if labels is not None:
+            return token_losses(x, head, labels, self.dtype)
+        return predict(x, head, tokens, decoding, self.dtype)

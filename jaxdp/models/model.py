@@ -9,7 +9,9 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxdp.devices.mesh import shard_parameters
+from jaxdp.models.gpt import GPT
 from jaxdp.models.layers import widen
+from jaxdp.models.llama import Llama
 from jaxdp.models.losses import cross_entropy
 from jaxdp.models.rulers import Rulers
 
@@ -33,11 +35,7 @@ class Model:
         return _init(self.module, key, self._prepare(jnp.asarray(inputs)))
 
     def logits(self, params: Any, inputs: jax.Array, *frozen: Any) -> jax.Array:
-        def cast(x: jax.Array) -> jax.Array:
-            return x.astype(self.compute_dtype) if self.compute_dtype and jnp.issubdtype(x.dtype, jnp.floating) else x
-
-        given = jax.tree.map(cast, (self.variables(params, *frozen), self._prepare(inputs)))
-        outputs = widen(jnp.asarray(self.module.apply(*given)))
+        outputs = self._apply(params, inputs, frozen)
         return self.scale[0] + self.scale[1] * outputs if self.scale else outputs
 
     def loss(self, params: Any, example: tuple[jax.Array, jax.Array], *frozen: Any) -> jax.Array:
@@ -46,11 +44,21 @@ class Model:
         if self.scale:
             errors = (self.logits(params, inputs, *frozen)[0] - jnp.nan_to_num(labels)) / self.scale[1]
             return jnp.where(jnp.isnan(labels), 0, jnp.square(errors) / 2)
-        losses = cross_entropy(self.logits(params, inputs, *frozen), labels)
+        if isinstance(self.module, GPT | Llama) and self.module.remat:  # which then recomputes the logits too
+            losses = self._apply(params, inputs, frozen, labels=labels)
+        else:
+            losses = cross_entropy(self.logits(params, inputs, *frozen), labels)
         return losses.sum() / jnp.maximum((labels >= 0).sum(dtype=losses.dtype), 1)
 
     def variables(self, params: Any, *frozen: Any) -> dict[str, Any]:
         return {"params": params}
+
+    def _apply(self, params: Any, inputs: jax.Array, frozen: tuple[Any, ...], **options: Any) -> jax.Array:
+        def cast(x: jax.Array) -> jax.Array:
+            return x.astype(self.compute_dtype) if self.compute_dtype and jnp.issubdtype(x.dtype, jnp.floating) else x
+
+        given = jax.tree.map(cast, (self.variables(params, *frozen), self._prepare(inputs)))
+        return widen(jnp.asarray(self.module.apply(*given, **options)))
 
     def _prepare(self, inputs: jax.Array) -> jax.Array:
         if self.rulers:

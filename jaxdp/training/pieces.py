@@ -21,7 +21,11 @@ _ROWS_AT_ONCE, _WIDE_ROWS_AT_ONCE, _VALUES_AT_ONCE = 256, 32, 2**21
 _TOKENS_AT_ONCE = 1024  # for a pretrained model, whose logits take the most memory
 _USABLE_SHARE = 0.8  # the rest is for the first weights, evaluation and fragmentation
 _MOST_GROWTH = 16  # of the rows, from one probe to the next
-_SMALLER = "mesh=fsdp, --remat or a smaller model."
+_SMALLER = "mesh=fsdp, --remat with --scan_layers, or a smaller model."
+
+
+class TooLargeError(InputError):
+    """Not even one example fits a device."""
 
 
 def rows_per_piece(settings: Settings, shape: tuple[int, ...]) -> int | None:
@@ -78,9 +82,9 @@ def fitting_rows(bytes_at: Callable[[int], int], rows: int, limit: int) -> int:
         first = bytes_at(least)
     except jax.errors.JaxRuntimeError as error:
         cause = str(error).partition("\n")[0]
-        raise InputError(f"Even one example at a time, a step does not compile ({cause}). Use {_SMALLER}") from error
+        raise TooLargeError(f"Even one example at a time, a step does not compile ({cause}). Use {_SMALLER}") from error
     if first > limit:
-        raise InputError(
+        raise TooLargeError(
             f"Even one example at a time, a step takes {first / 2**30:.3g} GiB of {limit / 2**30:.3g}. "
             f"Raise max_memory=GIB, or use {_SMALLER}"
         )

@@ -39,7 +39,7 @@ from jaxdp.training.loop import fit
 from jaxdp.training.mechanisms import make_plan, make_shuffling
 from jaxdp.training.optimizers import build_optimizer
 from jaxdp.training.outcome import Outcome, Point, Progress
-from jaxdp.training.pieces import fitting_rows, lengths_of_rows, memory_limit, rows_per_piece
+from jaxdp.training.pieces import TooLargeError, fitting_rows, lengths_of_rows, memory_limit, rows_per_piece
 from jaxdp.training.settings import Settings
 from jaxdp.training.step import State, Step, StepInfo, make_microbatch_step, make_ordinary_step, make_step, mean_loss
 from jaxdp.training.stored_state import digest_of, named_arrays, refilled
@@ -186,15 +186,26 @@ class Run:
             rows = with_room(self._batch_size)
         if plan and not rows:
             batches = ((*batch, *model.frozen) for batch in prepare(plan.batches(data, prefetch=prefetch)))
-            return make_step(loss, optimizer, donate=True), state, batches
+            return make_step(loss, optimizer, donate=True, two_passes=chosen.two_passes), state, batches
         if plan:
-            step = make_microbatch_step(loss, optimizer, plan.accumulate, model.frozen)
+            step = make_microbatch_step(loss, optimizer, plan.accumulate, model.frozen, chosen.two_passes)
         else:
             step = make_ordinary_step(loss, optimizer, model.frozen)
         rows = min(rows or self._batch_size, plan.num_examples if plan else self._size)
         if limit := memory_limit(chosen):
             read, nobody = open_reader(data, self._size), np.zeros(0, int)
-            rows = fitting_rows(lambda size: step.peak_bytes(state, *prepare([read(nobody, size)])), rows, limit)
+
+            def bytes_at(size: int) -> int:
+                return step.peak_bytes(state, *prepare([read(nobody, size)]))
+
+            try:
+                rows = fitting_rows(bytes_at, rows, limit)
+            except TooLargeError:
+                if not (plan and chosen.scan_layers) or chosen.two_passes:
+                    raise
+                chosen = dataclasses.replace(chosen, two_passes=True)
+                step = make_microbatch_step(loss, optimizer, plan.accumulate, model.frozen, two_passes=True)
+                rows = fitting_rows(bytes_at, rows, limit)
             self.settings = dataclasses.replace(chosen, microbatch_size=rows, max_memory=None)
         if plan:
             return step, state, map(prepare, plan.microbatches(data, rows, prefetch=prefetch, lengths=lengths))

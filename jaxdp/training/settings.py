@@ -52,6 +52,7 @@ _NOT_FOR_GAN = (
     "ema_decay",
     "microbatch_size",
     "max_memory",
+    "two_passes",
     "noise_decay",
 )
 
@@ -63,6 +64,7 @@ _NOISE = (
     "clip_quantile",
     "statistics_share",
     "private_evaluation",
+    "two_passes",
 )
 # Each mechanism, and the settings that it reads.
 MECHANISMS = {
@@ -107,6 +109,7 @@ class Settings:
     dtype: str = "float32"
     scan_layers: bool = False
     remat: bool = False
+    two_passes: bool = False
     max_memory: float | None = None
     users: str | None = None
     rows_per_user: int | None = None

@@ -66,7 +66,7 @@ def standard_normals(key: jax.Array, step: jax.Array, like: Sequence[jax.Array])
         places.append(_Place(places[-1].stop, leaf.shape))
     step = jnp.asarray(step, jnp.uint32)
     if any(map(may_be_split, large)):
-        drawn = _draw_by_shape(key, step, places)
+        drawn = _draw_by_shape(key, step, places, [None, *large])
     else:
         drawn = []
         for neighbours in _neighbours(places):
@@ -101,17 +101,21 @@ def _draw_together(key: jax.Array, step: jax.Array, places: list[_Place], after:
         leaves = [whole[span] for span in spans]
     else:
         # The barrier leaves one kernel with an output for each lane, and keeps the cipher out of each leaf's update.
-        lanes = lax.optimization_barrier(_draw_lanes(key, address, (blocks,)))
+        lanes = lax.optimization_barrier(_draw_lanes(key, _waiting(address, after), (blocks,)))
         leaves = [_interleaved([lane[span] for lane in lanes]) for span in spans]
     return [leaf.ravel()[: math.prod(place.shape)] for leaf, place in zip(leaves, places, strict=True)]
 
 
-def _draw_by_shape(key: jax.Array, step: jax.Array, places: Sequence[_Place]) -> list[jax.Array]:
+def _draw_by_shape(
+    key: jax.Array, step: jax.Array, places: Sequence[_Place], like: Sequence[jax.Array | None]
+) -> list[jax.Array]:
     """One draw for all the leaves of a shape. However they are split, a device draws its part alone."""
     drawn: dict[_Place, jax.Array] = {}
     for shape in dict.fromkeys(place.shape for place in places):
         alike = [place for place in places if place.shape == shape]
         addresses = jnp.stack([jnp.append(_words(place.start), step) for place in alike])
+        if jax.default_backend() != "cpu":
+            addresses = _waiting(addresses, like[places.index(alike[0])])
         if shape[-1] % NORMALS:
             leaves = list(lax.optimization_barrier(jax.vmap(_draw_each_value, (None, 0, None))(key, addresses, shape)))
         else:
@@ -120,6 +124,14 @@ def _draw_by_shape(key: jax.Array, step: jax.Array, places: Sequence[_Place]) ->
             leaves = [_interleaved(own).reshape(shape) for own in zip(*lanes, strict=True)]
         drawn |= zip(alike, leaves, strict=True)
     return [drawn[place] for place in places]
+
+
+def _waiting(address: jax.Array, leaf: jax.Array | None) -> jax.Array:
+    """The same address, known only once `leaf` is. XLA might otherwise hold the noise through the backward pass."""
+    if leaf is None:
+        return address
+    corner = leaf[(0,) * leaf.ndim]
+    return address + ((corner > 0) & (corner < 0))
 
 
 def _words(block: int) -> np.ndarray:

@@ -14,6 +14,7 @@ import jaxdp
 from jaxdp.cli.main import main
 from jaxdp.data.load import load
 from jaxdp.training.pieces import fitting_rows
+from jaxdp.training.step import PiecewiseStep
 from tests.brute_force import flat
 from tests.cli.calls import QUICK, error_of, result_of
 
@@ -22,6 +23,27 @@ SHORT = "train", "--epochs=2", "--noise_multiplier=1", "--seed=0"
 
 def weights(folder):
     return flat(load_file(f"{folder}/weights.safetensors"))
+
+
+@pytest.mark.slow
+def test_two_passes_are_taken_when_one_example_does_not_fit_and_change_no_weight(capsys, monkeypatch):
+    Path("lines.txt").write_text("".join(f"line {number}\n" for number in range(80)))
+    run = (
+        *SHORT,
+        "--data=lines.txt",
+        "--max_length=8",
+        "--scan_layers",
+        "--remat",
+        "--optimizer=sgd",
+        "--learning_rate=0.1",
+    )
+    one = result_of(capsys, *run, "--out=one")
+    too_much = iter([2**40])
+    monkeypatch.setattr(PiecewiseStep, "peak_bytes", lambda *_: next(too_much, 1))
+    two = result_of(capsys, *run, "--out=two", "--max_memory=1")
+    assert (one["settings"]["two_passes"], two["settings"]["two_passes"]) == (False, True)
+    assert two["privacy"] == one["privacy"]
+    np.testing.assert_allclose(weights("two"), weights("one"), atol=2e-4)
 
 
 @pytest.mark.long

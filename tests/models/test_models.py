@@ -4,12 +4,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jaxdp
 from jaxdp.errors import InputError
-from jaxdp.models import catalog
+from jaxdp.models import catalog, layers
 from jaxdp.models.classifiers import WideResNet
 from jaxdp.models.gpt import GPT
+from jaxdp.models.model import Model
 from jaxdp.models.pooling import max_pool
-from tests.brute_force import assert_close, flat
+from tests.brute_force import assert_close, flat, gradient_rows, quick_jit, rows_of
 from tests.gradients.zoo import normal, random_params, score, tokens
 
 
@@ -67,3 +69,15 @@ def test_the_gpt_is_causal_so_padding_contributes_nothing():
 def test_a_model_that_does_not_fit_the_data_is_an_error(name, shape, is_text, message):
     with pytest.raises(InputError, match=message):
         catalog.build(name, shape, 3, is_text)
+
+
+@pytest.mark.parametrize("length", [12, 13])  # which has no equal slices but single tokens
+def test_remat_takes_many_logits_in_slices_and_changes_no_gradient(length, monkeypatch):
+    monkeypatch.setattr(layers, "_SLICE", 50)
+    whole, sliced = (Model(GPT(50, length, width=8, layers=1, heads=2, remat=remat)) for remat in (False, True))
+    tokens = np.random.default_rng(0).integers(50, size=(2, 3, length))
+    batch, params = (tokens[0], np.where(tokens[1] < 10, -1, tokens[1])), whole.init(jax.random.key(0), tokens[0])
+    grads = quick_jit(lambda: jaxdp.per_example_grad(sliced.loss)(params, batch).materialize())()
+    assert_close(rows_of(grads), gradient_rows(whole.loss, params, batch))
+    assert f"f32[{length},50]" not in str(jax.make_jaxpr(sliced.loss)(params, (batch[0][0], batch[1][0])))
+    assert all(row.route != "dense" for row in jaxdp.explain(sliced.loss, params, batch).rows if "tokens" in row.leaf)
