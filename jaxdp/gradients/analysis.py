@@ -12,6 +12,7 @@ from jaxdp.errors import InputError
 from jaxdp.gradients import formats, routes
 from jaxdp.gradients.adapters import refusing_batch_statistics, refusing_nnx_updates
 from jaxdp.gradients.batch_norms import refuse_batch_norm
+from jaxdp.gradients.factors import Bias
 from jaxdp.gradients.loops import Loop
 from jaxdp.gradients.products import NotFactoredError
 from jaxdp.gradients.program import Atom, Program
@@ -36,6 +37,7 @@ class Analysis:
     weights: list[Any]  # the values of its first inputs. The example's follow.
     value: Any  # the atoms of the loss, or of (loss, aux)
     leaves: list[LeafAnalysis]
+    biases: tuple[Bias, ...]
 
 
 def _is_trainable(leaf: Any) -> bool:
@@ -90,7 +92,26 @@ def analyze(
     if two_passes:
         analyses = [dataclasses.replace(leaf, loop=_loop_of(leaf.decomposition, walker)) for leaf in analyses]
     analyses = [_formed_in_loop(leaf, walker) if _is_formed_in_loop(leaf) else leaf for leaf in analyses]
-    return Analysis(program, weights, value, analyses)
+    return Analysis(program, weights, value, analyses, _biases(analyses, walker))
+
+
+def _biases(leaves: Sequence[LeafAnalysis], walker: Walker) -> tuple[Bias, ...]:
+    factors: dict[int, tuple[int, bool]] = {}
+    for index, leaf in enumerate(leaves):
+        found = leaf.decomposition
+        if not found or found.layers or found.recipe or [product.kind for product in found.products] != ["matmul"]:
+            continue
+        (product,) = found.products
+        if product.positions == found.layout.shape[0] == 1 and len(product.operands) == 2:
+            left, right = product.operands[::-1] if product.is_transposed else product.operands
+            factors |= {
+                id(walker.before_reshapes(left)): (index, True),
+                id(walker.before_reshapes(right)): (index, False),
+            }
+    dense = {
+        index: id(walker.before_reshapes(leaf.gradient)) for index, leaf in enumerate(leaves) if not leaf.decomposition
+    }
+    return tuple(Bias(index, *factors[source]) for index, source in dense.items() if source in factors)
 
 
 def _loop_of(found: Decomposition | None, walker: Walker) -> Loop | None:

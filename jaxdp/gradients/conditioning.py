@@ -23,13 +23,12 @@ _MOST_KEPT_UNDERFLOW = 1e-2
 
 class _Attempt(NamedTuple):
     arrays: list[jax.Array]
-    norms: tuple[Norms, ...]
-    extreme: jax.Array
+    norms: jax.Array  # as `_norms_of` gives them
     number: jax.Array
 
 
-def measure(leaves: tuple[Leaf, ...], present: jax.Array) -> tuple[tuple[Leaf, ...], tuple[Norms, ...]]:
-    """The same gradients, and their norms, which are not finite for an example that must not count.
+def measure(leaves: tuple[Leaf, ...], present: jax.Array) -> tuple[tuple[Leaf, ...], Norms]:
+    """The same gradients, and their norms, (b, leaf), which are not finite for an example that must not count.
 
     On a CPU, every stored factor is then finite. An accelerator saves that copy, and uses `rounding.counted`.
     """
@@ -39,23 +38,23 @@ def measure(leaves: tuple[Leaf, ...], present: jax.Array) -> tuple[tuple[Leaf, .
 def measure_alone(leaf: KeptLeaf) -> tuple[KeptLeaf, Norms]:
     """`measure` for a part of the gradient. A part may well be zero, so no row is rescaled for being small."""
     size = leaf.size if isinstance(leaf, StackedLeaf) else len(jax.tree.leaves(leaf)[-1])  # a scale comes last
-    (measured,), (norms,) = measure((leaf,), jnp.zeros(size, bool))
+    (measured,), norms = measure((leaf,), jnp.zeros(size, bool))
     assert isinstance(measured, KeptLeaf)
-    return measured, norms
+    return measured, Norms(*(part[:, 0] for part in norms))
 
 
 @jax.jit
-def _dropping_extremes(leaves: tuple[Leaf, ...]) -> tuple[tuple[Leaf, ...], tuple[Norms, ...]]:
+def _dropping_extremes(leaves: tuple[Leaf, ...]) -> tuple[tuple[Leaf, ...], Norms]:
     # The norms and the sum must read the same numbers. XLA would be free to work each out twice, with other roundings.
     leaves = jax.tree.map(jax.lax.optimization_barrier, leaves)
-    norms = tuple(map(leaf_norms, leaves))
-    _, bound, underflow = map(rounding.hypot, zip(*norms, strict=True))
+    norms = jax.lax.optimization_barrier(_norms_of(leaves))
+    _, bound, underflow = rounding.lengths(norms)
     sound = jnp.isfinite(bound) & (underflow <= _MOST_KEPT_UNDERFLOW)
-    return leaves, jax.tree.map(lambda norm: jnp.where(sound, norm, jnp.nan), norms)
+    return leaves, Norms(*jnp.where(sound[None, :, None], norms, jnp.nan))
 
 
 @jax.jit  # or each eager call would compile its loops again
-def _rescaling_extremes(leaves: tuple[Leaf, ...], present: jax.Array) -> tuple[tuple[Leaf, ...], tuple[Norms, ...]]:
+def _rescaling_extremes(leaves: tuple[Leaf, ...], present: jax.Array) -> tuple[tuple[Leaf, ...], Norms]:
     originals, structure = jax.tree.flatten(leaves)
 
     def unpack(arrays: list[jax.Array]) -> tuple[Leaf, ...]:
@@ -63,23 +62,30 @@ def _rescaling_extremes(leaves: tuple[Leaf, ...], present: jax.Array) -> tuple[t
             structure, [array.reshape(like.shape) for array, like in zip(arrays, originals, strict=True)]
         )
 
+    def needs_rescaling(state: _Attempt) -> jax.Array:
+        return _is_extreme(state.norms, present) & (state.number == 1)
+
     def attempt(state: _Attempt) -> _Attempt:
+        extreme = needs_rescaling(state)
         # Loops that run at most once stand in for conditionals, which would copy every factor.
-        arrays, _ = jax.lax.while_loop(
-            lambda carry: carry[1],
-            lambda carry: (_pack([leaf.normalized(state.extreme) for leaf in unpack(carry[0])]), jnp.bool_(False)),
-            (state.arrays, state.extreme.any()),
+        arrays, _, _ = jax.lax.while_loop(
+            lambda carry: carry[2],
+            lambda carry: (_pack([leaf.normalized(carry[1]) for leaf in unpack(carry[0])]), carry[1], jnp.bool_(False)),
+            (state.arrays, extreme, extreme.any()),
         )
-        norms = tuple(map(leaf_norms, unpack(arrays)))
-        return _Attempt(arrays, norms, _is_extreme(norms, present), state.number + 1)
+        return _Attempt(arrays, _norms_of(unpack(arrays)), state.number + 1)
 
-    def unfinished(state: _Attempt) -> jax.Array:
-        return (state.number == 0) | ((state.number == 1) & state.extreme.any())
+    blank = jnp.zeros((3, len(present), len(leaves)), rounding.working_dtype(*(leaf.dtype for leaf in leaves)))
+    first = _Attempt(_pack(leaves), blank, jnp.int32(0))
+    final = jax.lax.while_loop(lambda state: (state.number == 0) | needs_rescaling(state).any(), attempt, first)
+    return unpack(final.arrays), Norms(*final.norms)
 
-    blank = tuple(Norms(*[jnp.zeros(present.shape, leaf.dtype)] * 3) for leaf in leaves)
-    first = _Attempt(_pack(leaves), blank, jnp.zeros_like(present), jnp.int32(0))
-    final = jax.lax.while_loop(unfinished, attempt, first)
-    return unpack(final.arrays), final.norms
+
+def _norms_of(leaves: Sequence[Leaf]) -> jax.Array:
+    """The fields of `Norms`, (3, b, leaf). In one array, the work on them compiles once and not for each leaf."""
+    dtype = rounding.working_dtype(*(leaf.dtype for leaf in leaves))
+    fields = zip(*map(leaf_norms, leaves), strict=True)
+    return jnp.stack([jnp.stack(parts, axis=1, dtype=dtype) for parts in fields])
 
 
 def _pack(leaves: Sequence[Leaf]) -> list[jax.Array]:
@@ -91,7 +97,7 @@ def _pack(leaves: Sequence[Leaf]) -> list[jax.Array]:
     ]
 
 
-def _is_extreme(norms: tuple[Norms, ...], present: jax.Array) -> jax.Array:
-    value, bound, underflow = map(rounding.hypot, zip(*norms, strict=True))
+def _is_extreme(norms: jax.Array, present: jax.Array) -> jax.Array:
+    value, bound, underflow = rounding.lengths(norms)
     accurate = (underflow <= 2**-16 * value) | ~present
     return ~(jnp.isfinite(bound) & accurate & (underflow <= _MOST_UNDERFLOW))

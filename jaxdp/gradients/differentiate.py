@@ -49,7 +49,7 @@ def per_example_value_and_grad(
         second_pass = (
             jax.tree_util.Partial(replay.second_pass, own_residuals, shared_residuals) if replay.norms else None
         )
-        grads = assemble(leaves, like, size, mask, ids, source, second_pass)
+        grads = assemble(leaves, like, size, mask, ids, source, second_pass, analysis.biases)
         losses = value[0] if has_aux else value
         if mask is not None:
             losses = jnp.where(jnp.asarray(mask).astype(bool), losses, 0)

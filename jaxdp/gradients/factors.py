@@ -7,7 +7,7 @@ Example b's gradient is leftᵀ · right. Throughout, axes are b (example), g (b
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -195,6 +195,14 @@ class Offset:
     def of(cls, matrices: jax.Array, scale: jax.Array) -> "Offset":
         normalized, power = normalize(matrices[None], jnp.ones(1, bool))
         return cls(normalized[0], power * scale)
+
+
+class Bias(NamedTuple):
+    """A leaf whose gradient is a very factor of another's, as a dense layer's bias is when there is one position."""
+
+    leaf: int
+    weight: int
+    is_left: bool
 
 
 def merge_terms(terms: Sequence[Term]) -> tuple[Term, ...]:

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +11,38 @@ from jax.sharding import get_abstract_mesh
 
 from jaxdp.gradients import kernels, routes
 from jaxdp.gradients.chunking import map_chunks, working_elements
-from jaxdp.gradients.factors import Left, Matrix, OneHot, Routed, Term, position_gram
+from jaxdp.gradients.factors import Bias, Left, Matrix, OneHot, Routed, Term, position_gram
 from jaxdp.gradients.formats import BFLOAT16, FULL, Format
 from jaxdp.gradients.leaves import DenseLeaf, FactoredLeaf, KeptLeaf, MappedLeaf, StackedLeaf, suits_kernels
 from jaxdp.gradients.norms import offset_products
-from jaxdp.gradients.rounding import einsum, on_accelerator, times
+from jaxdp.gradients.rounding import on_accelerator, times
+
+_NARROWEST_BAND, _MOST_POOLED = 128, 2**12
+
+
+def whole_gram(
+    leaves: Sequence[KeptLeaf | MappedLeaf], biases: Sequence[Bias]
+) -> tuple[list[jax.Array], dict[int, jax.Array]]:
+    """Parts that add up to all the leaves' inner products, and the sums that came all but free, by leaf."""
+    factors = {}
+    for bias in biases:
+        weight = leaves[bias.weight]
+        if isinstance(weight, FactoredLeaf) and not weight.format.is_narrow:
+            (term,) = weight.terms
+            factors[bias.leaf] = term.left.values if isinstance(term.left, Matrix) and bias.is_left else term.right
+    grams, pooled = [], []
+    sums: dict[int, jax.Array] = {}
+    for index, leaf in enumerate(leaves):
+        if isinstance(leaf, DenseLeaf) and index in factors:  # written as for the weight, so XLA takes it once
+            term = Term(Matrix(jnp.ones_like(factors[index][..., :1])), factors[index], leaf.scale)
+            grams.append(_pair_gram(term, term, FULL))
+        elif isinstance(leaf, DenseLeaf) and on_accelerator() and leaf.values.shape[1] <= _MOST_POOLED:
+            pooled.append(leaf.form())  # to share one launch
+        else:
+            gram, total = leaf_gram(leaf)
+            grams.append(gram)
+            sums |= {} if total is None else {index: total}
+    return grams + ([_products(jnp.concatenate(pooled, axis=1))] if pooled else []), sums
 
 
 @jax.jit
@@ -117,6 +145,8 @@ def _gram_by_forming(leaf: FactoredLeaf, size: int) -> tuple[jax.Array, jax.Arra
     by_rows = shape[1] > shape[2] and not leaf.patch_elements()
     axis = 1 if by_rows else 2
     at_once = working_elements() * (4 if leaf.format == BFLOAT16 else 2)
+    if not on_accelerator() and not leaf.patch_elements():  # a band that stays in the cache, if it is wide enough
+        at_once = min(at_once, max(at_once // 4, _NARROWEST_BAND * size * math.prod(shape) // shape[axis]))
     bands = min(shape[axis], math.ceil(size * math.prod(shape) / at_once))
     width = math.ceil(shape[axis] / bands)
 
@@ -127,19 +157,19 @@ def _gram_by_forming(leaf: FactoredLeaf, size: int) -> tuple[jax.Array, jax.Arra
             else Term(term.left, jax.lax.dynamic_slice_in_dim(term.right, start, width, 3), term.scale)
             for term in leaf.terms
         )
-        if leaf.format.is_narrow:  # a scaled factor would leave the format
+        if len(terms) == 1 and not leaf.format.is_narrow:  # scaling afterwards saves a copy of a factor
+            formed = map_chunks(lambda term: term.left.form(term.right, FULL), terms[0], leaf.patch_elements())
+            dense = dataclasses.replace(DenseLeaf.of(formed), scale=terms[0].scale)
+        elif leaf.format.is_narrow:  # a scaled factor would leave the format
             dense = dataclasses.replace(leaf, terms=terms, offsets=()).to_dense()
-            return leaf_gram(dense)[0], dense.sum().reshape(*shape[:axis], width, *shape[axis + 1 :])
-        formed = map_chunks(lambda chunk: _form_scaled(chunk, leaf.format), terms, leaf.patch_elements())
-        rows = formed.reshape(size, -1)
-        # As a product, because XLA's CPU sum over a leading axis is slow.
-        return _products(rows), einsum("b,bp->p", ones, rows).reshape(formed.shape[1:])
+        else:
+            dense = DenseLeaf.of(map_chunks(_form_scaled, terms, leaf.patch_elements()))
+        return leaf_gram(dense)[0], dense.sum().reshape(*shape[:axis], width, *shape[axis + 1 :])
 
     def add_band(index: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         gram, total = band(index * width, width)
         return carry[0] + gram, jax.lax.dynamic_update_slice_in_dim(carry[1], total, index * width, axis)
 
-    ones = jnp.ones(size, leaf.dtype)
     if bands == 1:
         return band(0, width)
     whole, rest = divmod(shape[axis], width)
@@ -159,6 +189,6 @@ def _band(factor: Left, start: jax.Array | int, width: int) -> Left:
     return Matrix(jax.lax.dynamic_slice_in_dim(factor.values, start, width, 3))
 
 
-def _form_scaled(terms: tuple[Term, ...], format: Format) -> jax.Array:
-    parts = [term.left.form(term.scaled_right(), format) for term in terms]
+def _form_scaled(terms: tuple[Term, ...]) -> jax.Array:
+    parts = [term.left.form(term.scaled_right(), FULL) for term in terms]
     return sum(parts[1:], parts[0])

@@ -9,20 +9,19 @@ from typing import Any, NamedTuple
 import jax
 import jax.extend.random
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from jaxdp.devices.mesh import refuse_explicit_axes
 from jaxdp.errors import InputError
 from jaxdp.gradients import rounding
 from jaxdp.gradients.conditioning import measure
-from jaxdp.gradients.factors import static
-from jaxdp.gradients.gram import leaf_gram
+from jaxdp.gradients.factors import Bias, static
+from jaxdp.gradients.gram import whole_gram
 from jaxdp.gradients.leaves import DenseLeaf, KeptLeaf, Leaf, MappedLeaf, ReplayedLeaf, weigh
 from jaxdp.gradients.norms import Norms
 from jaxdp.gradients.provenance import Provenance, provenance
 from jaxdp.gradients.sums import kept_sum, mapped_sum
-
-_MOST_POOLED = 2**12
 
 
 def _unusable(*_: Any) -> Any:
@@ -66,7 +65,7 @@ class PerExampleGrads:
 
     _seal: jax.Array
     _leaves: tuple[Leaf, ...]
-    _norms: tuple[Norms, ...]
+    _norms: Norms  # each (B, leaf)
     _weights: jax.Array  # zero for the examples that do not count
     _present: jax.Array
     _nonfinite: jax.Array
@@ -76,15 +75,16 @@ class PerExampleGrads:
     ids: jax.Array | None
     _parameters: tuple[Parameter, ...] = static()
     _structure: Any = static()
+    _biases: tuple[Bias, ...] = static()
     has_mask: bool = static()
 
     def norms(self) -> jax.Array:
         """Each example's gradient norm, (B,). To clip, use `norm_bounds`."""
-        return rounding.hypot([self._weigh(norms.value) for norms in self._norms])
+        return rounding.lengths(self._weigh(self._norms.value))
 
     def leaf_norms(self) -> Any:
         """Each example's norm for each parameter: (B,) arrays in the structure of the parameters."""
-        return self._structure.unflatten([self._weigh(norms.value) for norms in self._norms])
+        return self._structure.unflatten(jnp.unstack(self._weigh(self._norms.value), axis=1))
 
     def norm_bounds(self) -> jax.Array:
         """The norms plus their worst-case rounding error, (B,).
@@ -150,7 +150,7 @@ class PerExampleGrads:
         return f"PerExampleGrads(rows={jnp.shape(self._weights)}, leaves={len(self._leaves)})"
 
     def _weigh(self, norms: jax.Array) -> jax.Array:
-        return weigh(norms, jnp.abs(self._weights))
+        return weigh(norms, jnp.abs(self._weights)[:, None])
 
 
 def leaf_paths(grads: PerExampleGrads) -> list[str]:
@@ -160,14 +160,17 @@ def leaf_paths(grads: PerExampleGrads) -> list[str]:
 
 def group_bounds(grads: PerExampleGrads, labels: Sequence[Hashable]) -> dict[Hashable, jax.Array]:
     """`norm_bounds` for each group of the leaves that share a label."""
-    groups: dict[Hashable, list[jax.Array]] = {}
-    for label, norms in zip(labels, grads._norms, strict=True):
-        groups.setdefault(label, []).append(grads._weigh(norms.bound))
-    # For the few roundings from here to the output: `hypot`, the weights and their product.
-    return {
-        label: rounding.hypot(parts) * (1 + rounding.reduction_error(len(parts), jnp.float32) + 2**-20)
-        for label, parts in groups.items()
-    }
+    groups: dict[Hashable, list[int]] = {}
+    for index, label in enumerate(labels):
+        groups.setdefault(label, []).append(index)
+    bounds = grads._weigh(grads._norms.bound)
+
+    def of_group(members: list[int]) -> jax.Array:
+        own = bounds if len(members) == len(labels) else bounds[:, np.array(members)]
+        # For the few roundings from here to the output: the length, the weights and their product.
+        return rounding.lengths(own) * (1 + rounding.reduction_error(len(members), jnp.float32) + 2**-20)
+
+    return {label: of_group(members) for label, members in groups.items()}
 
 
 def sum_by_leaf(grads: PerExampleGrads, weights: Sequence[ArrayLike]) -> Any:
@@ -188,7 +191,7 @@ def _leaf_sums(grads: PerExampleGrads, weights: Mapping[int, jax.Array]) -> dict
         if isinstance(leaf, ReplayedLeaf):
             replayed[index] = leaf.weighted(own)
         elif isinstance(leaf, MappedLeaf):
-            sums[index] = mapped_sum(leaf, own.astype(leaf.dtype), grads._norms[index].bound)
+            sums[index] = mapped_sum(leaf, own.astype(leaf.dtype), grads._norms.bound[:, index].astype(leaf.dtype))
         else:
             sums[index] = kept_sum(leaf, own)
     return sums | grads._second_pass(replayed) if grads._second_pass and replayed else sums
@@ -196,14 +199,9 @@ def _leaf_sums(grads: PerExampleGrads, weights: Mapping[int, jax.Array]) -> dict
 
 def gram_keeping_sum(grads: PerExampleGrads) -> tuple[jax.Array, PerExampleGrads]:
     """The Gram matrix, and the same gradients with a `mean` that reuses the products it took."""
-    leaves = dict(enumerate(weighted_leaves(grads)))
-    # Biases and the like share one product.
-    small = [i for i, leaf in leaves.items() if isinstance(leaf, DenseLeaf) and leaf.values.shape[1] <= _MOST_POOLED]
-    pooled = [DenseLeaf.of(jnp.concatenate([leaves.pop(index).form() for index in small], axis=1))] if small else []
-    found = {index: leaf_gram(leaf) for index, leaf in leaves.items()}
-    grams = [gram.astype(grads._weights.dtype) for gram, _ in [*found.values(), *map(leaf_gram, pooled)]]
-    sums = tuple(found[index][1] if index in found else None for index in range(len(grads._leaves)))
-    return functools.reduce(jnp.add, grams), dataclasses.replace(grads, _sums=sums)
+    grams, sums = whole_gram(weighted_leaves(grads), grads._biases)
+    gram = functools.reduce(jnp.add, [gram.astype(grads._weights.dtype) for gram in grams])
+    return gram, dataclasses.replace(grads, _sums=tuple(map(sums.get, range(len(grads._leaves)))))
 
 
 def weighted_leaves(grads: PerExampleGrads) -> list[KeptLeaf | MappedLeaf]:
@@ -237,6 +235,7 @@ def assemble(
     ids: ArrayLike | None,
     source: Provenance,
     second_pass: jax.tree_util.Partial | None = None,
+    biases: tuple[Bias, ...] = (),
 ) -> PerExampleGrads:
     """Wraps `leaves`, which belong to the leaves of `like`, and finds the examples that count."""
     for name, rows in (("mask", mask), ("ids", ids)):
@@ -244,7 +243,7 @@ def assemble(
             raise InputError(f"{name} has shape {shape}. Give one entry per example: ({size},).")
     present = jnp.ones(size, bool) if mask is None else jnp.asarray(mask).astype(bool)
     leaves, norms = measure(tuple(leaves), present)
-    total = rounding.hypot([leaf.bound for leaf in norms])
+    total = rounding.lengths(norms.bound)
     finite = jnp.isfinite(total)
     parameters, structure = jax.tree.flatten(like)
     return PerExampleGrads(
@@ -260,6 +259,7 @@ def assemble(
         ids=None if ids is None else jnp.asarray(ids),
         _parameters=tuple(Parameter(tuple(leaf.shape), leaf.dtype) for leaf in parameters),
         _structure=structure,
+        _biases=biases,
         has_mask=mask is not None,
     )
 

@@ -33,6 +33,7 @@ class Product:
     scalars: tuple[tuple[Atom, int], ...] = ()  # each multiplies the product, raised to ±1
     experts: int = 1  # that share the rows, of which a position meets one
     layers: int | None = None  # of a scan's stack. They are the first blocks, and the first axis of what is read.
+    is_transposed: bool = False
     has_layer_per_step: bool = False  # of the outermost scan, which may instead use the whole stack in every step
 
     def transposed(self) -> "Product":
@@ -43,7 +44,9 @@ class Product:
             assert isinstance(left, Matrix)
             return Matrix(right), left.values
 
-        return dataclasses.replace(self, layout=self.layout.transposed(), read=read)
+        return dataclasses.replace(
+            self, layout=self.layout.transposed(), read=read, is_transposed=not self.is_transposed
+        )
 
     def with_scalars_applied(self) -> "Product":
         count = len(self.operands)

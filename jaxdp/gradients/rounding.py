@@ -6,7 +6,6 @@ errs by at most k·u times the sum of the terms' magnitudes, for unit roundoff u
 
 import functools
 import math
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -58,6 +57,13 @@ def power_of_two(magnitude: jax.Array) -> jax.Array:
     return jax.lax.bitcast_convert_type(bits >> info.nmant << info.nmant, magnitude.dtype)
 
 
+def _inverse(power: jax.Array) -> jax.Array:
+    """Of a `power_of_two`, from its bits. XLA would give a division a kernel of its own."""
+    integer = jnp.dtype(f"int{jnp.finfo(power.dtype).bits}")
+    one, bits = (jax.lax.bitcast_convert_type(x, integer) for x in (jnp.ones_like(power), power))
+    return jax.lax.bitcast_convert_type(2 * one - bits, power.dtype)
+
+
 def normalize(values: jax.Array, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Splits each of the chosen `rows` exactly into entries below 4 in size and a power of two.
 
@@ -68,17 +74,11 @@ def normalize(values: jax.Array, rows: jax.Array) -> tuple[jax.Array, jax.Array]
     largest = jnp.where(rows, jnp.max(sizes, tuple(range(1, values.ndim)), initial=0), 1)
     finite, unit = jnp.isfinite(largest), power_of_two(largest)
     column = (-1,) + (1,) * (values.ndim - 1)
-    values = jnp.where(finite.reshape(column), values * (1 / unit).reshape(column), 0)
+    values = jnp.where(finite.reshape(column), values * _inverse(unit).reshape(column), 0)
     return values, jnp.where(finite, jnp.where(largest > 0, unit, 0), jnp.nan)
 
 
-def hypot(parts: Sequence[jax.Array]) -> jax.Array:
-    """The elementwise root of the sum of squares, with no overflow or underflow on the way."""
-    dtype = working_dtype(*(part.dtype for part in parts))
-    return lengths(jnp.stack([part.astype(dtype) for part in parts], axis=-1))
-
-
 def lengths(vectors: jax.Array) -> jax.Array:
-    """`hypot` along the last axis."""
+    """The root of the sum of squares along the last axis, with no overflow or underflow on the way."""
     unit = power_of_two(vectors.max(axis=-1, keepdims=True))
     return jnp.sqrt(jnp.square(vectors / unit).sum(axis=-1)) * unit[..., 0]

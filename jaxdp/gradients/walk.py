@@ -124,6 +124,13 @@ class Walker:
         """The scan, if `decompose` has opened one, that has a row of each of these arrays in each step."""
         return next((loop for loop, _ in self._loops.values() if loop.has_stacks(stacks)), None)
 
+    def before_reshapes(self, atom: Atom) -> Atom:
+        """The first array with the very same values, in the same order."""
+        maker = self._makers.get(atom) if isinstance(atom, core.Var) else None
+        if maker and maker.primitive.name in _KEEP_ORDER - {"convert_element_type"} and _keeps_order(maker):
+            return self.before_reshapes(maker.invars[0])
+        return atom
+
     def before_casts(self, atom: Atom) -> Atom:
         maker = self._makers.get(atom) if isinstance(atom, core.Var) else None
         return self.before_casts(maker.invars[0]) if maker and maker.primitive.name == "convert_element_type" else atom

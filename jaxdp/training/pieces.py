@@ -18,6 +18,7 @@ from jaxdp.sampling.buckets import SHORTEST_EDGE, with_room
 from jaxdp.training.settings import Settings
 
 _ROWS_AT_ONCE, _WIDE_ROWS_AT_ONCE, _VALUES_AT_ONCE = 256, 32, 2**21
+_TEXTS_AT_ONCE = 16
 _TOKENS_AT_ONCE = 1024  # for a pretrained model, whose logits take the most memory
 _USABLE_SHARE = 0.8  # the rest is for the first weights, evaluation and fragmentation
 _MOST_GROWTH = 16  # of the rows, from one probe to the next
@@ -48,6 +49,11 @@ def rows_per_piece(settings: Settings, shape: tuple[int, ...]) -> int | None:
     convolves = settings.model in catalog.IMAGE_MODELS or (settings.model == "scatternet" and settings.augment)
     pieces = round(batch_size / _ROWS_AT_ONCE if convolves else batch_size * math.prod(shape) / _VALUES_AT_ONCE)
     return None if pieces < 2 or jax.default_backend() != "cpu" else math.ceil(with_room(batch_size) / pieces)
+
+
+def rows_per_bucket_piece(batch_size: int) -> int:
+    """A CPU is quicker while a piece's activations stay in its cache, and small pieces need little padding."""
+    return min(with_room(batch_size), _TEXTS_AT_ONCE) if jax.default_backend() == "cpu" else with_room(batch_size)
 
 
 def lengths_of_rows(model: Model, dataset: Dataset, settings: Settings) -> np.ndarray | None:

@@ -27,7 +27,7 @@ from jaxdp.plan.adaptive import AdaptivePlan
 from jaxdp.plan.ledger import of_whole_run
 from jaxdp.plan.plan import ledger_of, resume, take_statistics
 from jaxdp.sampling.batches import Batch, open_reader
-from jaxdp.sampling.buckets import Buckets, equal_pieces, with_room
+from jaxdp.sampling.buckets import Buckets, equal_pieces
 from jaxdp.sampling.clients import Clients, UserSource
 from jaxdp.sampling.samplers import ShuffleSampler
 from jaxdp.training import assembly, views
@@ -39,7 +39,14 @@ from jaxdp.training.loop import fit
 from jaxdp.training.mechanisms import make_plan, make_shuffling
 from jaxdp.training.optimizers import build_optimizer
 from jaxdp.training.outcome import Outcome, Point, Progress
-from jaxdp.training.pieces import TooLargeError, fitting_rows, lengths_of_rows, memory_limit, rows_per_piece
+from jaxdp.training.pieces import (
+    TooLargeError,
+    fitting_rows,
+    lengths_of_rows,
+    memory_limit,
+    rows_per_bucket_piece,
+    rows_per_piece,
+)
 from jaxdp.training.settings import Settings
 from jaxdp.training.step import State, Step, StepInfo, make_microbatch_step, make_ordinary_step, make_step, mean_loss
 from jaxdp.training.stored_state import digest_of, named_arrays, refilled
@@ -183,7 +190,7 @@ class Run:
         rows, prefetch = rows_per_piece(chosen, dataset.train.inputs.shape[1:]), dataset.is_streamed
         lengths = lengths_of_rows(model, dataset, chosen)
         if plan and not rows and lengths is not None:
-            rows = with_room(self._batch_size)
+            rows = rows_per_bucket_piece(self._batch_size)
         if plan and not rows:
             batches = ((*batch, *model.frozen) for batch in prepare(plan.batches(data, prefetch=prefetch)))
             return make_step(loss, optimizer, donate=True, two_passes=chosen.two_passes), state, batches
