@@ -13,6 +13,7 @@ from jaxdp.gradients.factors import Left, Matrix
 from jaxdp.gradients.layout import Digits, join
 from jaxdp.gradients.products import Product
 from jaxdp.gradients.program import Atom, Program, Stage
+from jaxdp.gradients.recycling import Scan, recycling
 
 
 class _Output(NamedTuple):
@@ -115,23 +116,30 @@ class Loop:
         )
         taken, given = constants + carries + stacks, [variable for output in outputs for variable in output.given]
 
-        def run(*values: Any) -> list[jax.Array]:
-            fixed, rest = values[: len(constants)], list(values[len(constants) :])
-
-            def step(carry: list[Any], rows: list[Any]) -> tuple[list[Any], list[Any]]:
-                known = dict(zip(taken + given, (*fixed, *carry, *rows), strict=True))
-                found = iter(self.body.evaluate(wanted, known))
-                results = [
-                    function(*itertools.islice(found, len(atoms)), *(known[variable] for variable in own))
-                    for atoms, function, own in outputs
-                ]
-                return results[: len(carries)], results[len(carries) :]
-
-            options = {name: equation.params[name] for name in ("length", "reverse", "unroll")}
-            last, stacked = jax.lax.scan(step, rest[: len(carries)], rest[len(carries) :], **options)
-            return last + stacked
+        def step(fixed: list[Any], carry: list[Any], rows: list[Any]) -> tuple[list[Any], list[Any]]:
+            known = dict(zip(taken + given, (*fixed, *carry, *rows), strict=True))
+            found = iter(self.body.evaluate(wanted, known))
+            results = [
+                function(*itertools.islice(found, len(atoms)), *(known[variable] for variable in own))
+                for atoms, function, own in outputs
+            ]
+            return results[: len(carries)], results[len(carries) :]
 
         outer = dict(zip(inputs, equation.invars, strict=True))
+        plain = Scan(step, {name: equation.params[name] for name in ("length", "reverse", "unroll")})
+        scan: Callable[..., Any] = plain
+        if jax.default_backend() == "gpu" and not given and not equation.effects:
+            is_spare = [isinstance(outer[stack], core.Var) and outer[stack] not in live for stack in stacks]
+            reads = [self.body.needs(output.atoms) for output in outputs[: len(carries)]]
+            scan = recycling(plain, is_spare, [[variable in read for variable in taken] for read in reads])
+
+        def run(*values: Any) -> list[jax.Array]:
+            first_row = len(constants) + len(carries)
+            last, stacked = scan(
+                list(values[: len(constants)]), list(values[len(constants) : first_row]), list(values[first_row:])
+            )
+            return last + stacked
+
         read = [outer[variable] for variable in taken] + given
         return Stage(run, read, [equation.outvars[index] for index in sorted(kept)])
 

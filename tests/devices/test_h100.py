@@ -10,6 +10,7 @@ import pytest
 
 import jaxdp
 from jaxdp.gradients import kernels
+from jaxdp.training.step import peak_bytes
 
 pytestmark = pytest.mark.slow
 
@@ -59,6 +60,20 @@ def test_large_products_stay_on_tensor_cores_and_the_host_never_waits(h100, name
     assert flops(found, "tf32" if name == "135m" else "bfloat16") == 0
     assert any("pallas_call" in kernel.source for kernel in found) == with_kernels
     assert sum(kernel.waits for kernel in found) == 0
+
+
+@pytest.mark.parametrize(("remat", "kind"), [(False, "private"), (True, "private, two passes")])
+def test_the_private_step_takes_about_the_plain_steps_memory(h100, remat, kind, monkeypatch):
+    import large_models
+    from large_step import compile_for
+
+    monkeypatch.setitem(
+        large_models.CONFIGS, "deep", large_models.CONFIGS[large_models.LLAMA_135M] | {"vocab_size": 256}
+    )
+    work = large_models._Decoder("deep", 128, 32, remat=remat)(False)
+    with h100.tracing():
+        plain, private = (peak_bytes(compile_for(h100.devices(), work, step)[0]) for step in ("plain", kind))
+    assert private < 1.1 * plain
 
 
 def test_the_model_sees_a_product_off_the_tensor_cores_a_loops_length_and_a_wait(h100):
