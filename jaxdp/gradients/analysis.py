@@ -118,7 +118,8 @@ def _loop_of(found: Decomposition | None, walker: Walker) -> Loop | None:
     """The scan, if each of its steps has all that its own layer's gradient is made of."""
     if found is None or found.shared or not found.products:
         return None
-    if any(product.scalars or not product.has_layer_per_step for product in found.products):
+    scalars = {tuple((id(atom), power) for atom, power in product.scalars) for product in found.products}
+    if len(scalars) > 1 or not all(product.has_layer_per_step for product in found.products):
         return None
     return walker.loop_of([atom for product in found.products for atom in product.operands])
 

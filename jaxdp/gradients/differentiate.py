@@ -15,6 +15,7 @@ from jaxdp.gradients.per_example import PerExampleGrads, assemble, count_rows
 from jaxdp.gradients.provenance import provenance
 from jaxdp.gradients.replay import Replay
 from jaxdp.gradients.separation import are_batched
+from jaxdp.gradients.walk import Scalars
 
 
 def per_example_value_and_grad(
@@ -91,7 +92,10 @@ def per_example_grad(loss: Loss, *, two_passes: bool = False) -> Callable[..., P
 def _run(analysis: Analysis, replay: Replay, example: Any) -> tuple[Any, Any]:
     """One example's loss, parts of each leaf and residuals, and then the parts and residuals that all share."""
     program, inputs = analysis.program, jax.tree.leaves(example)
-    wanted = [replay.norms[index] if leaf.loop else building.wanted(leaf) for index, leaf in enumerate(analysis.leaves)]
+    wanted = [
+        (replay.norms[index], [atom for atom, _ in _scalars(leaf)]) if leaf.loop else building.wanted(leaf)
+        for index, leaf in enumerate(analysis.leaves)
+    ]
     atoms, structure = jax.tree.flatten((analysis.value, wanted, replay.residuals))
     given = dict(zip(program.inputs, analysis.weights + inputs, strict=True))
     value, found, residuals = jax.tree.unflatten(structure, program.evaluate(atoms, given))
@@ -105,6 +109,15 @@ def _run(analysis: Analysis, replay: Replay, example: Any) -> tuple[Any, Any]:
 
 
 def _leaf(analysis: LeafAnalysis, parts: Any, shared: Any) -> Leaf:
-    if analysis.loop and analysis.decomposition:
-        return ReplayedLeaf.of(parts, analysis.decomposition.layout)
-    return building.build(analysis, parts, shared)
+    if not (analysis.loop and analysis.decomposition):
+        return building.build(analysis, parts, shared)
+    norms, numbers = parts
+    scale = jnp.ones(len(norms), norms.dtype)
+    for (_, power), number in zip(_scalars(analysis), numbers, strict=True):
+        scale *= number.astype(norms.dtype).ravel() ** power
+    return ReplayedLeaf(norms, scale, analysis.decomposition.layout)
+
+
+def _scalars(leaf: LeafAnalysis) -> Scalars:
+    """What multiplies a replayed leaf's gradient after the scan. All its products have the same."""
+    return leaf.decomposition.products[0].scalars if leaf.decomposition else ()

@@ -34,14 +34,20 @@ class Explanation:
         return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells)
 
 
-def explain(loss: Loss, params: Any, batch: Any, *shared: Any, has_aux: bool = False) -> Explanation:
+def explain(
+    loss: Loss, params: Any, batch: Any, *shared: Any, has_aux: bool = False, two_passes: bool = False
+) -> Explanation:
     """Reports how `per_example_grad(loss)` would treat each leaf. Traces `loss`; runs nothing."""
     size = count_rows(batch, "the batch")
     example = jax.eval_shape(lambda rows: jax.tree.map(lambda leaf: leaf[0], rows), batch)
-    analysis = analyze(loss, has_aux, params, example, shared)
+    analysis = analyze(loss, has_aux, params, example, shared, two_passes)
     rows = []
     for (path, weight), leaf in zip(jax.tree.leaves_with_path(trainable(params)), analysis.leaves, strict=True):
         name, choice = jax.tree_util.keystr(path, simple=True, separator="/") or "params", leaf.choice
         memory = size * choice.elements * working_dtype(weight.dtype).itemsize
-        rows.append(Row(name, weight.shape, choice.route.value, size * choice.cost, memory, choice.reason))
+        row = Row(name, weight.shape, choice.route.value, size * choice.cost, memory, choice.reason)
+        if leaf.loop:
+            reason = f"{row.reason}; a layer at a time, in two passes"
+            row = row._replace(cost=2 * row.cost, memory=memory // leaf.loop.length, reason=reason)
+        rows.append(row)
     return Explanation(tuple(rows))

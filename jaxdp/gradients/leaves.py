@@ -268,13 +268,9 @@ class MappedLeaf:
 class ReplayedLeaf:
     """A scan's stack of weights, of which only the norms are kept. A second backward pass gives its sum."""
 
-    norms: jax.Array  # (b, step, 3): the fields of each step's `Norms`
+    norms: jax.Array  # (b, step, 3): the fields of each step's `Norms`, before `scale`
     scale: jax.Array
     layout: Layout = static()
-
-    @classmethod
-    def of(cls, norms: jax.Array, layout: Layout) -> "ReplayedLeaf":
-        return cls(norms, jnp.ones(len(norms), norms.dtype), layout)
 
     @property
     def dtype(self) -> jnp.dtype:

@@ -45,7 +45,7 @@ def leaf_norms(leaf: Leaf) -> Norms:
     if isinstance(leaf, StackedLeaf):
         return _of_layers(*(part.T for part in leaf.map(leaf_norms)))
     if isinstance(leaf, ReplayedLeaf):
-        return _of_layers(*jnp.unstack(leaf.norms, axis=2))
+        return _of_layers(*jnp.unstack(leaf.norms * jnp.abs(leaf.scale)[:, None, None], axis=2))
     if isinstance(leaf, MappedLeaf):
         return _of_mapped(leaf)
     if leaf.route is Route.KERNEL:

@@ -95,14 +95,14 @@ def _add_passes(leaf: LeafAnalysis) -> _Passes:
 
 
 def _in_one_step(product: Product, steps: int) -> Product:
-    """The same product, read from one row of each operand. Only a scan within the scan leaves it several layers."""
+    """The product without its scalars, from one row of each operand. A scan within the scan leaves several layers."""
     layers = (product.layers or steps) // steps
 
     def read(*rows: jax.Array) -> tuple[Left, jax.Array]:
         factors = product.read(*(row[None] for row in rows))
         return factors if layers > 1 else jax.tree.map(lambda array: array[0], factors)
 
-    return dataclasses.replace(product, read=read, layers=layers if layers > 1 else None)
+    return dataclasses.replace(product, read=read, scalars=(), layers=layers if layers > 1 else None)
 
 
 def _given_the_batch(function: Callable[..., jax.Array], is_summed: bool) -> Callable[..., jax.Array]:

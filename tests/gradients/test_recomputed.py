@@ -60,6 +60,12 @@ def test_one_pass_and_two_agree_in_bfloat16(as_on, with_kernels, positions):
         assert_close(flat(total), expected, 0.02)
 
 
+def test_explain_names_the_weights_that_take_two_passes():
+    for name, replayed in ("scanned_layers", [False, True]), ("scanned_layers_scaled_before_the_scan", [True]):
+        rows = jaxdp.explain(*ZOO[name]()[:3], two_passes=True).rows
+        assert ["two passes" in row.reason for row in rows] == replayed
+
+
 def test_two_passes_hold_one_layers_factors():
     stack, batch = jax.eval_shape(lambda: stack_and_rows(24, 8, 64, 64))
 

@@ -287,6 +287,14 @@ def scanned_with_remat_decay_and_two_passes():
 
 
 @model
+def scanned_layers_scaled_before_the_scan():
+    def loss(stack, x):
+        return score(lax.scan(lambda h, w: (jnp.tanh(h @ w), None), x, -0.5 * stack)[0])
+
+    return Case(loss, normal(3, 4, 4), normal(B, 2, 4))
+
+
+@model
 def scanned_convolutions_stacked_on_the_last_axis():
     def block(h, w):
         return jnp.tanh(lax.conv(h, w, (1,), "SAME")), None
