@@ -104,6 +104,8 @@ def _forming_is_cheaper(leaf: FactoredLeaf, size: int) -> bool:
         pairing -= size * routes.pairing_cost(shape, explicit, explicit, format)
         pairing += size * shape[0] * explicit**2 * sum(shape[1:]) // 2
     forming = routes.forming_cost(shape, positions, explicit, format) + size * math.prod(shape)
+    if format != BFLOAT16:  # the formed gradients are then multiplied off the tensor cores
+        forming += routes.keeping_cost(shape, format)
     return pairing > forming or len(leaf.terms) > routes.MOST_PAIRED_TERMS
 
 

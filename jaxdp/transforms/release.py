@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxdp.gradients.per_example import from_updates
+from jaxdp.gradients.rounding import on_accelerator
 from jaxdp.transforms.checks import LEAST_SETTING, MOST_SETTING, check_placement
 from jaxdp.transforms.clipping import Clipped, Clipping, clip, steadied
 from jaxdp.transforms.correlation import Correlation, marginal_stddevs
@@ -64,14 +65,16 @@ class Release:
     def finish(self, clipped: Clipped, max_norm: Any, state: ReleaseState) -> tuple[Any, ReleaseState]:
         """`max_norm` is what the sum was clipped to, which the noise must follow."""
         _, multiplier, size = self.levels(state)
-        normals, state = self._draw(clipped, state)
+        total = steadied(clipped.total, max_norm)
+        # A large draw waits for what it is shaped like. A CPU overlaps it with other sums; a GPU needs their memory.
+        normals, state = self._draw(clipped._replace(total=total) if on_accelerator() else clipped, state)
         if self.clipping.quantile is not None:
             spread, multiplier = _split_noise(multiplier, size)
             error = add_noise(clipped.votes, normals.votes, spread, state.noise) / size + 0.5 - self.clipping.quantile
             moved = jnp.clip(max_norm * jnp.exp(-self.clipping.speed * error), LEAST_SETTING, MOST_SETTING)
             state = state._replace(adapted=state.adapted | {"max_norm": moved.astype(jnp.float32)})
         divisor = size if self.clipping.output_norm is None else size * max_norm / self.clipping.output_norm
-        noisy = add_noise(steadied(clipped.total, max_norm), normals.total, multiplier * max_norm, state.noise)
+        noisy = add_noise(total, normals.total, multiplier * max_norm, state.noise)
         return jax.tree.map(lambda leaf: leaf / jnp.asarray(divisor, leaf.dtype), noisy), state
 
     def stddev_schedule(self, steps: int) -> optax.Schedule:
