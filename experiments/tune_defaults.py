@@ -13,8 +13,9 @@ from jaxdp.cli import experiment
 from jaxdp.data.dataset import Dataset, Split
 from jaxdp.data.load import load
 from jaxdp.reports.tables import Row
-from jaxdp.training.run import Run
+from jaxdp.training.job import prepare
 from jaxdp.training.settings import Settings
+from jaxdp.training.trainer import fit
 
 
 def rates(model: str, *learning_rates: float, **others: Any) -> list[Settings]:
@@ -45,7 +46,7 @@ def run(size: str, study: str, sources: list[str]) -> list[Row]:
         dataset = characters(Path(source)) if source.endswith(".txt") else load(source)
         dataset = dataset.with_validation(len(dataset.train.labels) // 6)
         for settings in [Settings(epochs=1, noise_multiplier=1)] if size == "smoke" else STUDIES[study]:
-            outcomes = [Run(settings, dataset, seed).train() for seed in range(100, 100 + SEEDS[size])]
+            outcomes = [fit(prepare(settings, dataset, seed)) for seed in range(100, 100 + SEEDS[size])]
             shown = ("model", "batch_size", "epochs", "optimizer", "schedule", "learning_rate")
             accuracies = [100 * outcome.curve[-1].accuracy for outcome in outcomes]
             rows.append(

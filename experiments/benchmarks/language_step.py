@@ -20,9 +20,9 @@ from workloads import Workload
 import jaxdp
 from jaxdp.cli import experiment
 from jaxdp.models.gpt import GPT
-from jaxdp.models.losses import cross_entropy
 from jaxdp.models.model import Model
 from jaxdp.reports.tables import Row
+from jaxdp.tasks.losses import cross_entropy
 
 PRETRAINED, BATCH_SIZE, LENGTH = "distilbert/distilgpt2", 8, 128
 SHAPES = {"smoke": [(256, 1)], "cpu": [(256, 2), (512, 4)], "paper": [(768, 12), (1600, 48)]}  # width and layers

@@ -13,7 +13,7 @@ from jaxdp.models.attention import attend
 from jaxdp.models.classifiers import WideResNet
 from jaxdp.models.layers import LORA, through_blocks, widen
 from jaxdp.models.lora import init_adapters
-from jaxdp.models.losses import cross_entropy
+from jaxdp.tasks.losses import cross_entropy
 
 _MINIATURE = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
 _MINIATURE |= {"num_attention_heads": 2, "num_key_value_heads": 1}

@@ -14,8 +14,11 @@ from jaxdp.cli import experiment
 from jaxdp.data.dataset import Dataset, Split
 from jaxdp.data.text import DEFAULT_LENGTH
 from jaxdp.reports.tables import Row
-from jaxdp.training import run as trainer
+from jaxdp.tasks.next_token import NEXT_TOKEN
+from jaxdp.training import microbatches
+from jaxdp.training.job import prepare
 from jaxdp.training.settings import Settings
+from jaxdp.training.trainer import start
 
 # The model, and the steps that are timed.
 RUNS = {"smoke": [("lstm", 1)], "cpu": [("gpt", 12), ("hf:distilbert/distilgpt2", 3)]}
@@ -29,15 +32,15 @@ def records(vocabulary: int) -> Dataset:
     tokens = random.integers(vocabulary, size=(RECORDS, DEFAULT_LENGTH + 1), dtype=np.int32)
     is_real = np.arange(DEFAULT_LENGTH) < random.normal(MEAN_LENGTH - 0.5, SPREAD, (RECORDS, 1))
     split = Split(tokens[:, :-1], np.where(is_real, tokens[:, 1:], -1))
-    return Dataset(split, split, vocabulary)
+    return Dataset(split, split, vocabulary, task=NEXT_TOKEN)
 
 
 def timed(model: str, padding: str) -> Iterator[tuple[float, int]]:
     """Each step's seconds and tokens. A step that compiles a new shape of piece is left out."""
     settings = Settings(model, noise_multiplier=1, batch_size=8 if experiment.is_smoke() else None)
-    lengths_of = trainer.lengths_of_rows if padding == "own length" else lambda *_: None
-    with mock.patch.object(trainer, "lengths_of_rows", lengths_of):
-        step, state, batches = trainer.Run(settings, records(258), seed=0).start()
+    lengths_of = microbatches.lengths_of_rows if padding == "own length" else lambda *_: None
+    with mock.patch.object(microbatches, "lengths_of_rows", lengths_of):
+        step, state, batches, *_ = start(prepare(settings, records(258), seed=0))
     compiled: set[tuple[bool, tuple[int, ...]]] = set()
     for batch in map(list, batches):
         shapes = [array.shape for array in jax.tree.leaves(batch) if array.ndim == 2][::2]

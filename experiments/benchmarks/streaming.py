@@ -19,8 +19,9 @@ from jaxdp.cli import experiment
 from jaxdp.data.load import load
 from jaxdp.reports.experiment import over_seeds
 from jaxdp.reports.tables import Row
-from jaxdp.training.run import Run
+from jaxdp.training.job import prepare
 from jaxdp.training.settings import Settings
+from jaxdp.training.trainer import start
 
 SIZES = {"smoke": (500, 5, 1), "cpu": (200_000, 1000, 3), "paper": (2_000_000, 5000, 5)}  # examples, steps, turns
 WIDTH, BATCH_SIZE, _BLOCK = 784, 256, 10_000
@@ -30,8 +31,8 @@ def write_data(folder: Path, examples: int) -> None:
     random = np.random.default_rng(0)
     for split, count in ("train", examples), ("test", 100):
         inputs = np.lib.format.open_memmap(folder / f"x_{split}.npy", "w+", np.uint8, (count, WIDTH))
-        for start in range(0, count, _BLOCK):
-            inputs[start : start + _BLOCK] = random.integers(256, size=(min(_BLOCK, count - start), WIDTH), dtype="u1")
+        for first in range(0, count, _BLOCK):
+            inputs[first : first + _BLOCK] = random.integers(256, size=(min(_BLOCK, count - first), WIDTH), dtype="u1")
         inputs.flush()
         np.save(folder / f"y_{split}.npy", random.integers(10, size=count))
 
@@ -44,9 +45,9 @@ def own_mib() -> float:
 def train(folder: str, steps: int, seed: int) -> Row:
     data = load(folder)
     epochs = steps * BATCH_SIZE / len(data.train.labels)
-    step, state, batches = Run(
-        Settings("mlp", noise_multiplier=1, batch_size=BATCH_SIZE, epochs=epochs), data, seed
-    ).start()
+    step, state, batches = start(
+        prepare(Settings("mlp", noise_multiplier=1, batch_size=BATCH_SIZE, epochs=epochs), data, seed)
+    )[:3]
     clock, memory = [], []
     for batch in batches:
         state, _ = jax.block_until_ready(step(state, *batch))

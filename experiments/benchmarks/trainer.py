@@ -13,10 +13,11 @@ import numpy as np
 from jaxdp.cli import experiment
 from jaxdp.data.load import load
 from jaxdp.reports.tables import Row
+from jaxdp.training.job import prepare
+from jaxdp.training.microbatches import usual_size
 from jaxdp.training.outcome import Progress
-from jaxdp.training.pieces import rows_per_piece
-from jaxdp.training.run import Run
 from jaxdp.training.settings import Settings
+from jaxdp.training.trainer import fit, start
 
 RUNS = {"smoke": [("linear", 4)], "cpu": [("cnn", 10), ("mlp", 40)], "paper": [("cnn", 40), ("mlp", 40)]}
 PAUSES = 40
@@ -27,16 +28,16 @@ def run(data: str, model: str, epochs: int) -> Row:
 
     The bare step gets exactly one batch's rows, without padding and already on the device.
     """
-    training, bare = (Run(Settings(model=model, epochs=epochs), load(data), seed=0) for _ in range(2))
+    job, bare = (prepare(Settings(model=model, epochs=epochs), load(data), seed=0) for _ in range(2))
     logging.getLogger("jaxdp.plan").setLevel(logging.ERROR)  # it would warn that the bare step leaves its own plan
-    step, state, _ = bare.start()
-    size = training.settings.batch_size or 0
-    batch = jax.device_put((jax.tree.map(lambda rows: rows[:size], training.dataset.train), np.ones(size, bool)))
-    if piece := rows_per_piece(training.settings, training.dataset.train.inputs.shape[1:]):
+    step, state, *_ = start(bare)
+    size = job.batch_size
+    batch = jax.device_put((jax.tree.map(lambda rows: rows[:size], job.dataset.train), np.ones(size, bool)))
+    if piece := usual_size(job.settings, job.dataset.train.inputs.shape[1:]):
         pieces = round(size / piece)
         batch = [jax.tree.map(lambda rows: rows[: size // pieces], batch)] * pieces
     state, _ = jax.block_until_ready(step(state, *batch))
-    stretch = max(1, training.steps // PAUSES)
+    stretch = max(1, job.steps // PAUSES)
     trainer_seconds, bare_seconds = [], []
     resumed = time.perf_counter()
 
@@ -52,11 +53,11 @@ def run(data: str, model: str, epochs: int) -> Row:
             resumed = time.perf_counter()
             bare_seconds.append(resumed - paused)
 
-    training.train(pause)
+    fit(job, pause)
     return {
         "data": Path(data).name,
         "model": model,
-        "steps": training.steps,
+        "steps": job.steps,
         "bare_steps_per_s": stretch / float(np.mean(bare_seconds)),
         # Most stretches hold only sampling, reading and steps; the rest also compile, evaluate or account.
         "loop_share": float(np.median(np.divide(bare_seconds, trainer_seconds))),

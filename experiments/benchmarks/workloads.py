@@ -10,8 +10,8 @@ import numpy as np
 
 from jaxdp.models.classifiers import CNN, MLP, DeepCNN
 from jaxdp.models.gpt import GPT
-from jaxdp.models.losses import cross_entropy
 from jaxdp.models.lstm import LSTM
+from jaxdp.tasks.losses import cross_entropy
 
 NAMES = ("mlp", "cnn", "deep_cnn", "gpt")
 SCANNED = ("scanned_gpt", "scanned_gpt_remat", "lstm")

@@ -55,7 +55,7 @@ def run() -> Iterator[Row]:
     count = min(CLIENTS * ROWS, len(data.train.labels) * 2 // 3)
     train, validation = (Split(*(x[part] for x in data.train)) for part in (slice(count), slice(count, count * 3 // 2)))
     model, clients = (
-        catalog.build("linear", train.inputs.shape[1:], data.num_classes, False),
+        catalog.build("linear", train.inputs.shape[1:], data.num_classes),
         Clients(train, np.arange(count) % CLIENTS),
     )
     initial = model.init(jax.random.key(0), train.inputs[:1])

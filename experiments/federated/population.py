@@ -31,9 +31,11 @@ POOL, USERS, ROWS_A_USER = 2000, 500, 4
 
 def overfitting(data: Dataset) -> Iterator[Row]:
     pool = Split(*(column[:POOL] for column in data.train))
-    model, count = catalog.build("mlp", pool.inputs.shape[1:], data.num_classes, False), len(pool.labels) // 2
+    model, count = catalog.build("mlp", pool.inputs.shape[1:], data.num_classes), len(pool.labels) // 2
     for epsilon in (None, 8, 3, 1)[: 1 if experiment.is_smoke() else None]:
-        settings = Settings("mlp", "dpsgd" if epsilon else "none", epsilon, epochs=1 if experiment.is_smoke() else 40)
+        settings = Settings(
+            "mlp", "dpsgd" if epsilon else "none", epsilon=epsilon, epochs=1 if experiment.is_smoke() else 40
+        )
         learner = build_learner(model, settings.resolve(count, False), pool, count)
         for random in map(np.random.default_rng, range(SEEDS[experiment.SIZE.value])):
             members = random.permutation(len(pool.labels)) < count
@@ -48,7 +50,7 @@ def overfitting(data: Dataset) -> Iterator[Row]:
 def property_inference(data: Dataset) -> Iterator[Row]:
     """The property: the first class is twice as common. The attacker sees one model, and has rows of its own."""
     model, count = (
-        catalog.build("linear", data.train.inputs.shape[1:], data.num_classes, False),
+        catalog.build("linear", data.train.inputs.shape[1:], data.num_classes),
         POPULATIONS[experiment.SIZE.value],
     )
     params, random = model.init(jax.random.key(0), data.train.inputs[:1]), np.random.default_rng(0)

@@ -17,8 +17,8 @@ from jaxdp.reports.experiment import over_seeds
 from jaxdp.reports.tables import Row
 from jaxdp.studies.settings import Defence
 from jaxdp.studies.shadows import Shadows
+from jaxdp.training.job import run_size
 from jaxdp.training.learner import Trained
-from jaxdp.training.mechanisms import make_plan
 from jaxdp.training.settings import Settings
 
 FRACTIONS = (0.1, 0.3)
@@ -80,7 +80,8 @@ def private(trial: Trial, epsilon: float) -> Iterator[dict[str, Any]]:
     ]
     learners, members = [trial.learner_for(**point) for point in grid], random.permutation(2 * count) < count
     best = np.argmax([trial.fit(one.train(members, random), trial.validation).correct.mean() for one in learners])
-    plan = make_plan(Settings(model="mlp", **grid[best]).resolve(count, False), count, None)
+    chosen = Settings(model="mlp", **grid[best]).resolve(count, False)
+    plan = chosen.build_mechanism().plan(run_size(chosen, count))
     guarantee = plan and plan.guarantee_after(plan.steps)
     note = f"{grid[best]['epochs']} epochs at rate {grid[best]['learning_rate']}. {guarantee}"
     shadows = trial.shadows(trial.size.shadows // 2, learners[best])

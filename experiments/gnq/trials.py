@@ -55,7 +55,7 @@ class Trial:
         scale = np.float32(255 if inputs.dtype == np.uint8 else 1)
         self.pool, self.validation = (Split(inputs[part] / scale, labels[part]) for part in (rows, spare))
         self.test = Split(dataset.held_out.inputs / scale, dataset.held_out.labels)
-        self.model = catalog.build(model, inputs.shape[1:], dataset.num_classes, False)
+        self.model = catalog.build(model, inputs.shape[1:], dataset.num_classes)
         if model == "mlp":
             self.model = Model(MLP(dataset.num_classes, inputs.ndim - 1, tuple(widths)))
         self.learner = self.learner_for(

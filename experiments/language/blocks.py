@@ -22,6 +22,7 @@ from jaxdp.models.lstm import LSTM
 from jaxdp.models.model import Model
 from jaxdp.reports.experiment import over_seeds
 from jaxdp.reports.tables import Row
+from jaxdp.tasks.next_token import NEXT_TOKEN
 from jaxdp.training.evaluation import evaluate
 
 MAX_NORM, RATE, BATCH_SIZE = 0.05, 3e-3, 16
@@ -66,11 +67,13 @@ def sweep(name: str, model: Model, data: Dataset) -> Iterator[Row]:
 def main() -> None:
     text, size, images = corpus.gsm8k(), corpus.size(), load(experiment.DATA.value[-1])
     tokenizer, shape = corpus.learn_tokenizer(text), images.train.inputs.shape[1:]
-    words = Dataset(corpus.rows(tokenizer, text.private), corpus.rows(tokenizer, text.test), tokenizer.size)
+    words = Dataset(
+        corpus.rows(tokenizer, text.private), corpus.rows(tokenizer, text.test), tokenizer.size, task=NEXT_TOKEN
+    )
     models = {
-        "LSTM": (Model(LSTM(tokenizer.size, size.width)), words),
-        "GPT": (Model(GPT(tokenizer.size, size.length, size.width, size.layers)), words),
-        "CNN": (catalog.build("cnn" if min(shape[:2]) >= 16 else "deep_cnn", shape, images.num_classes, False), images),
+        "LSTM": (Model(LSTM(tokenizer.size, size.width), task=NEXT_TOKEN), words),
+        "GPT": (Model(GPT(tokenizer.size, size.length, size.width, size.layers), task=NEXT_TOKEN), words),
+        "CNN": (catalog.build("cnn" if min(shape[:2]) >= 16 else "deep_cnn", shape, images.num_classes), images),
     }
     chosen = list(models)[: 1 if experiment.is_smoke() else None]
     rows = over_seeds(

@@ -24,8 +24,9 @@ from jaxdp.reports.experiment import over_seeds
 from jaxdp.reports.tables import Row
 from jaxdp.studies.learners import build_learner
 from jaxdp.studies.search import walk_to_least
+from jaxdp.tasks.next_token import NEXT_TOKEN
+from jaxdp.training.job import prepare
 from jaxdp.training.learner import Learner
-from jaxdp.training.run import Run
 from jaxdp.training.settings import Settings
 
 STUDY = flags.DEFINE_enum("study", "range", ["range", "beyond"], "range: of ε. beyond: LoRA, more records, other text.")
@@ -82,14 +83,16 @@ def contest(case: str, text: Corpus, model: LanguageModel, methods: list[Method]
 
     yield {"case": case, "mechanism": "untuned"} | examine(model.init(jax.random.key(0)))
     for mechanism, target in methods:
-        chosen = Settings("gpt", mechanism, target, max_norm=MAX_NORM if target else None, epochs=epochs)
+        chosen = Settings("gpt", mechanism, epsilon=target, max_norm=MAX_NORM if target else None, epochs=epochs)
         batch_size = min(len(everyone) // 8, 256) if chosen.is_private else 32
         tried = tune(dataclasses.replace(chosen, batch_size=batch_size), model, train, validation)
         _, settings, learner = min(tried, key=lambda one: one.perplexity)
         row: dict[str, Any] = {"case": case, "mechanism": mechanism, "target": target, "rate": settings.learning_rate}
         row["rates"] = tuple(one.settings.learning_rate for one in tried)
         row["validation_by_rate"] = tuple(one.perplexity for one in tried)
-        row |= leaks.privacy(Run(settings, Dataset(train, test, model.tokenizer.size), model=model))
+        row |= leaks.privacy(
+            prepare(settings, Dataset(train, test, model.tokenizer.size, task=NEXT_TOKEN), model=model)
+        )
         for seed in range(corpus.size().seeds):
             started = time.perf_counter()
             params = learner.train(everyone, np.random.default_rng(seed)).params

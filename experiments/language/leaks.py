@@ -16,8 +16,8 @@ from jaxdp.studies.audit_settings import Trials
 from jaxdp.studies.fit import FitOf
 from jaxdp.studies.mechanism_audit import audit_mechanism
 from jaxdp.training.evaluation import evaluate, rows_at_once
+from jaxdp.training.job import Job
 from jaxdp.training.learner import measure
-from jaxdp.training.run import Run
 from jaxdp.training.settings import Settings
 
 
@@ -65,14 +65,14 @@ class Attacker:
         }
 
 
-def privacy(run: Run) -> dict[str, Any]:
+def privacy(job: Job) -> dict[str, Any]:
     """The run's stated or claimed ε, and the audit of its mechanism on one stand-in tensor.
 
     With noise, the audit has the run's noise, sampling rate and steps. Without, one step is enough to refute.
     """
-    settings, plan, claim, elements = run.settings, run.plan, run.shuffling.claim, 64
+    settings, plan, claim, elements = job.settings, job.plan, job.stage and job.stage.claim, 64
     given: dict[str, Any] = {"mechanism": settings.mechanism, "max_norm": settings.max_norm}
-    if run.shuffling.block_sizes is not None:
+    if job.stage:
         given["block_size"] = 1  # the finest shuffle, which hides the most
     if plan:
         given |= {"noise_multiplier": plan.noise_multiplier, "delta": plan.delta}

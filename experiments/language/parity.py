@@ -20,8 +20,10 @@ import jaxdp
 from jaxdp.cli import experiment
 from jaxdp.data.dataset import Dataset, Split
 from jaxdp.reports.tables import Row
-from jaxdp.training.run import Run
+from jaxdp.tasks.next_token import NEXT_TOKEN
+from jaxdp.training.job import prepare
 from jaxdp.training.settings import Settings
+from jaxdp.training.trainer import fit
 
 MODELS = {"distilbert/distilgpt2": (None, 8), "HuggingFaceTB/SmolLM2-135M": (8,)}  # with the ranks to tune at
 TOLERANCE = 1e-3
@@ -56,7 +58,7 @@ def compare(name: str, rank: int | None, text: corpus.Corpus, folder: Path) -> R
         "untuned_perplexity": their_perplexity(theirs, test),
     }
     settings = Settings(f"hf:{name}", "none", epochs=1, lora_rank=rank)
-    params = Run(settings, Dataset(train, test, ours.tokenizer.size), 0, ours).train().params
+    params = fit(prepare(settings, Dataset(train, test, ours.tokenizer.size, task=NEXT_TOKEN), 0, model=ours)).params
     ours.export(folder, params)
     row |= {
         "ours": leaks.perplexity(ours, params, test),

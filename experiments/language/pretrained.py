@@ -19,8 +19,10 @@ from jaxdp.data.dataset import Dataset
 from jaxdp.errors import InputError
 from jaxdp.models.pretrained.language_model import LanguageModel
 from jaxdp.reports.tables import Row
-from jaxdp.training.run import Run
+from jaxdp.tasks.next_token import NEXT_TOKEN
+from jaxdp.training.job import prepare
 from jaxdp.training.settings import Settings
+from jaxdp.training.trainer import fit
 
 MODEL = flags.DEFINE_string("model", "distilbert/distilgpt2", "As for load_language_model. Unused at the smoke size.")
 RESUME = flags.DEFINE_bool("resume", False, "Keep the rows that --out has, and run the rest.")
@@ -41,7 +43,10 @@ def run(model: LanguageModel, text: corpus.Corpus, done: Collection[str]) -> Ite
     drawn = {owner: leaks.secrets(random, count, owner) for owner in COPIES}
     planted = [drawn[owner][0] for owner, copies in COPIES.items() for _ in range(copies)]
     train, test = corpus.rows(model.tokenizer, text.private + planted), corpus.rows(model.tokenizer, text.test[:count])
-    attacker, data = leaks.Attacker(model, train, test, count), Dataset(train, test, model.tokenizer.size)
+    attacker, data = (
+        leaks.Attacker(model, train, test, count),
+        Dataset(train, test, model.tokenizer.size, task=NEXT_TOKEN),
+    )
 
     def examine(params: Any) -> dict[str, Any]:
         prompts = [f"{owner} code is" for owner in COPIES]
@@ -60,8 +65,8 @@ def run(model: LanguageModel, text: corpus.Corpus, done: Collection[str]) -> Ite
         if name in done:
             continue
         tuned = corpus.with_adapters(model, given["lora_rank"]) if "lora_rank" in given else model
-        training = Run(Settings(f"hf:{model.name}", epochs=1, **given), data, seed=0, model=tuned)
-        outcome = training.train()
+        training = prepare(Settings(f"hf:{model.name}", epochs=1, **given), data, seed=0, model=tuned)
+        outcome = fit(training)
         row = {"model": model.name, "mechanism": name, "seconds": outcome.private["seconds"]} | leaks.privacy(training)
         yield row | examine(tuned.merged(outcome.params))
 

@@ -13,11 +13,13 @@ from absl import flags
 from jaxdp.cli import experiment
 from jaxdp.data.dataset import Dataset
 from jaxdp.data.load import load
+from jaxdp.mechanisms.gaussian import USUAL_NORM
 from jaxdp.reports.experiment import over_seeds
 from jaxdp.reports.tables import Row
 from jaxdp.studies.search import walk_to_least
-from jaxdp.training.run import Run
-from jaxdp.training.settings import USUAL_NORM, Settings
+from jaxdp.training.job import prepare
+from jaxdp.training.settings import Settings
+from jaxdp.training.trainer import fit
 
 SEEDS = {"smoke": 1, "cpu": 3, "paper": 10}
 RATES = tuple(2.0**power for power in range(-6, 7))
@@ -40,7 +42,7 @@ def tune(case: str, base: Settings, variants: list[dict[str, Any]], data: Datase
             return dataclasses.replace(base, **variant, learning_rate=rate * unit)
 
         def error(rate: float, at: Any = at) -> float:
-            return 1 - Run(at(rate), split, 100).train().curve[-1].accuracy
+            return 1 - fit(prepare(at(rate), split, 100)).curve[-1].accuracy
 
         start, least = walk_to_least(error, RATES, start)
         print(case, variant, f"rate {start}, validation accuracy {1 - least:.2%}", flush=True)
@@ -82,7 +84,7 @@ def run(data: Dataset) -> Iterator[Row]:
         entries = iter([tune("smoke", Settings(noise_multiplier=1, epochs=2, sampling="shuffle"), [{}], data, 16)])
     for case, variant, settings in entries:
         for seed in range(SEEDS[experiment.SIZE.value]):
-            outcome = Run(settings, data, seed).train()
+            outcome = fit(prepare(settings, data, seed))
             yield {
                 "run": f"{Path(experiment.DATA.value[-1]).name}, ε = {settings.epsilon}, {settings.epochs} epochs",
                 "case": case,

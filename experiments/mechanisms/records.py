@@ -14,11 +14,14 @@ from absl import flags
 from jaxdp.cli import experiment
 from jaxdp.data.dataset import Dataset
 from jaxdp.data.load import load
+from jaxdp.models.features import OnFeatures
 from jaxdp.reports.experiment import over_seeds
 from jaxdp.reports.tables import Row
 from jaxdp.studies.search import walk_to_least
-from jaxdp.training.run import Run
+from jaxdp.training.assembly import extract
+from jaxdp.training.job import prepare
 from jaxdp.training.settings import Settings
+from jaxdp.training.trainer import fit
 
 SEEDS = {"smoke": 1, "cpu": 5, "paper": 20}
 RATES = tuple(2.0**power for power in range(-3, 8))
@@ -28,9 +31,8 @@ EPSILONS = flags.DEFINE_multi_enum("epsilons", ["3", "1", "8"], ["3", "1", "8"],
 
 
 def accuracy(settings: Settings, data: Dataset, features: Dataset | None, seed: int) -> float:
-    run = Run(settings, data, seed, extracted=features)
-    run.evaluations = 1
-    return round(100 * run.train().curve[-1].accuracy, 4)
+    job = prepare(settings, data, seed, features=features, evaluations=1)
+    return round(100 * fit(job).curve[-1].accuracy, 4)
 
 
 def choose(base: Settings, data: Dataset, features: Dataset | None) -> tuple[Settings, str]:
@@ -64,10 +66,13 @@ def choose(base: Settings, data: Dataset, features: Dataset | None) -> tuple[Set
 
 def run(data: Dataset) -> Iterator[list[Row]]:
     model, mechanism = RECIPE.value, "dpftrl" if RECIPE.value == "norm_cnn" else "dpsgd"
-    features = Run(Settings(model, noise_multiplier=1), data).extracted
+    built = prepare(Settings(model, noise_multiplier=1), data).model
+    features = extract(built, data) if isinstance(built, OnFeatures) else None
     for epsilon in [8] if experiment.is_smoke() else map(int, EPSILONS.value):
         epochs = 2 if experiment.is_smoke() else 10 if epsilon == 1 else 20
-        base = Settings(model, mechanism, epsilon, 1e-5, epochs=epochs, learning_rate=FIRST_RATES[epsilon])
+        base = Settings(
+            model, mechanism, epsilon=epsilon, delta=1e-5, epochs=epochs, learning_rate=FIRST_RATES[epsilon]
+        )
         best, seen = (base, "") if experiment.is_smoke() else choose(base, data, features)
         names = [name for name in ("epochs", "learning_rate", "augment", "views") if vars(best)[name]]
         line = " ".join(f"--{name}={vars(best)[name]}" for name in ("model", "mechanism", *names))

@@ -13,36 +13,35 @@ from jaxdp.data.load import load
 from jaxdp.reports.experiment import over_seeds
 from jaxdp.reports.samples import draw_samples
 from jaxdp.reports.tables import Row
-from jaxdp.training.gan import GANRun
+from jaxdp.training.job import Job, prepare
 from jaxdp.training.outcome import Outcome
-from jaxdp.training.run import Run
 from jaxdp.training.settings import Settings
+from jaxdp.training.trainer import fit
 
 SEEDS = {"smoke": 1, "cpu": 3, "paper": 10}
 TURNS = (1, 2, 5, 20)
 GAN = Settings("gan", epsilon=10, delta=1e-5)
 
 
-def train(run: Run) -> Outcome:
-    run.evaluations = 1
-    return run.train()
+def train(job: Job) -> Outcome:
+    return fit(dataclasses.replace(job, evaluations=1))
 
 
-def accuracy(run: Run) -> float:
-    return 100 * train(run).curve[-1].accuracy
+def accuracy(job: Job) -> float:
+    return 100 * train(job).curve[-1].accuracy
 
 
 def choose_turns(data: Dataset) -> Iterator[Row]:
     split = data.with_validation(len(data.train.labels) // 6)
     for turns in TURNS:
-        found = accuracy(GANRun(dataclasses.replace(GAN, discriminator_steps=turns), split, 100))
+        found = accuracy(prepare(dataclasses.replace(GAN, discriminator_steps=turns), split, 100))
         print(f"{turns} discriminator steps: {found:.2f}", flush=True)
         yield {"split": "validation", "model": "mlp", "trained": "on samples", "turns": turns, "accuracy": found}
 
 
 def compare(settings: Settings, data: Dataset) -> Iterator[Row]:
     for seed in range(SEEDS[experiment.SIZE.value]):
-        samples = train(GANRun(settings, data, seed)).samples
+        samples = train(prepare(settings, data, seed)).samples
         assert samples
         if seed == 0:
             Path(experiment.OUT.value).mkdir(parents=True, exist_ok=True)
@@ -50,10 +49,10 @@ def compare(settings: Settings, data: Dataset) -> Iterator[Row]:
         synthetic = Dataset(samples, data.held_out, data.num_classes)
         for model in ("mlp",) if experiment.is_smoke() else ("mlp", "norm_cnn"):
             row, turns = {"split": "test", "model": model}, settings.discriminator_steps
-            found = accuracy(Run(Settings(model, "none", epochs=3), synthetic, seed))
+            found = accuracy(prepare(Settings(model, "none", epochs=3), synthetic, seed))
             yield row | {"trained": "on samples", "turns": turns, "accuracy": found}
             direct = Settings(model, epsilon=GAN.epsilon, delta=GAN.delta, batch_size=512, epochs=10)
-            yield row | {"trained": "with DP-SGD", "turns": None, "accuracy": accuracy(Run(direct, data, seed))}
+            yield row | {"trained": "with DP-SGD", "turns": None, "accuracy": accuracy(prepare(direct, data, seed))}
 
 
 def main() -> None:

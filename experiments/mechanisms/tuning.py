@@ -13,10 +13,11 @@ from jaxdp.data.load import load
 from jaxdp.reports.experiment import over_seeds
 from jaxdp.reports.tables import Row
 from jaxdp.studies.tuning import Tuning
-from jaxdp.training.evaluation import exact_metrics
+from jaxdp.training.evaluation import evaluate
+from jaxdp.training.job import prepare
 from jaxdp.training.outcome import Outcome
-from jaxdp.training.run import Run
 from jaxdp.training.settings import Settings
+from jaxdp.training.trainer import fit
 
 SEEDS = {"smoke": 1, "cpu": 5, "paper": 20}
 RATES = (1.0, 4.0, 16.0, 64.0)
@@ -25,8 +26,8 @@ BASE = Settings("mlp", epsilon=3, delta=1e-5, epochs=5)
 
 def searches(data: Dataset, seed: int) -> Iterator[tuple[str, int, Outcome]]:
     if not experiment.is_smoke():
-        yield "none: the default rate", 1, Run(BASE, data, seed).train()
-        tried = [Run(dataclasses.replace(BASE, learning_rate=rate), data, seed).train() for rate in RATES]
+        yield "none: the default rate", 1, fit(prepare(BASE, data, seed))
+        tried = [fit(prepare(dataclasses.replace(BASE, learning_rate=rate), data, seed)) for rate in RATES]
         yield "every rate, not charged", len(tried), max(tried, key=lambda outcome: outcome.curve[-1].accuracy)
     for law in DISTRIBUTIONS[: 1 if experiment.is_smoke() else None]:
         runs = RunCount(1.1 if experiment.is_smoke() else 2 * len(RATES), law)
@@ -36,12 +37,11 @@ def searches(data: Dataset, seed: int) -> Iterator[tuple[str, int, Outcome]]:
 
 def run(data: Dataset) -> Iterator[Row]:
     split = data.with_validation(len(data.train.labels) // 6)
-    tester = Run(BASE, data)
     for seed in range(SEEDS[experiment.SIZE.value]):
         for name, runs, best in searches(split, seed):
             noise = best.guarantee and best.guarantee.noise_multiplier
             row = {"epsilon": BASE.epsilon, "search": name, "noise_multiplier": noise, "runs": runs}
-            yield row | {"test_accuracy": 100 * exact_metrics(tester.fit(best.params), data.held_out.labels)[0]}
+            yield row | {"test_accuracy": 100 * evaluate(best.model, best.params, data.held_out, data.num_classes)[0]}
 
 
 def main() -> None:

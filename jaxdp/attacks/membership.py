@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from scipy import special
 
 from jaxdp.errors import InputError, require_positive
+from jaxdp.tasks.losses import label_log_odds
 
 _ENOUGH_FOR_OWN_SPREAD = 64  # shadow models (Carlini et al. 2022)
 
@@ -27,8 +28,7 @@ def log_odds(logits: jax.Array, labels: jax.Array) -> jax.Array:
             f"logits has shape {logits.shape} and labels {jnp.shape(labels)}. "
             "Give two or more logits, and one integer label, for each example."
         )
-    right = jax.nn.one_hot(labels, logits.shape[-1], dtype=bool)
-    return logits.sum(axis=-1, where=right) - jax.nn.logsumexp(logits, axis=-1, where=~right)
+    return label_log_odds(logits, labels)
 
 
 def loss_threshold(losses: ArrayLike) -> np.ndarray:

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 from absl import flags
 
 from jaxdp.cli import command_audit
-from jaxdp.cli.common import Definer, define_microbatches, define_training_flags, from_flags, new_folder
-from jaxdp.cli.data import define_data_flags, define_users, open_data, tell_how_read
+from jaxdp.cli.common import Definer, define_run_flags, from_flags, new_folder, settings_from
+from jaxdp.cli.data import define_data_flags, open_data, tell_how_read
 from jaxdp.cli.devices import tell_devices
 from jaxdp.cli.progress import ProgressBar
 from jaxdp.data.form import Form
 from jaxdp.errors import InputError
 from jaxdp.studies.audit_settings import CANARIES, COMMAND_TRIALS, NEIGHBOURINGS, ONE_RUN_TESTS, OneRun, Trials
-from jaxdp.training.settings import Settings
+from jaxdp.training.options import ALL_NAMES
 
 if TYPE_CHECKING:
     from jaxdp.studies.verdict import Verdict
@@ -27,6 +27,7 @@ _BUILT_IN = {"mechanism", "noise_multiplier", "clip_rule", "clip_quantile", "buf
 
 
 def define_flags(define: Definer) -> None:
+    define.title = "The audit"
     define.number("confidence", 0.95, "A true claim is refuted with probability at most 1 minus this.")
     whole = "Run this command on files with a hostile row and without, and attack only the files that it publishes."
     define.choice("command", None, ["train"], f"{whole} Default data: a small table and text.")
@@ -43,10 +44,12 @@ def define_flags(define: Definer) -> None:
     define.count("num_canaries", None, "Default: 20,000 gradient canaries, or up to 1,000 for inputs and for text.")
     define.count("num_guesses", None, "Fixed before the run. Default: a fortieth of the canaries, and at least 100.")
     define.choice("test", OneRun.test, list(ONE_RUN_TESTS), "fdp is tighter, and needs a full batch.")
-    define_training_flags(define, "dpsgd", " In trials: 1.")
     define_data_flags(define)
-    define_users(define, "It is for --command.")
-    define_microbatches(define)
+    define.settings(ALL_NAMES)
+    define_run_flags(define)
+    for name in "epsilon", "max_norm":
+        define.values[name].help += " In trials: 1."
+    define.values["users"].help += " It is for --command."
 
 
 def run(values: flags.FlagValues) -> int:
@@ -63,7 +66,7 @@ def _audit_mechanism(values: flags.FlagValues) -> tuple["Verdict", dict[str, Any
     pure = bool(values.transform) and values.delta == 0  # a claim that none of our own mechanisms can make
     if pure:
         values["delta"].unparse()
-    settings, folder = from_flags(Settings, values), new_folder(values)
+    settings, folder = settings_from(values), new_folder(values)
 
     from jaxdp.data.load import is_public
     from jaxdp.reports import audit_folder, folders
@@ -77,7 +80,7 @@ def _audit_mechanism(values: flags.FlagValues) -> tuple["Verdict", dict[str, Any
         tell_how_read(dataset)
     with folders.claimed(folder):
         if values.canaries:
-            with ProgressBar(study.training.steps, dataset) as bar:
+            with ProgressBar(study.job.steps, dataset) as bar:
                 audited = study.run(bar.show)
             audited.details["settings"] |= {"data": values.data} | dataclasses.asdict(from_flags(Form, values))
         else:

@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, Any
 from absl import flags
 from tqdm import tqdm
 
-from jaxdp.cli.common import from_flags, new_folder
+from jaxdp.cli.common import from_flags, new_folder, settings_from
 from jaxdp.data.form import Form
 from jaxdp.errors import InputError
 from jaxdp.studies.audit_settings import COMMAND_TRIALS, OneRun, Trials
-from jaxdp.training.settings import Settings
 
 if TYPE_CHECKING:
     from jaxdp.studies.verdict import Verdict
@@ -25,7 +24,7 @@ _USUAL_EPSILON = 1.0
 
 def run(values: flags.FlagValues) -> tuple["Verdict", dict[str, Any]]:
     given, is_own_data = _passed_on(values), bool(values["data"].present)
-    settings, folder = from_flags(Settings, values), new_folder(values)
+    settings, folder = settings_from(values), new_folder(values)
     trials = values.trials if values["trials"].present else COMMAND_TRIALS
 
     from jaxdp.cli.main import main

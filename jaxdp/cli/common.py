@@ -4,17 +4,20 @@ import dataclasses
 import functools
 import os
 import time
+import typing
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from absl import flags
 
-from jaxdp.accounting.guarantee import SAMPLINGS
 from jaxdp.cli.devices import define_device_flags
-from jaxdp.training.settings import MECHANISMS
+from jaxdp.training import options
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
+
+    from jaxdp.training.settings import Settings
 
 Fields = TypeVar("Fields", bound="DataclassInstance")
 
@@ -28,109 +31,68 @@ class _Factors(flags.ArgumentParser):
 
 
 class Definer:
-    """absl's `DEFINE_` functions, bound to one command's flags."""
+    """absl's `DEFINE_` functions, bound to one command's flags.
 
-    def __init__(self, values: flags.FlagValues) -> None:
-        self.text = functools.partial(flags.DEFINE_string, flag_values=values)
-        self.choice = functools.partial(flags.DEFINE_enum, flag_values=values)
-        self.number = functools.partial(flags.DEFINE_float, flag_values=values)
-        self.count = functools.partial(flags.DEFINE_integer, flag_values=values)
-        self.factors = functools.partial(flags.DEFINE, _Factors(), flag_values=values)
-        self.texts = functools.partial(flags.DEFINE_multi_string, flag_values=values)
-        self.switch = functools.partial(flags.DEFINE_bool, flag_values=values)
+    Attributes:
+        title: the heading in `--help` of the flags that are defined next.
+        titles: each flag's heading.
+    """
+
+    def __init__(self) -> None:
+        self.values, self.title, self.titles = flags.FlagValues(), "", dict[str, str]()
+        self.text, self.texts = self._bound(flags.DEFINE_string), self._bound(flags.DEFINE_multi_string)
+        self.number, self.count = self._bound(flags.DEFINE_float), self._bound(flags.DEFINE_integer)
+        self.choice, self.switch = self._bound(flags.DEFINE_enum), self._bound(flags.DEFINE_bool)
+        self.factors = self._bound(functools.partial(flags.DEFINE, _Factors()))
+
+    def settings(self, names: Iterable[str], **defaults: Any) -> None:
+        """Defines a flag for each of these fields of `Settings`, under its group's heading."""
+        by_type: dict[Any, Callable[..., None]] = {
+            str: self.text,
+            int: self.count,
+            float: self.number,
+            bool: self.switch,
+            tuple: self.factors,
+        }
+        wanted, title = set(names), self.title
+        for group in options.GROUPS:
+            self.title = str(group.__doc__)
+            for field in dataclasses.fields(group):
+                if field.name not in wanted:
+                    continue
+                default = defaults.get(field.name, field.default)
+                if choices := field.metadata["choices"]:
+                    self.choice(field.name, default, list(choices), field.metadata["help"])
+                else:
+                    kind, *_ = typing.get_args(field.type) or [field.type]  # what it is when it is not None
+                    by_type[typing.get_origin(kind) or kind](field.name, default, field.metadata["help"])
+        self.title = title
+
+    def _bound(self, define: Callable[..., Any]) -> Callable[..., None]:
+        def bound(name: str, *arguments: Any) -> None:
+            define(name, *arguments, flag_values=self.values)
+            self.titles[name] = self.title
+
+        return bound
 
 
-def define_shared_flags(define: Definer) -> None:
-    define.number("delta", None, "δ, under 1/N. Default: 1e-5, or 1/(10N) from 100,000 examples up.")
-    sampling = "How batches are drawn; each way has its own accounting, and federate refuses fixed."
-    define.choice("sampling", None, list(SAMPLINGS), f"{sampling} Default: poisson, or shuffle with --buffers.")
+def define_json(define: Definer) -> None:
     define.switch("json", False, "Print only the result, as JSON.")
 
 
-def define_training_flags(define: Definer, mechanism: str, other_default: str = "", planned: bool = True) -> None:
-    """A command that is not `planned` trains many models without a ledger, so each step must be like the last."""
-    images = "cnn, norm_cnn, deep_cnn, resnet, resnet18, wide_resnet, wide_resnet40, scatternet"
-    models = f"linear, mlp, {images}, lstm, tied_lstm, gpt, FILE.py:FUNCTION for your own, or hf:NAME"
-    define.text("model", None, f"{models} for a pretrained one; in train, also gan. Default: linear, or gpt for text.")
-    mechanisms = [name for name in MECHANISMS if planned or name != "dpftrl"]
-    define.choice("mechanism", mechanism, mechanisms, "How training is protected. blogs guarantees nothing.")
-    define.number("epsilon", None, f"The ε that the run may spend, or that blogs may claim. Default: 3.{other_default}")
-    define.number("noise_multiplier", None, "The noise in units of the clip norm, in place of --epsilon.")
-    define.number("max_norm", None, f"The clip norm. Default: 0.1, or 1 for gan and tables.{other_default}")
-    define.text("clip_rule", None, "flat, automatic, per_layer or adaptive; or several, with commas. Default: flat.")
-    define.number("clip_quantile", None, "The share of the gradients that an adaptive norm leaves whole. Default: 0.8.")
-    if planned:
-        _define_plan_flags(define)
-        _define_recipe_flags(define)
-    define.count(
-        "block_size", None, "For a shuffle, one block size for all tensors. Default: each one's, from --epsilon."
-    )
-    define.switch("padded_blocks", False, "Shuffle as the DP-BloGS author's code does, which drops values.")
-    define.count("batch_size", None, "The (expected) batch size. Default: the model's, up to a quarter of the data.")
-    define.number("epochs", None, "The run's length, in passes over the data. Default: the model's.")
-    optimizers = "sgd has momentum 0.9, and corrected_adam allows for the noise. Default: the model's."
-    define.choice("optimizer", None, ["sgd", "adam", "corrected_adam"], optimizers)
-    define.number("learning_rate", None, "The peak learning rate. Default: the model's.")
-    define.choice("schedule", "cooldown", ["cooldown", "constant"], "cooldown takes the rate to 0 over the last fifth.")
-    define.count("lora_rank", None, "Train only adapters of this rank on a pretrained model.")
-    define.choice(
-        "dtype", "float32", ["float32", "bfloat16"], "The type that the model computes in. Weights stay float32."
-    )
-    define.switch("scan_layers", False, "For gpt and hf:NAME, stack the layers, so that one is compiled for all.")
-    define.switch("remat", False, "For gpt and hf:NAME, recompute each layer in the backward pass, to save memory.")
-    define_run_flags(define)
-
-
-def _define_plan_flags(define: Definer) -> None:
-    for name, of in ("noise", "the noise"), ("batch", "--batch_size"), ("norm", "--max_norm"):
-        define.factors(
-            f"{name}_schedule", None, f"Factors on {of}, each for an equal share of the steps, as 1,0.8,0.6."
-        )
-    define_secure(define)
-    define_private_evaluation(define)
-    define.number("noise_decay", None, "Multiply the noise by this when the validation loss stalls, and stop sooner.")
-    define.count("bands", None, "For dpftrl, correlate the noise over this many steps. Default: the best, up to 64.")
-    define.count("buffers", None, "For dpftrl, correlate it over the whole run, with this many copies of the model.")
-
-
-def define_private_evaluation(define: Definer) -> None:
-    effect = "Noise the held-out metrics, so that ε covers those rows. --noprivate_evaluation declares them public."
-    define.switch("private_evaluation", None, f"{effect} Default: on, except for digits and tfds:NAME.")
-
-
-def _define_recipe_flags(define: Definer) -> None:
-    define.text("features", None, "The folder of a run on public data. --model is then a head on its frozen layers.")
-    define.switch("whiten", None, "Decorrelate the inputs by noisy statistics. Default: for scatternet and --features.")
-    define.number(
-        "statistics_share",
-        None,
-        "The share of the budget for whitening and a label's scale. Default: 0.1.",
-    )
-    define.text("augment", None, "shift, flip, or shift,flip: random changes to each image.")
-    define.count(
-        "views", None, "For --augment, the views of an example that are averaged and then clipped. Default: 4."
-    )
-    define.number("ema_decay", None, "Keep and evaluate an exponential average of the weights, with this decay.")
-
-
-def define_secure(define: Definer) -> None:
-    effect = "Draw the noise and the samples from ChaCha, under 256-bit keys, and harden the noise's last bits."
-    define.switch("secure", True, f"{effect} --nosecure is for simulations.")
-
-
 def define_run_flags(define: Definer) -> None:
+    define.title = "The run"
     define.count("seed", None, "Makes the run repeatable, and voids the guarantee against whoever knows it.")
     define.text("out", None, "A new folder for the results. Default: one under runs/.")
+    define_json(define)
+    define.title = "Devices"
     define_device_flags(define)
-    define_shared_flags(define)
 
 
-def define_microbatches(define: Definer) -> None:
-    define.count("microbatch_size", None, "Process each batch this many rows at a time, to save memory.")
-    define.number(
-        "max_memory", None, "The GiB of each device that microbatches must fit. Default: 80% of an accelerator."
-    )
-    define.switch("two_passes", False, "Go back through scanned layers twice, to save memory. Default: if it must.")
+def settings_from(values: flags.FlagValues) -> "Settings":
+    from jaxdp.training.settings import Settings  # which imports JAX
+
+    return from_flags(Settings, values)
 
 
 def from_flags(kind: type[Fields], values: flags.FlagValues) -> Fields:

@@ -10,8 +10,9 @@ from absl import flags
 
 from jaxdp.cli import devices
 from jaxdp.cli.common import Definer, from_flags
-from jaxdp.data.form import DECIMALS, DEFAULT_LENGTH, RECORDS, TASKS, Form
+from jaxdp.data.form import DECIMALS, DEFAULT_LENGTH, RECORDS, Form
 from jaxdp.errors import InputError
+from jaxdp.tasks import TASKS
 
 if TYPE_CHECKING:
     from jaxdp.data.census import Census, UnlearntError
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 
 def define_data_flags(define: Definer) -> None:
+    define.title = "The data"
     kinds = "a .csv, .tsv, .parquet, .jsonl, .txt or .npz file, or a folder of images, IDX or .npy files"
     define.text("data", "digits", f"digits, tfds:NAME, {kinds}.")
     define.text("test_data", None, "A table, text or images to evaluate on. Default: a part of --data.")
@@ -44,24 +46,19 @@ def define_layout_flags(define: Definer) -> None:
     define.choice("decimal", None, list(DECIMALS), "A table's decimal mark. Default: as its cells show.")
 
 
-def define_users(define: Definer, effect: str) -> None:
-    users = "Each row's user: a table's column, an .npz array, a .jsonl field, or speaker, for a play in a .txt."
-    define.text("users", None, f"{users} {effect}")
-
-
 def open_data(
     values: flags.FlagValues, text_model: str = "gpt", streams: bool = False, census: "Census | None" = None
 ) -> "Dataset":
     """A run that publishes under a guarantee gives its `census`, which a public data set does not need."""
     from jaxdp.data.census import UnlearntError
     from jaxdp.data.load import is_public, load
-    from jaxdp.models.catalog import WORD_MODELS, tokenizer_for
+    from jaxdp.models.catalog import spec_of, tokenizer_for
     from jaxdp.models.tokenizer import words_in
 
     if getattr(values, "features", None) and values.mechanism != "none":
         _check_other_data(values.features, values.data)
     model, users = values.model or text_model, getattr(values, "users", None)
-    vocabulary, words = functools.partial(tokenizer_for, model), words_in if model in WORD_MODELS else None
+    vocabulary, words = functools.partial(tokenizer_for, model), words_in if spec_of(model).reads_words else None
     try:
         dataset = load(
             values.data, from_flags(Form, values), vocabulary, users, None if is_public(values.data) else census, words

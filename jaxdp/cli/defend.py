@@ -9,6 +9,7 @@ from jaxdp.studies.settings import Defence
 
 def define_flags(define: Definer) -> None:
     score.define_flags(define)
+    define.title = "The defence"
     define.number("fraction", Defence.fraction, "The share of the training examples to drop.")
     define.count("rounds", Defence.rounds, "Drop that share in this many parts, training again after each.")
     define.switch("balance_classes", Defence.balance_classes, "Drop the same share of every class.")

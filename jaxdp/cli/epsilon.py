@@ -10,7 +10,7 @@ from absl import flags
 
 from jaxdp.accounting.guarantee import Guarantee, round_up
 from jaxdp.accounting.schedule import count_steps
-from jaxdp.cli.common import Definer, define_shared_flags
+from jaxdp.cli.common import Definer, define_json
 from jaxdp.errors import InputError, require_count, require_positive, require_share
 
 if TYPE_CHECKING:
@@ -34,7 +34,8 @@ def define_flags(define: Definer) -> None:
     define.text("plot", None, f"A new file for a plot of the trade-off curve: {', '.join(_PLOTS)}.")
     define.switch("rules", False, "Also give the central-limit and closed-form rules, which are not guarantees.")
     define.text("verify", None, "A run's folder. Work its guarantee out again from its ledger, and compare the two.")
-    define_shared_flags(define)
+    define_json(define)
+    define.settings(["delta", "sampling"])
 
 
 def run(values: flags.FlagValues) -> int:

@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
-from jaxdp.cli.common import Definer, define_private_evaluation, define_run_flags, define_secure, from_flags, new_folder
-from jaxdp.cli.data import define_data_flags, define_users, open_data, tell_how_read
+from jaxdp.cli.common import Definer, define_run_flags, from_flags, new_folder
+from jaxdp.cli.data import define_data_flags, open_data, tell_how_read
 from jaxdp.cli.devices import tell_devices
 from jaxdp.cli.progress import RunsBar
 from jaxdp.data.form import Form
 from jaxdp.errors import InputError
 from jaxdp.federated.settings import CLIPPINGS, PROTECTIONS, Federation, Network
-from jaxdp.training.settings import Settings
 
 if TYPE_CHECKING:
     from jaxdp.data.dataset import Dataset
@@ -24,10 +23,12 @@ _OF_NETWORK = (*vars(Network()), "clipping")
 
 
 def define_flags(define: Definer) -> None:
+    define.title = "The federation"
     protections = f"One of {', '.join(PROTECTIONS)}; several, with commas; or all."
     define.text("protection", None, f"{protections} Default: central, or local_example if asynchronous.")
     define.text("model", None, "As for train, except scatternet, gan and hf:NAME. Default: linear, or lstm for text.")
-    define_users(define, "Each user is a client.")
+    users = "Each row's user: a table's column, an .npz array, a .jsonl field, or speaker, for a play in a .txt."
+    define.text("users", None, f"{users} Each user is a client.")
     define.count(
         "num_clients", None, "Deal the rows to this many clients. Default: a quarter of the rows, up to 1,000."
     )
@@ -57,13 +58,14 @@ def define_flags(define: Definer) -> None:
     define.number("slowdown", Network.slowdown, "How many times slower they are.")
     define.count("max_staleness", None, "Discard an update whose model is more broadcasts old. Default: keep all.")
     define.count("broadcast_every", None, "Updates between broadcasts. Default: the number of clients.")
-    define_secure(define)
+    define.settings(["delta", "sampling", "secure", "private_evaluation"])
     define_data_flags(define)
-    define_private_evaluation(define)
     define_run_flags(define)
 
 
 def run(values: flags.FlagValues) -> None:
+    from jaxdp.training.settings import Settings
+
     federations, network = _federations(values), _network(values)
     if values.users is not None and (values.num_clients, values.dirichlet) != (None, None):
         raise InputError("The data's users are the clients. Drop --num_clients and --dirichlet, or --users.")

@@ -33,11 +33,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 0
     if name not in COMMANDS:
         return _fail("jaxdp", _unknown(name))
-    command, values = COMMANDS[name], _flags_of(name)
+    command, defined = COMMANDS[name], _flags_of(name)
     if _HELP.intersection(rest):
-        print(_help(name, command, values))
+        print(_help(name, command, defined))
         return 0
-    status = _run(name, command, values, rest)
+    status = _run(name, command, defined.values, rest)
     if status and devices.is_joined():  # an orderly exit would wait for processes that are waiting for this one
         sys.stderr.flush()
         os._exit(status)
@@ -49,7 +49,7 @@ def parse(arguments: Sequence[str]) -> flags.FlagValues:
     name, *rest = arguments
     if name not in COMMANDS:
         raise InputError(_unknown(name))
-    _parse(name, values := _flags_of(name), rest)
+    _parse(name, values := _flags_of(name).values, rest)
     return values
 
 
@@ -57,9 +57,10 @@ def _unknown(name: str) -> str:
     return f"'{name}' is not a command. Use one of: {', '.join(COMMANDS)}."
 
 
-def _flags_of(name: str) -> flags.FlagValues:
-    COMMANDS[name].define_flags(Definer(values := flags.FlagValues()))
-    return values
+def _flags_of(name: str) -> Definer:
+    defined = Definer()
+    COMMANDS[name].define_flags(defined)
+    return defined
 
 
 def _run(name: str, command: ModuleType, values: flags.FlagValues, arguments: list[str]) -> int:
@@ -100,12 +101,22 @@ def _overview() -> str:
     )
 
 
-def _help(name: str, command: ModuleType, values: flags.FlagValues) -> str:
-    lines = [f"usage: jaxdp {name} [--flag=value ...] [--flagfile=FILE]", "", str(command.__doc__), ""]
-    for flag in map(values.__getitem__, values):
-        default = f" Default: {flag.default}." if flag.default else ""
-        lines.append(flags.text_wrap(f"--{flag.name:<17} {flag.help}{default}", 100, " " * 22, "  "))
+def _help(name: str, command: ModuleType, defined: Definer) -> str:
+    """The flags that a newcomer needs come first, and the rest by group."""
+    groups = {"Start here": list(getattr(command, "FIRST_FLAGS", ()))}
+    for flag_name, title in defined.titles.items():
+        if flag_name not in groups["Start here"]:
+            groups.setdefault(title or "Flags", []).append(flag_name)
+    lines = [f"usage: jaxdp {name} [--flag=value ...] [--flagfile=FILE]", "", str(command.__doc__)]
+    for title, names in groups.items():
+        if names:
+            lines += ["", f"{title}:", *(_flag_help(defined.values[flag_name]) for flag_name in names)]
     return "\n".join(lines)
+
+
+def _flag_help(flag: flags.Flag) -> str:
+    default = f" Default: {flag.default}." if flag.default else ""
+    return flags.text_wrap(f"--{flag.name:<17} {flag.help}{default}", 100, " " * 22, "  ")
 
 
 def _fail(program: str, message: str, status: int = 2) -> int:

@@ -12,12 +12,12 @@ from absl import flags, logging
 from jaxdp.cli import devices
 from jaxdp.cli.common import Definer
 from jaxdp.errors import InputError, require_count
-from jaxdp.training.settings import Settings
 from jaxdp.user_code import file_of, names_code
 
 if TYPE_CHECKING:
     from jaxdp.data.dataset import Dataset
     from jaxdp.training.checkpoints import Checkpoint, Checkpoints
+    from jaxdp.training.settings import Settings
     from jaxdp.transforms.keys import Key
 
 _OF_THIS_CALL = ("resume", "out", "json", "profile", "compilation_cache", "distributed", *devices.PLACE)
@@ -60,6 +60,9 @@ def last_checkpoint(values: flags.FlagValues) -> "Checkpoint | None":
 
     found = None if is_finished(Path(values.out).expanduser()) else read_latest(_folder(values))
     if found is None and values.resume:
+        has_flags = any(values[name].present for name in values if name not in _OF_THIS_CALL)
+        if _folder(values).exists() and not has_flags:
+            raise InputError(f"The run in {values.out} stopped before its first checkpoint. Give its whole command again.")
         print(f"{values.out} has no checkpoint, so a new run starts.", file=sys.stderr)
     require_same(str(found and found.record["step"]), "The processes see different checkpoints. Share one --out.")
     stored = {name: values[name].default for name in values} | found.record["job"]["flags"] if found else {}
@@ -75,8 +78,10 @@ def last_checkpoint(values: flags.FlagValues) -> "Checkpoint | None":
     return found
 
 
-def settings_of(checkpoint: "Checkpoint") -> Settings:
+def settings_of(checkpoint: "Checkpoint") -> "Settings":
     """With the defaults of the release that began the run."""
+    from jaxdp.training.settings import Settings
+
     return Settings(**{name: _from_json(value) for name, value in checkpoint.record["settings"].items()})
 
 

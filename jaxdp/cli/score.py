@@ -5,24 +5,32 @@ import sys
 
 from absl import flags
 
-from jaxdp.cli.common import Definer, define_training_flags, from_flags, new_folder
+from jaxdp.cli.common import Definer, define_run_flags, from_flags, new_folder, settings_from
 from jaxdp.cli.data import define_data_flags, open_data, tell_how_read
 from jaxdp.cli.devices import tell_devices
 from jaxdp.cli.progress import RunsBar
 from jaxdp.studies.settings import AGGREGATIONS, Defence, Scoring
-from jaxdp.training.settings import Settings
+
+# A study trains many models, and keeps no ledger. So each step must be like the last.
+_SETTINGS = (
+    *("model", "mechanism", "epsilon", "delta", "noise_multiplier", "max_norm", "sampling", "clip_rule"),
+    *("clip_quantile", "block_size", "padded_blocks", "batch_size", "epochs", "optimizer", "learning_rate"),
+    *("schedule", "lora_rank", "dtype", "scan_layers", "remat"),
+)
 
 
 def define_flags(define: Definer) -> None:
-    define_training_flags(define, "none", planned=False)
     define_data_flags(define)
+    define.settings(_SETTINGS, mechanism="none")
+    define_run_flags(define)
+    define.title = "Scores"
     define.number("ridge", Scoring.ridge, "GNQ's λ.")
     aggregation = "How an example's scores over the run become one. log_sum adds up log(1 + GNQ)."
     define.choice("aggregation", Scoring.aggregation, list(AGGREGATIONS), aggregation)
 
 
 def run(values: flags.FlagValues, defence: Defence | None = None) -> None:
-    settings = from_flags(Settings, values)
+    settings = settings_from(values)
     folder, dataset = new_folder(values), open_data(values)
 
     from jaxdp.reports import exposure_folder, folders

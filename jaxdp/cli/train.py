@@ -4,17 +4,28 @@ import contextlib
 import json
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from absl import flags
 
 from jaxdp.cli import devices, resume
-from jaxdp.cli.common import Definer, define_microbatches, define_training_flags, from_flags, new_folder
-from jaxdp.cli.data import define_data_flags, define_users, open_data, tell_how_read
+from jaxdp.cli.common import Definer, define_run_flags, new_folder, settings_from
+from jaxdp.cli.data import define_data_flags, open_data, tell_how_read
 from jaxdp.cli.progress import ProgressBar, profiling
 from jaxdp.errors import InputError
-from jaxdp.training.settings import Settings
+from jaxdp.training.options import ALL_NAMES
 
+if TYPE_CHECKING:
+    from jaxdp.data.dataset import Dataset
+    from jaxdp.training.checkpoints import Checkpoint, Checkpoints
+    from jaxdp.training.job import Job
+    from jaxdp.training.outcome import Outcome, Progress
+    from jaxdp.training.settings import Settings
+
+FIRST_FLAGS = (
+    *("data", "label", "test_data", "users", "model", "epsilon"),
+    *("epochs", "batch_size", "learning_rate", "mechanism", "out", "json"),
+)
 _TUNABLE = (
     *("learning_rate", "max_norm", "batch_size", "epochs", "clip_rule", "clip_quantile", "optimizer"),
     *("ema_decay", "views", "statistics_share", "discriminator_steps"),
@@ -22,23 +33,19 @@ _TUNABLE = (
 
 
 def define_flags(define: Definer) -> None:
-    define_training_flags(define, "dpsgd")
     define_data_flags(define)
-    resume.define_flags(define)
-    define.switch("tensorboard", False, "Stream the metrics to TensorBoard, in the run's folder.")
-    define_microbatches(define)
-    devices.define_host_flags(define)
-    define.switch("profile", False, "Trace five steps into private/profile, for Perfetto or XProf.")
-    define_users(define, "ε is then for a whole user, and --batch_size and --epochs count users.")
-    define.count("rows_per_user", None, "The most rows of a user in one step, drawn afresh each time. Default: 16.")
+    define.settings(ALL_NAMES)
+    define.title = "Searching for settings"
     search = "NAME=A,B,…: search these values of a flag, all within --epsilon. It may be repeated."
     define.texts("tune", None, f"{search} NAME is one of: {', '.join(_TUNABLE)}.")
     define.number("mean_runs", 10, "For --tune, the expected number of runs. Their actual number is random and secret.")
     define.choice("distribution", "geometric", ["geometric", "logarithmic"], "For --tune, the law of that number.")
-    define.count("discriminator_steps", None, "For gan, the private steps between the generator's. Default: 1.")
-    define.count("fake_batch_size", None, "For gan, the fakes in each step. Default: --batch_size.")
-    define.factors("label_prior", None, "For gan, a public weight for each class, with commas. Default: even.")
-    define.count("num_samples", None, "For gan, the rows of samples.npz. Default: as many as the data has.")
+    define_run_flags(define)
+    devices.define_host_flags(define)
+    define.title = "The run"
+    resume.define_flags(define)
+    define.switch("tensorboard", False, "Stream the metrics to TensorBoard, in the run's folder.")
+    define.switch("profile", False, "Trace five steps into private/profile, for Perfetto or XProf.")
 
 
 def _grid(values: flags.FlagValues) -> dict[str, list[Any]]:
@@ -59,13 +66,13 @@ def _grid(values: flags.FlagValues) -> dict[str, list[Any]]:
     return grid
 
 
-def _census(settings: Settings, key: Any) -> Any:
+def _census(settings: "Settings", key: Any) -> Any:
     from jaxdp.sampling.samplers import needs_true_count
     from jaxdp.training.census import NoisyCensus
     from jaxdp.transforms.keys import secured
 
     return NoisyCensus(
-        settings.epsilon or Settings.USUAL_EPSILON,
+        settings.epsilon or settings.USUAL_EPSILON,
         settings.delta,
         secured(key, settings.secure),
         is_count_public=needs_true_count(settings.usual_sampling),
@@ -73,32 +80,36 @@ def _census(settings: Settings, key: Any) -> Any:
     )
 
 
-def _watched(training: Any, folder: Path, values: flags.FlagValues, checkpoints: Any, last: Any) -> Any:
+def _fit_with_progress(
+    job: "Job", folder: Path, values: flags.FlagValues, checkpoints: "Checkpoints | None", last: "Checkpoint | None"
+) -> "Outcome":
     from jaxdp.reports.events import streaming
+    from jaxdp.training.trainer import fit
 
     done, profile = last.record["step"] if last else 0, folder / "private" / "profile" if values.profile else None
     with (
-        streaming(folder, training.dataset.metric, done) if values.tensorboard else contextlib.nullcontext(id) as log,
-        ProgressBar(training.steps, training.dataset, done) as bar,
-        profiling(profile, training.steps - done) as after,
+        streaming(folder, job.dataset.metric, done) if values.tensorboard else contextlib.nullcontext(id) as log,
+        ProgressBar(job.steps, job.dataset, done) as bar,
+        profiling(profile, job.steps - done) as after,
     ):
 
-        def report(progress: Any) -> None:
+        def report(progress: "Progress") -> None:
             bar.show(progress)
             log(progress)
             after(progress.step - done)
 
-        return training.train(report, checkpoints, last)
+        return fit(job, report, checkpoints, last)
 
 
 def run(values: flags.FlagValues) -> None:
     grid = _grid(values)
     if result_file := resume.finished_result(values):
         print(f"The run in {result_file.parent} has finished already.", file=sys.stderr)
-        print(result_file.read_text("utf-8") * values.json, end="")
+        if values.json:
+            print(result_file.read_text("utf-8"), end="")
         return
     last = resume.last_checkpoint(values)
-    settings = resume.settings_of(last) if last else from_flags(Settings, values)
+    settings = resume.settings_of(last) if last else settings_from(values)
     if grid and (values.profile or values.tensorboard):
         raise InputError("--profile and --tensorboard follow one run, and a search has many. Drop them, or --tune.")
     folder = Path(values.out).expanduser() if last else new_folder(values) if devices.is_writer() else None
@@ -110,25 +121,31 @@ def run(values: flags.FlagValues) -> None:
     from jaxdp.accounting.selection import RunCount
     from jaxdp.reports import events, folders, run_folder
     from jaxdp.studies.tuning import Tuning
-    from jaxdp.training.gan import make_run
+    from jaxdp.training.job import prepare
+    from jaxdp.training.trainer import fit
 
     checkpoints = resume.open_checkpoints(values, dataset, key, last)
     if values.tensorboard:
         events.writer_class()
-    training: Any
+    work: Tuning | Job
     if grid:
-        training = Tuning(settings, grid, RunCount(values.mean_runs, values.distribution), dataset, values.seed)
+        work = Tuning(settings, grid, RunCount(values.mean_runs, values.distribution), dataset, values.seed)
     else:
-        training = make_run(settings, dataset, key)
+        work = prepare(settings, dataset, key)
     if folder is None or not devices.is_writer():
-        training.train(**{} if grid else {"checkpoints": checkpoints, "resumed": last})
+        if isinstance(work, Tuning):
+            work.train()
+        else:
+            fit(work, checkpoints=checkpoints, resumed=last)
         return
     with folders.claimed(folder, resumes=last is not None):
         devices.tell_devices()
         tell_how_read(dataset)
-        if grid:
+        if isinstance(work, Tuning):
             print("Searching. The number of runs is secret, so no progress is shown.", file=sys.stderr)
-        outcome = training.train() if grid else _watched(training, folder, values, checkpoints, last)
+            outcome = work.train()
+        else:
+            outcome = _fit_with_progress(work, folder, values, checkpoints, last)
         result = run_folder.write(folder, values.data, dataset.outline(), outcome, values.tensorboard)
     if outcome.private["nonfinite_gradients"]:
         print(f"Some gradients were not finite and were dropped: see {folder / 'private'}.", file=sys.stderr)
@@ -139,23 +156,21 @@ def run(values: flags.FlagValues) -> None:
     print(json.dumps(result) if values.json else _summary(dataset, outcome, result))
 
 
-def _summary(dataset: Any, outcome: Any, result: dict[str, Any]) -> str:
-    split, lines = dataset.held_out_name, []
+def _summary(dataset: "Dataset", outcome: "Outcome", result: dict[str, Any]) -> str:
+    metric, lines, how = dataset.metric, [], ""
     if outcome.grid:
         lines.append(" ".join(["Best run:", *(f"--{name}={vars(outcome.settings)[name]}" for name in outcome.grid)]))
-    how = " of a classifier trained on samples alone" * bool(outcome.samples)
-    how += ", with noise" * bool(outcome.settings.private_evaluation)
-    how += " and each row's error capped" * bool(outcome.settings.private_evaluation and dataset.is_regression)
-    margin = f" ± {dataset.metric.show(2 * outcome.metric_noise, 2)}" if outcome.metric_noise else ""
-    lines.append(f"{dataset.metric}{how}: {dataset.metric.show(outcome.curve[-1].accuracy, 2)}{margin}")
-    if dataset.is_regression:
-        lines.append(f"{split} RMSE{how}: {result[f'{split}_rmse']:.5g}")
-    if dataset.is_text:
-        before = result.get(f"initial_{split}_perplexity")
-        lines.append(
-            f"{split} perplexity{how}: {result[f'{split}_perplexity']:.2f}" + (f", from {before:.2f}" if before else "")
-        )
-    none = (
-        f"none, despite its {outcome.claim}" if outcome.claim else "none. The model may reveal its training examples."
-    )
-    return "\n".join(line[0].upper() + line[1:] for line in [*lines, f"Privacy: {outcome.guarantee or none}"])
+    if outcome.samples:
+        how += " of a classifier trained on samples alone"
+    if outcome.settings.private_evaluation:
+        how += f", with noise{dataset.task.noise_note}"
+    margin = f" ± {metric.show(2 * outcome.metric_noise, 2)}" if outcome.metric_noise else ""
+    lines.append(f"{metric}{how}: {metric.show(outcome.curve[-1].accuracy, 2)}{margin}")
+    lines += dataset.task.summary(metric.split, how, result)
+    if outcome.guarantee:
+        lines.append(f"Privacy: {outcome.guarantee}")
+    elif outcome.claim:
+        lines.append(f"Privacy: none, despite its {outcome.claim}")
+    else:
+        lines.append("Privacy: none. The model may reveal its training examples.")
+    return "\n".join(line[0].upper() + line[1:] for line in lines)

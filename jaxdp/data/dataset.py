@@ -14,6 +14,9 @@ from jaxdp.data.identity import row_digests
 from jaxdp.data.outline import Metric, Outline
 from jaxdp.data.tables.schema import Schema
 from jaxdp.errors import InputError
+from jaxdp.tasks.classification import CLASSIFICATION
+from jaxdp.tasks.next_token import NEXT_TOKEN
+from jaxdp.tasks.task import Task
 
 ARRAY_NAMES = ("x_train", "y_train", "x_test", "y_test")
 MOST_CLASSES = 2**18
@@ -63,14 +66,15 @@ class Dataset:
     census: Census | None = None  # the source of its facts, if they are not exact
     training_share: float = 1  # the share of the census's units that was meant to be kept for training
     held_out_users: np.ndarray | None = None
+    task: Task = CLASSIFICATION
 
     @property
     def is_regression(self) -> bool:
-        return self.train.labels.dtype.kind == "f"
+        return self.task.label_kind == "number"
 
     @property
     def is_text(self) -> bool:
-        return self.train.labels.ndim == 2
+        return self.task.label_kind == "tokens"
 
     @classmethod
     def checked(cls, source: str, train: Split, test: Split) -> "Dataset":
@@ -82,8 +86,10 @@ class Dataset:
             )
         if (train.inputs.dtype == np.uint8) != (test.inputs.dtype == np.uint8):
             raise InputError(f"{source}: only one split is uint8, which is divided by 255. Save both as one type.")
-        indexed = [*train, *test] if train.labels.ndim == 2 else [train.labels, test.labels]
-        return cls(train, test, max(2, 1 + max(int(array.max()) for array in indexed)))
+        has_tokens = train.labels.ndim == 2  # which is how a file of arrays says so
+        indexed = [*train, *test] if has_tokens else [train.labels, test.labels]
+        num_classes = max(2, 1 + max(int(array.max()) for array in indexed))
+        return cls(train, test, num_classes, task=NEXT_TOKEN if has_tokens else CLASSIFICATION)
 
     @classmethod
     def streamed(cls, source: str, train: Split, test: Split, num_classes: int | None = None) -> "Dataset":
@@ -110,7 +116,7 @@ class Dataset:
             DiskColumn(read, (count, *like.shape[1:]), like.dtype)
             for read, like in zip(readers, probe.train, strict=True)
         ]
-        return cls(Split(*columns), probe.held_out, max(num_classes, probe.num_classes))
+        return cls(Split(*columns), probe.held_out, max(num_classes, probe.num_classes), task=probe.task)
 
     @property
     def is_streamed(self) -> bool:
@@ -226,7 +232,6 @@ class Dataset:
             classes=self.classes,
             input_shape=self.train.inputs.shape[1:],
             input_dtype=self.train.inputs.dtype.name,
-            is_text=self.is_text,
             schema=schema,
             form=self.form,
             metric=self.metric,
@@ -252,7 +257,7 @@ class Dataset:
 
     @property
     def metric(self) -> Metric:
-        return Metric(self.held_out_name, self.is_regression)
+        return Metric(self.held_out_name, self.task)
 
     def class_name(self, label: Any) -> str:
         return self.classes[label] if self.classes else f"{label:.6g}"

@@ -5,7 +5,6 @@ import dataclasses
 from jaxdp.errors import InputError
 
 RECORDS = ("lines", "paragraphs")
-TASKS = ("classification", "regression")
 DECIMALS = ("point", "comma")
 DEFAULT_LENGTH = 128
 # The settings that each kind of data reads.

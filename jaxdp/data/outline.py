@@ -4,6 +4,7 @@ import dataclasses
 
 from jaxdp.data.form import Form
 from jaxdp.data.tables.schema import Schema
+from jaxdp.tasks.task import Task
 
 
 @dataclasses.dataclass(frozen=True)
@@ -11,21 +12,21 @@ class Metric:
     """What the held-out rows measure. It prints as, say, "test accuracy"."""
 
     split: str
-    is_regression: bool
+    task: Task
 
     @property
     def key(self) -> str:
-        return "r2" if self.is_regression else "accuracy"
+        return self.task.metric
 
     def __str__(self) -> str:
-        return f"{self.split} {'R²' if self.is_regression else 'accuracy'}"
+        return f"{self.split} {self.task.metric_name}"
 
     @property
     def title(self) -> str:
         return str(self)[0].upper() + str(self)[1:]
 
     def show(self, value: float, digits: int = 1) -> str:
-        return f"{value:.{digits + 2}f}" if self.is_regression else f"{value:.{digits}%}"
+        return self.task.show(value, digits)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +41,6 @@ class Outline:
     classes: tuple[str, ...] | None
     input_shape: tuple[int, ...]
     input_dtype: str
-    is_text: bool
     schema: Schema | None
     form: Form
     metric: Metric

@@ -19,6 +19,7 @@ from jaxdp.data.limits import check_size
 from jaxdp.data.records import Record, read_records
 from jaxdp.data.users import names_users, notes_on_fields, read_owned_records
 from jaxdp.errors import InputError, require_count
+from jaxdp.tasks.next_token import NEXT_TOKEN
 
 Item = TypeVar("Item")
 
@@ -100,6 +101,7 @@ def load_text(
         held_out_users=_numbered(held_out_owners) if held_out_owners else None,
         census=census,
         training_share=1 - share,
+        task=NEXT_TOKEN,
     )
 
 

@@ -29,7 +29,9 @@ class OnFeatures(Model):
 
     @classmethod
     def of(cls, head: Model, extractor: Extractor, shape: tuple[int, ...], weights: Any = None) -> "OnFeatures":
-        return cls(head.module, head=head, extractor=extractor, shape=shape, fixed={"features": weights or {}})
+        return cls(
+            head.module, task=head.task, head=head, extractor=extractor, shape=shape, fixed={"features": weights or {}}
+        )
 
     @property
     def frozen(self) -> tuple[Any, ...]:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxdp.models.attention import attend, attend_to
-from jaxdp.models.losses import cross_entropy
+from jaxdp.tasks.losses import cross_entropy
 
 LORA = "lora"  # the variable collection of the adapters
 STACK = "Blocks"

@@ -12,8 +12,10 @@ from jaxdp.devices.mesh import shard_parameters
 from jaxdp.models.gpt import GPT
 from jaxdp.models.layers import widen
 from jaxdp.models.llama import Llama
-from jaxdp.models.losses import cross_entropy
 from jaxdp.models.rulers import Rulers
+from jaxdp.tasks.classification import CLASSIFICATION, Classification
+from jaxdp.tasks.losses import mean_over_labels
+from jaxdp.tasks.task import Task
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Model:
     adds_channel: bool = False
     compute_dtype: Any = None  # what the weights and inputs are cast to. Trained weights and logits stay float32.
     rulers: Rulers | None = None  # for a table
-    scale: tuple[float, float] | None = None  # for a regression, the labels' centre and spread
+    task: Task = CLASSIFICATION
 
     @property
     def frozen(self) -> tuple[Any, ...]:
@@ -35,20 +37,15 @@ class Model:
         return _init(self.module, key, self._prepare(jnp.asarray(inputs)))
 
     def logits(self, params: Any, inputs: jax.Array, *frozen: Any) -> jax.Array:
-        outputs = self._apply(params, inputs, frozen)
-        return self.scale[0] + self.scale[1] * outputs if self.scale else outputs
+        return self.task.outputs(self._apply(params, inputs, frozen))
 
     def loss(self, params: Any, example: tuple[jax.Array, jax.Array], *frozen: Any) -> jax.Array:
         """One example's loss: for text, the mean over its own tokens. A negative class or a NaN is a blank."""
         inputs, labels = example
-        if self.scale:
-            errors = (self.logits(params, inputs, *frozen)[0] - jnp.nan_to_num(labels)) / self.scale[1]
-            return jnp.where(jnp.isnan(labels), 0, jnp.square(errors) / 2)
-        if isinstance(self.module, GPT | Llama) and self.module.remat:  # which then recomputes the logits too
-            losses = self._apply(params, inputs, frozen, labels=labels)
-        else:
-            losses = cross_entropy(self.logits(params, inputs, *frozen), labels)
-        return losses.sum() / jnp.maximum((labels >= 0).sum(dtype=losses.dtype), 1)
+        recomputes = isinstance(self.module, GPT | Llama) and self.module.remat
+        if recomputes and type(self.task).loss is Classification.loss:  # the module's own, in slices
+            return mean_over_labels(self._apply(params, inputs, frozen, labels=labels), labels)
+        return self.task.loss(self.logits(params, inputs, *frozen), labels)
 
     def variables(self, params: Any, *frozen: Any) -> dict[str, Any]:
         return {"params": params}

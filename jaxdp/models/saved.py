@@ -12,11 +12,10 @@ from safetensors import SafetensorError
 from safetensors import numpy as safetensors
 
 from jaxdp.errors import InputError
-from jaxdp.models import catalog
+from jaxdp.models import MODELS, catalog
 from jaxdp.models.features import Backbone
 
 FORMAT_VERSION = 2  # of the files in any command's folder. It only adds to format 1, which therefore reads alike.
-_WITH_HIDDEN_LAYERS = ("mlp", *catalog.IMAGE_MODELS)
 
 
 def read_result(setting: str, source: str, name: str = "result.json") -> dict[str, Any]:
@@ -48,10 +47,11 @@ def read_backbone(source: str, shape: tuple[int, ...]) -> tuple[Backbone, Any, i
     result, weights = read_result("features", source), read_weights("features", source)
     settings, data = result.get("settings", {}), result.get("data", {})
     name, trained_on = str(settings.get("model")), tuple(data.get("input_shape", ()))
-    if name not in _WITH_HIDDEN_LAYERS or settings.get("whiten") or settings.get("features") or data.get("schema"):
+    reusable = [known for known, spec in MODELS.items() if spec.has_hidden_layers]
+    if name not in reusable or settings.get("whiten") or settings.get("features") or data.get("schema"):
         raise InputError(
             f"features={source} has no layers that can be reused. "
-            f"Train one of {', '.join(_WITH_HIDDEN_LAYERS)} on public arrays, without whitening or features."
+            f"Train one of {', '.join(reusable)} on public arrays, without whitening or features."
         )
     if trained_on != shape:
         raise InputError(f"features={source} takes shape {trained_on}, not {shape}. Resize the inputs.")
@@ -60,7 +60,7 @@ def read_backbone(source: str, shape: tuple[int, ...]) -> tuple[Backbone, Any, i
     width = len(params.get(last, {}).get("kernel", [0]))
     # With the identity for its last layer, the model's outputs are that layer's inputs.
     params[last] = {"kernel": np.eye(width, dtype=np.float32), "bias": np.zeros(width, np.float32)}
-    model = catalog.build(name, shape, width, False)
+    model = catalog.build(name, shape, width)
     expected = jax.eval_shape(model.init, jax.random.key(0), np.zeros((1, *shape), np.float32))
     if jax.tree.map(np.shape, params) != jax.tree.map(lambda leaf: leaf.shape, expected):
         raise InputError(f"features={source} holds weights that do not fit its {name}. Copy the whole run again.")

@@ -26,7 +26,7 @@ from jaxdp.plan.journal import Draw
 from jaxdp.plan.spec import Spec, checksum
 from jaxdp.plan.statistics import Noise
 from jaxdp.sampling.batches import Batch, Marks, open_data
-from jaxdp.sampling.buckets import Buckets, equal_pieces
+from jaxdp.sampling.buckets import Buckets, equal_microbatches
 from jaxdp.sampling.prefetch import ReadAhead, Request
 from jaxdp.sampling.samplers import FixedSizeSampler, needs_true_count
 from jaxdp.transforms.checks import check_settings
@@ -201,7 +201,7 @@ class Plan:
         require_count(1, microbatch_size=size)
         buckets = None if lengths is None else Buckets(data, lengths, size, self.batch_size)
         read, length = self._open(data, prefetch, buckets)
-        cut = buckets.pieces if buckets else functools.partial(equal_pieces, size=size)
+        cut = buckets.microbatches if buckets else functools.partial(equal_microbatches, size=size)
 
         def following(requests: list[Request], place: int) -> Request | None:
             if place + 1 < len(requests):

@@ -1,7 +1,6 @@
 """What `jaxdp score` and `jaxdp defend` leave on disk. All of it is as sensitive as the training data."""
 
 import dataclasses
-import math
 from pathlib import Path
 from typing import Any
 
@@ -54,9 +53,7 @@ def _summarize(data: str, dataset: Dataset, exposure: Exposure) -> dict[str, Any
     def quality(scored: Scored, prefix: str) -> dict[str, float]:
         fit, name = scored.held_out, prefix + dataset.held_out_name
         loss = float((fit.loss * fit.labelled).sum() / max(fit.labelled.sum(), 1))
-        perplexity = {f"{name}_perplexity": math.exp(min(loss, 700))} if dataset.is_text else {}
-        error = {f"{name}_rmse": math.sqrt(loss)} if dataset.is_regression else {}
-        return {f"{name}_{dataset.metric.key}": scored.accuracy} | perplexity | error
+        return {f"{name}_{dataset.metric.key}": scored.accuracy} | dataset.task.figures(name, loss)
 
     result: dict[str, Any] = {"format_version": FORMAT_VERSION, **quality(exposure.final, ""), "privacy": None}
     if exposure.after:

@@ -19,7 +19,7 @@ def render(name: str, dataset: Dataset, exposure: Exposure) -> str:
     order = np.argsort(-scores, kind="stable")
     order = order[tracked.counts[order] > 0]
     shown, tenth = min(_SHOWN, math.ceil(len(order) / 2)), order[: math.ceil(len(order) / 10)]
-    classes = [] if dataset.is_text or dataset.is_regression else _classes(dataset, exposure, tenth)
+    classes = _classes(dataset, exposure, tenth) if dataset.task.label_kind == "class" else []
     groups = {f"Class {row['label']}": row["scores"] for row in classes} or {"All rows": scores}
     panels = {stage: _select(exposure, stage, members) for stage, members in (("before", "all"), ("after", "kept"))}
 

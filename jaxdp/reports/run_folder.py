@@ -5,7 +5,6 @@ them. So everything outside `private/` is covered by the guarantee, or is named 
 """
 
 import dataclasses
-import math
 from collections.abc import Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
@@ -70,12 +69,8 @@ def metrics(outline: Outline, curve: Sequence[Mapping[str, Any]]) -> dict[str, A
     """The last point's figures by their names, and the whole curve. Each point has an accuracy and a loss."""
     split, key, first, last = outline.metric.split, outline.metric.key, curve[0], curve[-1]
     found = {f"{split}_{key}": last["accuracy"]}
-    if outline.metric.is_regression:
-        found[f"{split}_rmse"] = math.sqrt(last["loss"])
-    if outline.is_text and not first.get("step"):
-        found[f"initial_{split}_perplexity"] = math.exp(min(first["loss"], 700))
-    if outline.is_text:
-        found[f"{split}_perplexity"] = math.exp(min(last["loss"], 700))
+    initial_loss = None if first.get("step") else first["loss"]
+    found |= outline.metric.task.figures(split, last["loss"], initial_loss)
     return found | {"curve": [{key if name == "accuracy" else name: x for name, x in one.items()} for one in curve]}
 
 
@@ -92,10 +87,13 @@ def describe(data: str, outline: Outline, model: Model, settings: dict[str, Any]
             "classes": outline.classes,
             "input_shape": outline.input_shape,
             "input_dtype": outline.input_dtype,
-            "is_text": outline.is_text,
+            "is_text": outline.metric.task.label_kind == "tokens",
             "schema": outline.schema and dataclasses.asdict(outline.schema),
         },
-        "model": {"label_scale": model.scale, "backbone": extractor.name if isinstance(extractor, Backbone) else None},
+        "model": {
+            "label_scale": model.task.scale,
+            "backbone": extractor.name if isinstance(extractor, Backbone) else None,
+        },
         **environment(),
     }
 

@@ -14,7 +14,7 @@ from jaxdp.sampling.prefetch import Request
 SHORTEST_EDGE = 16
 
 
-def equal_pieces(indices: np.ndarray, size: int) -> list[Request]:
+def equal_microbatches(indices: np.ndarray, size: int) -> list[Request]:
     """An empty draw still gets one, since its step must add noise."""
     return [(indices[start : start + size], size) for start in range(0, max(len(indices), 1), size)]
 
@@ -57,10 +57,10 @@ class Buckets:
         order = np.argsort(-counts)
         self._sizes = {int(edges[i]): min(size, with_room(batch_size * counts[i] / count)) for i in order}
 
-    def pieces(self, indices: np.ndarray) -> list[Request]:
+    def microbatches(self, indices: np.ndarray) -> list[Request]:
         sorted_out = [(indices[self._edges[indices] == edge], size) for edge, size in self._sizes.items()]
         filled = [(own, size) for own, size in sorted_out if len(own)] or sorted_out[:1]
-        return [piece for own, size in filled for piece in equal_pieces(own, size)]
+        return [piece for own, size in filled for piece in equal_microbatches(own, size)]
 
     def reader(self, open_reader: Callable[[Any], Reader]) -> Reader:
         """For the pieces. It cuts the arrays' second axis at their bucket's edge."""

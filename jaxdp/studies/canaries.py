@@ -6,12 +6,38 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from jaxdp.data.dataset import Dataset, Split
 from jaxdp.models.model import Model
-from jaxdp.training.gan import GAN
+from jaxdp.training.gan_model import GAN
+from jaxdp.training.job import Wrapper
+from jaxdp.training.settings import Settings
+from jaxdp.training.step import State
 
 _BLANK = -1  # the label that costs nothing; gradient canary i has the label -2 - i
+_STRENGTH = 1e3  # of a canary's gradient, in clip norms
+
+
+@dataclasses.dataclass(frozen=True)
+class CanaryWeights(Wrapper):
+    """Spare weights add up the mechanism's outputs, as an attacker who sees every update would."""
+
+    count: int
+
+    def model(self, model: Model, settings: Settings) -> Model:
+        spare: dict[str, Any] = {"count": self.count, "strength": _STRENGTH * (settings.max_norm or 1)}
+        if isinstance(model, GAN):
+            return GANWithCanaryWeights(**vars(model), **spare)
+        return WithCanaryWeights(model.module, task=model.task, inner=model, **spare)
+
+    def optimizer(self, optimizer: optax.GradientTransformation) -> optax.GradientTransformation:
+        parts = {"model": optimizer, "canaries": optax.sgd(1.0)}
+        return optax.partition(parts, {name: name for name in parts})
+
+    def weights(self, weights: Any, state: State) -> Any:
+        params = state[0]
+        return weights | {"canaries": params.get("discriminator", params)["canaries"]}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,7 +61,9 @@ class WithCanaryWeights(Model):
     def loss(self, params: Any, example: tuple[jax.Array, jax.Array], *frozen: Any) -> jax.Array:
         inputs, labels = example
         # Any number is a regression's label, so there a canary has none, and its inputs say which it is.
-        marks = jnp.where(jnp.isnan(labels), inputs[0], 0).astype(int) if self.inner.scale else labels
+        marks = labels
+        if self.task.label_kind == "number":
+            marks = jnp.where(jnp.isnan(labels), inputs[0], 0).astype(int)
         return self.inner.loss(params["model"], example, *frozen) - self.strength * _pull(params, marks)
 
 
@@ -79,16 +107,9 @@ def with_input_canaries(dataset: Dataset, included: np.ndarray, random: np.rando
         canaries = Split(tokens[:, :-1], tokens[:, 1:])
     else:
         taken, left = np.split(random.permutation(len(real.labels)), [count])
-        if dataset.is_regression:
-            wrong = random.choice(real.labels[taken], count)
-        else:
-            wrong = (
-                real.labels[taken] + random.integers(1, dataset.num_classes, count, np.int32)
-            ) % dataset.num_classes
+        wrong = dataset.task.wrong_labels(real.labels[taken], dataset.num_classes, random)
         canaries, real = Split(real.inputs[taken], wrong), Split(real.inputs[left], real.labels[left])
-    offered = Split(
-        canaries.inputs, np.where(included, canaries.labels.T, np.nan if dataset.is_regression else _BLANK).T
-    )
+    offered = Split(canaries.inputs, np.where(included, canaries.labels.T, dataset.task.blank).T)
     return _joined(dataset, real, offered), canaries
 
 
@@ -102,4 +123,5 @@ def _joined(dataset: Dataset, real: Split, canaries: Split) -> Dataset:
         validation_size=dataset.validation_size,
         table=dataset.table,
         classes=dataset.classes,
+        task=dataset.task,
     )

@@ -64,7 +64,7 @@ def _with_blanks(dataset: Dataset, count: int) -> Split:
         return dataset.train
     inputs, labels = (
         np.concatenate([column, np.full((count, *column.shape[1:]), blank, column.dtype)])
-        for column, blank in zip(dataset.train, (0, np.nan if dataset.is_regression else -1), strict=True)
+        for column, blank in zip(dataset.train, (0, dataset.task.blank), strict=True)
     )
     return Split(inputs, labels)
 

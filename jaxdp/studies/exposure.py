@@ -15,13 +15,14 @@ from jaxdp.errors import InputError
 from jaxdp.models.model import Model
 from jaxdp.studies.arguments import seeded
 from jaxdp.studies.defence import check_defence
-from jaxdp.studies.fit import Fit, FitOf
+from jaxdp.studies.fit import FitOf
 from jaxdp.studies.learners import build_learner
 from jaxdp.studies.scorer import Scorer
 from jaxdp.studies.settings import Defence, Scoring
 from jaxdp.studies.shadows import Shadows, check_num_shadows, run_shadows
+from jaxdp.tasks.task import Fit
 from jaxdp.training.assembly import build_model, with_scale
-from jaxdp.training.evaluation import r_squared, rows_at_once
+from jaxdp.training.evaluation import rows_at_once
 from jaxdp.training.learner import Report, Trained, measure
 from jaxdp.training.settings import Settings
 
@@ -78,7 +79,7 @@ class Study:
             check_defence(self._size, defence.fraction, defence.rounds)
             if defence.num_shadows:
                 check_num_shadows(defence.num_shadows, 4)
-            if defence.balance_classes and (dataset.is_text or dataset.is_regression):
+            if defence.balance_classes and dataset.task.label_kind != "class":
                 raise InputError("balance_classes=True needs one class per row, and this data has none. Drop the flag.")
         self.num_runs = (1 + defence.num_shadows) * (1 + defence.rounds) if defence else 1
         model = with_scale(build_model(self._settings, dataset), dataset)
@@ -126,9 +127,8 @@ class Study:
         fit, size = self._fit(trained.params, self._scorer.plain.pool), self._size
         tracked = jax.tree.map(lambda x: np.asarray(x)[:size] if x.ndim else x, tracked_gnq(trained.opt_state))
         train, held_out = Fit(*(column[:size] for column in fit)), Fit(*(column[size:] for column in fit))
-        accuracy = float(held_out.correct.sum() / max(held_out.labelled.sum(), 1))
-        if self._fit_of.model.scale:
-            accuracy = r_squared(float(held_out.loss.mean()), float(self._pool.labels[size:].var(dtype=np.float64)))
+        tally = np.array([held_out.correct, held_out.loss * held_out.labelled, held_out.labelled], np.float64)
+        accuracy, _ = self._fit_of.model.task.score(tally, self._pool.labels[size:])
         return Scored(trained.params, self._scorer.scores(trained)[:size], tracked, train, held_out, accuracy)
 
     def _train_shadows(self, defence: Defence, report: Report) -> tuple[Shadows, Shadows]:
@@ -150,7 +150,7 @@ class Study:
             *(np.concatenate(sides)[self._questioned] for sides in zip(target.train, target.held_out, strict=True))
         )
         scores = {"Loss threshold": attacks.loss_threshold(fit.loss)}
-        if self._settings.is_pretrained:
+        if self._settings.spec.is_pretrained:
             scores["Loss against the untuned model"] = attacks.loss_against_reference(fit.loss, self._untuned.loss)
         if plain:
             scores |= {"LiRA": attacks.lira(fit.log_odds, *plain), "RMIA": attacks.rmia(fit.log_odds, *plain)}

@@ -24,7 +24,7 @@ from jaxdp.plan.ledger import Ledger, of_whole_run
 from jaxdp.studies.clients import Population, in_words
 from jaxdp.training.assembly import build_model, estimates_scale, with_scale
 from jaxdp.training.census import spent_on_facts
-from jaxdp.training.evaluation import NoisyEvaluation, exact_metrics, fit_of_rows
+from jaxdp.training.evaluation import NoisyEvaluation, tally_rows
 from jaxdp.training.optimizers import build_optimizer
 from jaxdp.training.settings import Settings
 from jaxdp.transforms.keys import Key, Stream, secured, stream_key
@@ -82,10 +82,12 @@ class Study:
         clipping: str = "example",
         private_evaluation: bool | None = None,
     ) -> None:
-        if server.is_pretrained:
+        if server.spec.is_pretrained:
             raise InputError(f"model={server.model} is too large to simulate clients of. Use model=lstm or gpt.")
-        if server.model == "scatternet":
-            raise InputError("model=scatternet needs statistics of all the rows, which no client has. Use model=cnn.")
+        if server.spec.whitens:
+            raise InputError(
+                f"model={server.model} needs statistics of all the rows, which no client has. Use model=cnn."
+            )
         if server.optimizer == "sgd" and server.learning_rate is None:
             raise InputError("optimizer=sgd has no default rate on a server. Give learning_rate=RATE.")
         if federation.is_private and estimates_scale(dataset):
@@ -164,7 +166,7 @@ class Study:
             guarantee, by_client = simulation.ledgers.guarantee(), {"sent_by_client": simulation.ledgers.sent.tolist()}
             ledger = simulation.ledgers.ledger(guarantee) if guarantee else None
             traffic = {"bytes_per_message": 4 * optax.tree.size(params), **simulation.traffic}
-        exact = [_point(when, *exact_metrics(fit, self._dataset.held_out.labels)) for when, fit in fits]
+        exact = [_point(when, *self._model.task.score(fit, self._dataset.held_out.labels)) for when, fit in fits]
         curve, noise = exact, None
         if guarantee and ledger:
             curve, noise = self._noisy_curve(fits) if self._is_noisy else (exact, None)
@@ -176,15 +178,15 @@ class Study:
 
     def _stated(self, whole: Guarantee) -> Guarantee:
         found = in_words(whole, self._simulation.settings.protection, self._dataset, self._population)
-        return dataclasses.replace(found, not_covered=found.not_covered + self._server.brought_in)
+        return dataclasses.replace(found, not_covered=found.not_covered + self._server.not_covered)
 
     def _noisy_curve(self, fits: list[tuple[float, np.ndarray]]) -> tuple[list[dict[str, float]], float]:
         """It comes with the noise in its last accuracy."""
         assert self._whole.evaluation_noise
         steps = [*range(len(fits) - 1), None]
         noisy = NoisyEvaluation(self._whole.evaluation_noise, len(fits) - 1, self._seed, self._dataset)
-        found = [(when, noisy(fit, self._model.scale, step)) for (when, fit), step in zip(fits, steps, strict=True)]
-        return [_point(when, one.accuracy, one.loss) for when, one in found], found[-1][1].stddev
+        found = [(when, noisy(fit, self._model.task, step)) for (when, fit), step in zip(fits, steps, strict=True)]
+        return [_point(when, one.score, one.loss) for when, one in found], found[-1][1].stddev
 
     def _rounds(self, simulation: Simulation) -> Iterator[tuple[float, float, Any]]:
         rounds, read, self._aborted = simulation.settings.rounds, dict[int, np.ndarray](), 0
@@ -231,7 +233,7 @@ class Study:
         ]
 
     def _fit(self, params: Any) -> np.ndarray:
-        fit = fit_of_rows(self._model, params, self._dataset.held_out, self._dataset.num_classes)
+        fit = tally_rows(self._model, params, self._dataset.held_out, self._dataset.num_classes)
         # One held-out row can make the exact loss infinite, and must not be what stops a run.
         if not math.isfinite(optax.tree.norm(params) if self._is_noisy else fit[1].sum()):
             raise InputError(

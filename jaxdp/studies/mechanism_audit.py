@@ -6,21 +6,16 @@ import dataclasses
 import jax.numpy as jnp
 import optax
 
-from jaxdp.accounting.guarantee import Guarantee
 from jaxdp.errors import InputError, require_count
-from jaxdp.plan.design import make_design
-from jaxdp.plan.plan import check_levels
+from jaxdp.mechanisms.mechanism import PlannedRun, Stage
 from jaxdp.studies.audit_settings import Trials
 from jaxdp.studies.transform_audit import MOST_ELEMENTS, audit, default_params
 from jaxdp.studies.verdict import Audited
-from jaxdp.training.mechanisms import make_clipping, make_shuffling
 from jaxdp.training.settings import Settings
-from jaxdp.transforms.aggregate import mean_over_examples
-from jaxdp.transforms.release import Levels, Release
 from jaxdp.user_code import read_name, told_in_one_line
 
 _FIX = "Name a jittable optax transform over pytrees, or a function from a key to one."
-_EXPECTED_BATCH_SIZE, _BUFFERS = 16, 4
+_EXPECTED_BATCH_SIZE = 16
 
 
 def audit_mechanism(
@@ -36,19 +31,18 @@ def audit_mechanism(
     if trials.tensor_size > MOST_ELEMENTS:
         raise InputError(f"tensor_size={trials.tensor_size} is too large to audit. Use at most {MOST_ELEMENTS:,}.")
     max_norm, delta = settings.max_norm or 1.0, settings.delta or 1e-5
-    if settings.mechanism != "none":
-        fixed = settings.noise_multiplier if settings.is_private else settings.block_size
-        target = None if fixed else settings.epsilon or 1.0
+    if fixes_epsilon := settings.build_mechanism().fixes_epsilon:
+        target = None if getattr(settings, fixes_epsilon) else settings.epsilon or 1.0
         settings = dataclasses.replace(settings, max_norm=max_norm, delta=delta, epsilon=target)
     params, guarantee, claim = jnp.zeros(trials.tensor_size), None, None
     if trials.transform is not None:
         epsilon, mechanism = settings.epsilon, read_name("transform", trials.transform, _FIX)
     else:
-        aggregate = mean_over_examples()
-        if settings.is_private:
-            aggregate, guarantee = _private_aggregate(settings, trials.steps, sampling_rate)
-        shuffle, claim, _ = make_shuffling(settings, params, trials.steps, 1, guarantee)
-        stated, mechanism = guarantee or claim, optax.chain(aggregate, shuffle)
+        own = settings.build_mechanism()
+        aggregate, guarantee = own.audited_aggregate(trials.steps, sampling_rate, _EXPECTED_BATCH_SIZE)
+        stage = own.stage(params, PlannedRun(trials.steps, 1, lambda: guarantee)) or Stage(optax.identity())
+        claim, mechanism = stage.claim, optax.chain(aggregate, stage.transform)
+        stated = guarantee or claim
         epsilon = stated.epsilon if stated else None
     with told_in_one_line("transform", trials.transform, _FIX) if trials.transform else contextlib.nullcontext():
         verdict = audit(
@@ -68,18 +62,3 @@ def audit_mechanism(
     used = {name: vars(settings)[name] for name in shown}
     used["mechanism"] = None if trials.transform else settings.mechanism
     return Audited(verdict, guarantee, claim, {"settings": used | dataclasses.asdict(trials)})
-
-
-def _private_aggregate(
-    settings: Settings, steps: int, sampling_rate: float
-) -> tuple[optax.GradientTransformation, Guarantee]:
-    """Under correlated noise, the example is in every batch."""
-    if settings.mechanism == "dpftrl":
-        design = make_design(1, 1, None, steps, settings.delta, "shuffle", buffers=settings.buffers or _BUFFERS)
-    else:
-        design = make_design(1, sampling_rate, None, steps, settings.delta)
-    noise = settings.noise_multiplier or design.least_noise(settings.epsilon or 0)
-    check_levels(noise, settings.max_norm or 0)
-    levels = Levels(settings.max_norm, noise, _EXPECTED_BATCH_SIZE)
-    release = Release(lambda _: levels, make_clipping(settings), None, design.correlation())
-    return release.transform(), design.account(noise, steps)

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import optax
 
 from jaxdp import attacks
 from jaxdp.accounting.budget import choose_delta
@@ -13,47 +12,20 @@ from jaxdp.accounting.guarantee import round_down
 from jaxdp.data.dataset import Dataset
 from jaxdp.data.limits import check_size
 from jaxdp.errors import InputError, require_count, require_share
-from jaxdp.models.model import Model
 from jaxdp.studies import canaries
 from jaxdp.studies.arguments import seeded
 from jaxdp.studies.audit_settings import OneRun
 from jaxdp.studies.fit import FitOf
 from jaxdp.studies.verdict import Audited, Finding, Verdict
 from jaxdp.training.evaluation import rows_at_once
-from jaxdp.training.gan import GAN, GANRun
+from jaxdp.training.job import prepare
 from jaxdp.training.learner import measure
 from jaxdp.training.outcome import Outcome, Progress
-from jaxdp.training.run import Run
 from jaxdp.training.settings import Settings
-from jaxdp.training.step import State
+from jaxdp.training.trainer import fit
 
 MOST_CANARIES = 10**6
-_ROWS_AT_ONCE, _STRENGTH, _GUESSED_SHARE = 256, 1e3, 0.025
-
-
-class _WatchedRun(Run):
-    """The canaries' weights add up the mechanism's outputs, as an attacker who sees every update would."""
-
-    def __init__(self, settings: Settings, dataset: Dataset, seed: int | None, count: int) -> None:
-        self._count = count
-        super().__init__(settings, dataset, seed)
-
-    def wrapped(self, model: Model) -> Model:
-        spare: dict[str, Any] = {"count": self._count, "strength": _STRENGTH * (self.settings.max_norm or 1)}
-        if isinstance(model, GAN):
-            return canaries.GANWithCanaryWeights(**vars(model), **spare)
-        return canaries.WithCanaryWeights(model.module, inner=model, **spare)
-
-    def released(self, state: State) -> Any:
-        return super().released(state) | {"canaries": state[0].get("discriminator", state[0])["canaries"]}
-
-    def optimizer(self) -> optax.GradientTransformation:
-        parts = {"model": super().optimizer(), "canaries": optax.sgd(1.0)}
-        return optax.partition(parts, {name: name for name in parts})
-
-
-class _WatchedGANRun(_WatchedRun, GANRun):
-    pass
+_ROWS_AT_ONCE, _GUESSED_SHARE = 256, 0.025
 
 
 class RunAudit:
@@ -73,14 +45,11 @@ class RunAudit:
             data, self._inputs = canaries.with_input_canaries(dataset, self._included, random)
         size = len(data.train.labels)
         if settings.batch_size is None and audit.canaries == "gradient":
-            pieces = None if settings.is_pretrained or settings.model == "gan" else _ROWS_AT_ONCE
-            settings = dataclasses.replace(
-                settings, batch_size=size, microbatch_size=settings.microbatch_size or pieces
-            )
-        watched = _WatchedGANRun if settings.model == "gan" else _WatchedRun
-        is_watched = audit.canaries == "gradient"
-        self.training = watched(settings, data, seed, count) if is_watched else Run(settings, data, seed)
-        plan = self.training.plan
+            rows = None if settings.spec.is_pretrained or settings.spec.generates else _ROWS_AT_ONCE
+            settings = dataclasses.replace(settings, batch_size=size, microbatch_size=settings.microbatch_size or rows)
+        wrapper = canaries.CanaryWeights(count) if audit.canaries == "gradient" else None
+        self.job = prepare(settings, data, seed, wrapper=wrapper)
+        plan = self.job.plan
         is_even = not (settings.batch_schedule or settings.noise_decay)
         if audit.test == "fdp" and not (plan and is_even and (plan.sampling, plan.sampling_rate) == ("poisson", 1)):
             raise InputError(
@@ -89,9 +58,9 @@ class RunAudit:
             )
 
     def run(self, report: Callable[[Progress], None] = lambda _: None) -> Audited:
-        outcome, made = self.training.train(report), int(self._audit.num_guesses or 0)
+        outcome, made = fit(self.job, report), int(self._audit.num_guesses or 0)
         stated = outcome.guarantee or outcome.claim
-        delta = stated.delta if stated else choose_delta(None, len(self.training.dataset.train.labels))
+        delta = stated.delta if stated else choose_delta(None, len(self.job.dataset.train.labels))
         guesses = attacks.guess_canaries(
             self._scores(outcome), self._included, num_in=made - made // 2, num_out=made // 2
         )
@@ -124,7 +93,7 @@ class RunAudit:
         details = {
             "guesses": guesses._asdict(),
             "gaussian_epsilon_estimate": gaussian,
-            f"{self.training.dataset.held_out_name}_{self.training.dataset.metric.key}": outcome.curve[-1].accuracy,
+            f"{self.job.dataset.held_out_name}_{self.job.dataset.metric.key}": outcome.curve[-1].accuracy,
             "settings": dataclasses.asdict(outcome.settings) | dataclasses.asdict(self._audit),
         }
         return Audited(verdict, guarantee, outcome.claim, details)
@@ -132,10 +101,10 @@ class RunAudit:
     def _scores(self, outcome: Outcome) -> np.ndarray:
         if self._audit.canaries == "gradient":
             return np.asarray(outcome.params["canaries"][:, 0])
-        rows = rows_at_once(self._inputs, self.training.dataset.num_classes)
+        rows = rows_at_once(self._inputs, self.job.dataset.num_classes)
         before, after = (
             measure(FitOf(outcome.model), params, self._inputs, *outcome.model.frozen, rows=rows).loss
-            for params in (self.training.initial, outcome.params)
+            for params in (self.job.initial, outcome.params)
         )
         return attacks.loss_against_reference(after, before)
 

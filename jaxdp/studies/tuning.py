@@ -9,12 +9,15 @@ from typing import Any
 from jaxdp.accounting.selection import RunCount
 from jaxdp.data.dataset import Dataset
 from jaxdp.errors import InputError
+from jaxdp.models.features import OnFeatures
 from jaxdp.plan.ledger import of_whole_run
 from jaxdp.plan.search import Search
+from jaxdp.training.assembly import extract
 from jaxdp.training.census import spent_on_facts
-from jaxdp.training.gan import make_run
+from jaxdp.training.job import prepare
 from jaxdp.training.outcome import Outcome
 from jaxdp.training.settings import Settings
+from jaxdp.training.trainer import fit
 from jaxdp.training.watcher import DivergedError
 
 MOST_CANDIDATES = 256
@@ -40,8 +43,8 @@ class Tuning:
         self._candidates = [
             dataclasses.replace(settings, **choice, epsilon=None, noise_multiplier=1.0) for choice in self._choices
         ]
-        self._first = make_run(self._candidates[0], dataset, seed)
-        plans = [plan for one in self._candidates if (plan := make_run(one, dataset, seed).plan)]
+        self._first = prepare(self._candidates[0], dataset, seed)
+        plans = [plan for one in self._candidates if (plan := prepare(one, dataset, seed).plan)]
         self._whole = spent_on_facts(dataset, self._target)
         self._search = Search(plans, self._whole.epsilon_left(self._target), runs, seed)
         self._training = self._search.covering(plans[0].guarantee_after(0))  # its ε, δ and neighbours are every run's
@@ -49,12 +52,13 @@ class Tuning:
             self._whole = self._whole.with_evaluation(self._training)
 
     def train(self) -> Outcome:
-        extracted, tried = self._first.extracted, []
+        model, tried = self._first.model, []
+        features = extract(model, self._dataset) if isinstance(model, OnFeatures) else None
 
         def attempt(index: int, noise: float, seed: int | None) -> tuple[float, Outcome | None]:
             settings = dataclasses.replace(self._candidates[index], noise_multiplier=noise)
             try:
-                outcome = make_run(settings, self._dataset, seed, extracted=extracted, whole=self._whole).train()
+                outcome = fit(prepare(settings, self._dataset, seed, features=features, whole=self._whole))
             except DivergedError:
                 outcome = None
             score = outcome.curve[-1].accuracy if outcome else None

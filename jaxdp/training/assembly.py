@@ -19,10 +19,10 @@ from jaxdp.models.rulers import Rulers
 from jaxdp.models.saved import read_backbone
 from jaxdp.plan.plan import Plan
 from jaxdp.plan.statistics import Noise, noisy_scale
+from jaxdp.tasks.task import Task
 from jaxdp.training.settings import Settings
 from jaxdp.transforms.keys import Key, Stream, host_generator
 from jaxdp.transforms.whitening import check_channels, fit_whitening
-from jaxdp.user_code import names_code
 
 _ROWS_AT_ONCE = 128
 
@@ -32,7 +32,7 @@ class Shapes(NamedTuple):
 
     example: tuple[int, ...]
     num_classes: int
-    is_text: bool
+    task: Task
     ruler_lengths: tuple[int, ...] | None
 
 
@@ -41,27 +41,27 @@ def build_model(settings: Settings, dataset: Dataset) -> Model:
     shape, name = dataset.train.inputs.shape[1:], str(settings.model)
     if (dataset.is_text or dataset.table) and (settings.features or settings.whiten or settings.augment):
         raise InputError("Text and tables take no features, whitening or augmentation. Drop them.")
-    if dataset.table and name not in ("linear", "mlp") and not names_code(name):
+    if dataset.table and not settings.spec.takes_tables:
         raise InputError(f"model={name} takes no table. Use linear, mlp or FILE.py:FUNCTION.")
     if settings.augment and len(shape) not in (2, 3):
         raise InputError(f"augment={settings.augment} needs images, and these have shape {shape}. Drop it.")
-    shapes = Shapes(shape, dataset.num_classes, dataset.is_text, dataset.table and dataset.table.lengths)
+    shapes = Shapes(shape, dataset.num_classes, dataset.task, dataset.table and dataset.table.lengths)
     return assemble(settings, shapes, read_backbone(settings.features, shape) if settings.features else None)
 
 
 def assemble(settings: Settings, shapes: Shapes, backbone: tuple[Backbone, Any, int] | None) -> Model:
     options: dict[str, Any] = {"dtype": settings.dtype, "scan": settings.scan_layers, "remat": settings.remat}
     build: Callable[..., Model] = functools.partial(
-        catalog.build, str(settings.model), num_classes=shapes.num_classes, **options
+        catalog.build, str(settings.model), num_classes=shapes.num_classes, task=shapes.task, **options
     )
     if shapes.ruler_lengths:
         rulers = Rulers(shapes.ruler_lengths)
-        return dataclasses.replace(build((rulers.width,), is_text=False), rulers=rulers)
+        return dataclasses.replace(build((rulers.width,)), rulers=rulers)
     if backbone:
         extractor, weights, width = backbone
-        model: Model = OnFeatures.of(build((width,), is_text=False), extractor, (width,), weights)
+        model: Model = OnFeatures.of(build((width,)), extractor, (width,), weights)
     else:
-        model = build(shapes.example, is_text=shapes.is_text, lora_rank=settings.lora_rank)
+        model = build(shapes.example, lora_rank=settings.lora_rank)
     if not settings.whiten:
         return model
     model = model if isinstance(model, OnFeatures) else OnFeatures.of(model, unchanged, shapes.example)
@@ -85,7 +85,7 @@ def with_scale(model: Model, dataset: Dataset, noise: Noise | None = None, seed:
         scale = noisy_scale(_one_for_each_user(labels, dataset.users, seed), noise, dataset.count)
     else:
         scale = float(np.nanmean(labels, dtype=np.float64)), float(np.nanstd(labels, dtype=np.float64)) or 1.0
-    return dataclasses.replace(model, scale=scale)
+    return dataclasses.replace(model, task=dataclasses.replace(model.task, scale=scale))
 
 
 def _one_for_each_user(rows: np.ndarray, users: np.ndarray | None, seed: Key | None) -> np.ndarray:

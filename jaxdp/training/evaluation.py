@@ -3,22 +3,21 @@
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxdp.data.dataset import Dataset, Split
 from jaxdp.devices.mesh import replicated
-from jaxdp.models.losses import cross_entropy
+from jaxdp.errors import InputError
 from jaxdp.models.model import Model
 from jaxdp.sampling.batches import open_reader
+from jaxdp.tasks.task import NoisyScore, Task
 from jaxdp.transforms.host_noise import add_normals
 from jaxdp.transforms.keys import Key, Stream, generator_at, guarded_key
 
 _MOST_ROWS, _MOST_LOGITS = 256, 2**25
-_MOST_SPREADS = 3  # of a label, or of an error, under noise
 _LAST_SHARE = 0.7  # of the metrics' budget
 
 
@@ -28,27 +27,8 @@ def rows_at_once(split: Split, num_classes: int) -> int:
 
 
 def evaluate(model: Model, params: Any, split: Split, num_classes: int) -> tuple[float, float]:
-    """The accuracy and the mean loss, over all labels that are not padding. For a regression, R² and the MSE."""
-    return exact_metrics(fit_of_rows(model, params, split, num_classes), split.labels)
-
-
-def exact_metrics(fit: np.ndarray, labels: np.ndarray) -> tuple[float, float]:
-    correct, loss, labelled = fit.sum(axis=1)
-    mean_loss = float(loss / max(labelled, 1))
-    if labels.dtype.kind == "f":
-        return r_squared(mean_loss, float(labels.var(dtype=np.float64))), mean_loss
-    # A row whose class the model lacks is a wrong answer.
-    return float(correct / max(labelled if labels.ndim == 2 else len(labels), 1)), mean_loss
-
-
-def r_squared(squared_error: float, variance: float) -> float:
-    return 1 - squared_error / variance if variance > 0 else float(squared_error == 0)
-
-
-class NoisyMetrics(NamedTuple):
-    accuracy: float
-    loss: float
-    stddev: float  # about that of the noise in `accuracy`
+    """The score and the mean loss, as the model's task measures them."""
+    return model.task.score(tally_rows(model, params, split, num_classes), split.labels)
 
 
 class NoisyEvaluation:
@@ -65,20 +45,18 @@ class NoisyEvaluation:
         users = dataset.held_out_users
         self._units = np.arange(len(self._labels)) if users is None else np.unique(users, return_inverse=True)[1]
 
-    def __call__(self, fit: np.ndarray, scale: tuple[float, float] | None, step: int | None) -> NoisyMetrics:
-        """As `exact_metrics`, with each row's loss capped. A `step` of None is the last."""
-        correct, loss, labelled = fit
-        if scale is None:
-            most, labelled = 2 + 2 * math.log(self._num_classes), np.maximum(labelled, 1)
-            (accuracy, share), stddev = self._means(step, correct / labelled, loss / labelled / most)
-            return NoisyMetrics(accuracy, share * most, stddev)
-        reach = _MOST_SPREADS * scale[1]
-        offsets = ((self._labels - scale[0]) / reach).clip(-1, 1)
-        (error, middle, square), stddev = self._means(step, loss / reach**2, (offsets + 1) / 2, offsets**2)
-        # Noise can take the labels' variance to 0, and the scale says that it is not far below this.
-        variance = max(square - (2 * middle - 1) ** 2, (2 * _MOST_SPREADS) ** -2)
-        r2 = r_squared(error, variance)
-        return NoisyMetrics(r2, error * reach**2, stddev / variance * math.hypot(1, 1 - r2))
+    def __call__(self, tally: np.ndarray, task: Task, step: int | None) -> NoisyScore:
+        """As `task.score`, with each row's loss capped. A `step` of None is the last."""
+        released = False
+
+        def means(*columns: np.ndarray) -> tuple[list[float], float]:
+            nonlocal released
+            if released:  # it would get the same noise, and spend what no ledger has
+                raise InputError(f"{type(task).__name__} asked for noisy means twice. Give it all columns at once.")
+            released = True
+            return self._means(step, *columns)
+
+        return task.noisy_score(tally, self._labels, self._num_classes, means)
 
     def _means(self, step: int | None, *columns: np.ndarray) -> tuple[list[float], float]:
         """With about the noise in each."""
@@ -91,7 +69,7 @@ class NoisyEvaluation:
         return (noisy[1:] / count).clip(0, 1).astype(np.float32).tolist(), float(stddev / count)
 
 
-def fit_of_rows(model: Model, params: Any, split: Split, num_classes: int) -> np.ndarray:
+def tally_rows(model: Model, params: Any, split: Split, num_classes: int) -> np.ndarray:
     """For each row: its right answers, its total loss, and its labels that are not padding."""
     count, rows = len(split.labels), rows_at_once(split, num_classes)
     read = open_reader(split, count)
@@ -99,16 +77,11 @@ def fit_of_rows(model: Model, params: Any, split: Split, num_classes: int) -> np
     def parts() -> Iterator[np.ndarray]:
         for start in range(0, count, rows):
             batch, _ = read(np.arange(start, min(start + rows, count)), rows)
-            yield np.asarray(_fit_of_batch(model, params, batch, *model.frozen), np.float64)[:, :rows]
+            yield np.asarray(_tally_batch(model, params, batch, *model.frozen), np.float64)[:, :rows]
 
     return np.concatenate(list(parts()), axis=1)[:, :count]
 
 
 @functools.partial(jax.jit, static_argnames="model")
-def _fit_of_batch(model: Model, params: Any, batch: Any, *frozen: Any) -> jax.Array:
-    logits, labels = model.logits(params, batch.inputs, *frozen), batch.labels
-    if jnp.issubdtype(labels.dtype, jnp.floating):
-        found = jnp.stack([jnp.zeros_like(labels), jnp.square(logits[:, 0] - labels), jnp.ones_like(labels)])
-    else:
-        found = jnp.stack([logits.argmax(axis=-1) == labels, cross_entropy(logits, labels), labels >= 0])
-    return replicated(found.reshape(3, len(labels), -1).sum(axis=2))
+def _tally_batch(model: Model, params: Any, batch: Any, *frozen: Any) -> jax.Array:
+    return replicated(model.task.tally(model.logits(params, batch.inputs, *frozen), batch.labels))

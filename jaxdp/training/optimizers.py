@@ -27,4 +27,4 @@ def build_optimizer(settings: Settings, steps: ArrayLike, plan: Plan | None = No
     if plan and settings.optimizer == "corrected_adam":
         return corrected_adam(rate, plan.noise_stddev)
     # A discriminator's target moves, so it does better to forget old gradients and old noise.
-    return optax.adamw(rate, b1=0.5, weight_decay=0.3) if settings.model == "gan" else optax.adam(rate)
+    return optax.adamw(rate, b1=0.5, weight_decay=0.3) if settings.spec.generates else optax.adam(rate)

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from flax import traverse_util
-from scipy import special
 
 from jaxdp.data.form import Form
 from jaxdp.data.new_rows import NewRows, read_inputs, read_prompts
@@ -24,6 +23,8 @@ from jaxdp.models.features import Backbone, OnFeatures
 from jaxdp.models.model import Model
 from jaxdp.models.pretrained.load import load_language_model
 from jaxdp.models.tokenizer import BYTES, Tokenizer, of_words
+from jaxdp.tasks import TASKS
+from jaxdp.tasks.task import Task
 from jaxdp.training.assembly import Shapes, assemble
 from jaxdp.training.settings import Settings
 from jaxdp.transforms.whitening import Whitening
@@ -48,13 +49,14 @@ class FinishedRun:
                 raise InputError(f"run={source} keeps no model. Name the folder of train, or of one federated run.")
             stored, self._data, self._fitted = result["settings"], result["data"], result["model"]
             name, self.data_name = stored["model"], stored["data"]
-            if name == "gan":
+            if catalog.spec_of(name).generates:
                 raise InputError(f"run={source} is a generator, and predicts nothing. Train on its samples.npz.")
             if names_code(name) != (code is not None):
                 fix = f"If you trust that file, give model={name}" if code is None else "Drop --model"
                 raise InputError(f"run={source} was trained with the model {name}. {fix}.")
             known = {key: stored[key] for key in ("dtype", "scan_layers") if key in stored}
             self._settings = Settings(code or name, "none", **known)
+            self._task = _stored_task(result)
             self._form = Form(**{key: stored.get(key) for key in vars(Form())})
             self._schema = self._data["schema"] and Schema.from_json(self._data["schema"])
             self._schema = self._schema and self._with_private_names(self._schema)
@@ -66,11 +68,11 @@ class FinishedRun:
             by_place = ("The run publishes no names, so columns are matched by place.",) * (
                 self._schema.has_header is None
             )
-            return self._classify(NewRows(inputs, None, notes + by_place))
+            return self._predict_rows(NewRows(inputs, None, notes + by_place))
         form.check_for("arrays or text", data)
-        if self._data["is_text"]:
+        if self._task.label_kind == "tokens":
             return self._continue(read_prompts(data, self._form), num_tokens)
-        return self._classify(
+        return self._predict_rows(
             read_inputs(data, self._shape, self._data["input_dtype"] == "uint8", self._form.image_size)
         )
 
@@ -104,41 +106,44 @@ class FinishedRun:
             backbone = None
             if name := self._fitted["backbone"]:
                 width = len(params["Dense_0"]["kernel"])
-                backbone = Backbone(catalog.build(name, self._shape, width, False), name), fixed["features"], width
+                backbone = Backbone(catalog.build(name, self._shape, width), name), fixed["features"], width
             settings = dataclasses.replace(self._settings, whiten="whitening" in fixed)
-            model = assemble(settings, Shapes(self._shape, data["num_classes"], data["is_text"], lengths), backbone)
+            model = assemble(settings, Shapes(self._shape, data["num_classes"], self._task, lengths), backbone)
             if isinstance(model, OnFeatures) and "whitening" in fixed:
                 model = dataclasses.replace(model, fixed=model.fixed | {"whitening": Whitening(**fixed["whitening"])})
             expected = jax.eval_shape(model.init, jax.random.key(0), np.zeros((1, *self._shape), data["input_dtype"]))
             if jax.tree.map(np.shape, params) != jax.tree.map(lambda leaf: leaf.shape, expected):
                 raise InputError(f"run={self._source} holds weights that do not fit {settings.model}. Restore both.")
-            scale = self._fitted["label_scale"]
-            return dataclasses.replace(model, scale=tuple(scale)) if scale else model, jax.device_put(params)
+            return model, jax.device_put(params)
 
-    def _classify(self, rows: NewRows) -> Predictions:
+    def _predict_rows(self, rows: NewRows) -> Predictions:
         (model, params), count = self._model(), len(rows.inputs)
         logits, size = jax.jit(model.logits), min(count, _ROWS_AT_ONCE)
         batches = (rows.inputs[np.arange(start, start + size).clip(max=count - 1)] for start in range(0, count, size))
         outputs = np.concatenate([np.asarray(logits(params, batch, *model.frozen)) for batch in batches])[:count]
         columns: dict[str, Any] = {"index": range(count)} | ({"file": rows.files} if rows.files else {})
-        if model.scale:
-            return Predictions(columns | {"prediction": outputs[:, 0]}, rows.notes)
-        names, chances = self._data["classes"], special.softmax(outputs, axis=1)
-        best = [names[label] if names else label for label in chances.argmax(axis=1).tolist()]
-        return Predictions(columns | {"prediction": best, "probability": chances.max(axis=1)}, rows.notes)
+        return Predictions(columns | model.task.predictions(outputs, self._data["classes"]), rows.notes)
 
     def _continue(self, prompts: list[str], count: int) -> Predictions:
         require_count(1, num_tokens=count)
-        if self._settings.is_pretrained:
+        if self._settings.spec.is_pretrained:
             tuned = load_language_model(Path(os.path.expanduser(self._source)) / "model")
             texts = tuned.generate(tuned.weights, prompts, count)
         elif self._form.max_length is None:
             raise InputError(f"run={self._source} was trained on tokens, and has no vocabulary. Train it on text.")
         else:
-            has_words = self._settings.model in catalog.WORD_MODELS
+            has_words = self._settings.spec.reads_words
             words = saved.read_result("run", self._source, "vocabulary.json")["words"] if has_words else None
             texts = _greedy(*self._model(), of_words(words) if words else BYTES, self._shape[0], prompts, count)
         return Predictions({"index": range(len(prompts)), "prediction": texts})
+
+
+def _stored_task(result: dict[str, Any]) -> Task:
+    """A run names its task only if the user did."""
+    scale, named = result["model"]["label_scale"], result["settings"].get("task")
+    if scale:
+        return TASKS[named or "regression"](tuple(scale))
+    return TASKS[named or ("next_token" if result["data"]["is_text"] else "classification")]()
 
 
 def _greedy(model: Model, params: Any, tokenizer: Tokenizer, length: int, prompts: list[str], count: int) -> list[str]:

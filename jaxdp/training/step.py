@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 import optax
+from jax.extend import core
 
 from jaxdp.devices.mesh import shard_parameters
 from jaxdp.gradients.analysis import Loss
@@ -41,7 +42,15 @@ def mean_loss(loss: Loss) -> Loss:
 
 def loops_slowly(loss: Loss, *arguments: Any) -> bool:
     """XLA on a CPU has no fast kernel for a convolution's gradient inside a loop."""
-    return jax.default_backend() == "cpu" and "conv_general_dilated" in str(jax.make_jaxpr(loss)(*arguments))
+    return jax.default_backend() == "cpu" and _convolves(jax.make_jaxpr(loss)(*arguments).jaxpr)
+
+
+def _convolves(jaxpr: core.Jaxpr) -> bool:
+    return any(
+        equation.primitive is jax.lax.conv_general_dilated_p
+        or any(map(_convolves, core.jaxprs_in_params(equation.params)))
+        for equation in jaxpr.eqns
+    )
 
 
 def make_step(
@@ -75,7 +84,7 @@ def make_microbatch_step(
     accumulate: Callable[..., Any],
     shared: Iterable[Any] = (),
     two_passes: bool = False,
-) -> "PiecewiseStep":
+) -> "MicrobatchStep":
     """For `Plan.microbatches` and `Plan.accumulate`."""
     gradients = per_example_value_and_grad(loss, two_passes=two_passes)
 
@@ -83,12 +92,12 @@ def make_microbatch_step(
         grads, info = _differentiate(gradients, state[0], batch, mask, shared)
         return accumulate(total, grads, state), info
 
-    return PiecewiseStep(add, lambda state, total, _: _update(optimizer, state, total), shared)
+    return MicrobatchStep(add, lambda state, total, _: _update(optimizer, state, total), shared)
 
 
 def make_ordinary_step(
     loss: Loss, optimizer: optax.GradientTransformation, shared: Iterable[Any] = ()
-) -> "PiecewiseStep":
+) -> "MicrobatchStep":
     """For an optimizer that takes the mean gradient. No example is seen on its own."""
 
     def add(state: State, total: Any, batch: Any, mask: jax.Array, *shared: Any) -> tuple[Any, StepInfo]:
@@ -101,10 +110,10 @@ def make_ordinary_step(
     def finish(state: State, total: Any, info: StepInfo) -> State:
         return _update(optimizer, state, jax.tree.map(lambda leaf: leaf / info.examples.astype(leaf.dtype), total))
 
-    return PiecewiseStep(add, finish, shared)
+    return MicrobatchStep(add, finish, shared)
 
 
-class PiecewiseStep:
+class MicrobatchStep:
     """`step(state, *pieces)`, which uses up `state`. The loop runs on the host, since the number of pieces varies."""
 
     def __init__(

@@ -13,8 +13,8 @@ from safetensors.numpy import load_file
 import jaxdp
 from jaxdp.cli.main import main
 from jaxdp.data.load import load
-from jaxdp.training.pieces import fitting_rows
-from jaxdp.training.step import PiecewiseStep
+from jaxdp.training.microbatches import fitting_rows
+from jaxdp.training.step import MicrobatchStep
 from tests.brute_force import flat
 from tests.cli.calls import QUICK, error_of, result_of
 
@@ -39,7 +39,7 @@ def test_two_passes_are_taken_when_one_example_does_not_fit_and_change_no_weight
     )
     one = result_of(capsys, *run, "--out=one")
     too_much = iter([2**40])
-    monkeypatch.setattr(PiecewiseStep, "peak_bytes", lambda *_: next(too_much, 1))
+    monkeypatch.setattr(MicrobatchStep, "peak_bytes", lambda *_: next(too_much, 1))
     two = result_of(capsys, *run, "--out=two", "--max_memory=1")
     assert (one["settings"]["two_passes"], two["settings"]["two_passes"]) == (False, True)
     assert two["privacy"] == one["privacy"]

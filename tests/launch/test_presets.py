@@ -16,9 +16,12 @@ from jaxdp.studies.exposure import Study
 from jaxdp.studies.learners import build_learner
 from jaxdp.studies.scorer import Scorer
 from jaxdp.studies.settings import Defence, Scoring
+from jaxdp.tasks.classification import CLASSIFICATION
+from jaxdp.tasks.next_token import NEXT_TOKEN
 from jaxdp.training import assembly
-from jaxdp.training.run import Run
+from jaxdp.training.job import prepare
 from jaxdp.training.settings import Settings
+from jaxdp.training.trainer import start
 from jaxdp.transforms import keys
 
 # Millions of parameters, as published. For ScatterNet, 243 × 8 × 8 features for each of ten classes.
@@ -43,7 +46,7 @@ def blank(values, rows=None):
         shapes, dtype, classes = ((values.max_length,),) * 2, np.int32, 32_000
     rows = rows or (50_000 if dtype == np.uint8 else 7473)
     split = Split(np.broadcast_to(dtype(0), (rows, *shapes[0])), np.broadcast_to(np.int32(0), (rows, *shapes[1])))
-    return Dataset(split, split, classes)
+    return Dataset(split, split, classes, task=CLASSIFICATION if dtype == np.uint8 else NEXT_TOKEN)
 
 
 def first_step(step, state, batches):
@@ -56,19 +59,18 @@ def trace_training(values, monkeypatch):
 
     settings, model, init = from_flags(Settings, values), None, Model.init
     if settings.model == "scatternet":  # its features are computed before the first step, so there are few
-        run = Run(dataclasses.replace(settings, batch_size=2, epochs=1), blank(values, rows=4), seed=0)
-        return jax.eval_shape(functools.partial(first_step, *run.start()))
-    if settings.is_pretrained:
+        run = prepare(dataclasses.replace(settings, batch_size=2, epochs=1), blank(values, rows=4), seed=0)
+        return jax.eval_shape(functools.partial(first_step, *start(run)[:3]))
+    if settings.spec.is_pretrained:
         model, _ = without_weights(CONFIGS[settings.model[3:]], settings.dtype, settings.scan_layers, settings.remat)
     for name in "stream_key", "guarded_key":
         monkeypatch.setattr(keys, name, jax.ensure_compile_time_eval()(getattr(keys, name)))
     with monkeypatch.context() as patch:
         patch.setattr(Model, "init", lambda model, *given: jax.eval_shape(functools.partial(init, model), *given))
-        run = Run(settings, blank(values), seed=0, model=model)
+        run = prepare(settings, blank(values), seed=0, model=model)
 
     def from_weights(weights):
-        run.initial = weights
-        return first_step(*run.start())
+        return first_step(*start(dataclasses.replace(run, initial=weights))[:3])
 
     return jax.eval_shape(from_weights, run.initial)
 

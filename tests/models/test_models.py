@@ -6,11 +6,13 @@ import pytest
 
 import jaxdp
 from jaxdp.errors import InputError
-from jaxdp.models import catalog, layers
+from jaxdp.models import MODELS, catalog, layers
 from jaxdp.models.classifiers import WideResNet
 from jaxdp.models.gpt import GPT
 from jaxdp.models.model import Model
 from jaxdp.models.pooling import max_pool
+from jaxdp.tasks.classification import CLASSIFICATION
+from jaxdp.tasks.next_token import NEXT_TOKEN
 from tests.brute_force import assert_close, flat, gradient_rows, quick_jit, rows_of
 from tests.gradients.zoo import normal, random_params, score, tokens
 
@@ -27,7 +29,7 @@ def test_pooling_and_its_gradient_match_reduce_window(stride, shape, ties):
 
 @pytest.mark.parametrize(("name", "shape", "count"), [("cnn", (28, 28), 26_010), ("deep_cnn", (32, 32, 3), 550_570)])
 def test_the_cnns_have_the_published_sizes(name, shape, count):
-    params = jax.eval_shape(catalog.build(name, shape, 10, False).init, jax.random.key(0), jnp.zeros(shape))
+    params = jax.eval_shape(catalog.build(name, shape, 10).init, jax.random.key(0), jnp.zeros(shape))
     assert sum(leaf.size for leaf in jax.tree.leaves(params)) == count
 
 
@@ -39,11 +41,11 @@ def test_standardised_weights_have_no_scale_or_offset():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in catalog.NAMES if name != "wide_resnet"])  # a larger resnet
+@pytest.mark.parametrize("name", [name for name in MODELS if name not in ("wide_resnet", "gan")])  # a larger resnet
 def test_an_examples_logits_do_not_depend_on_its_batch(name):
-    is_text = name in ("gpt", *catalog.WORD_MODELS)
+    is_text = MODELS[name].takes == "tokens"
     inputs = tokens(5, 3, 6) if is_text else normal(3, 16, 16)
-    model = catalog.build(name, inputs.shape[1:], 5, is_text)
+    model = catalog.build(name, inputs.shape[1:], 5, NEXT_TOKEN if is_text else CLASSIFICATION)
     params, logits = random_params(model.init, inputs), jax.jit(lambda *given: model.logits(*given, *model.frozen))
     assert_close(logits(params, inputs)[1], logits(params, inputs[1]))
 
@@ -68,7 +70,7 @@ def test_the_gpt_is_causal_so_padding_contributes_nothing():
 )
 def test_a_model_that_does_not_fit_the_data_is_an_error(name, shape, is_text, message):
     with pytest.raises(InputError, match=message):
-        catalog.build(name, shape, 3, is_text)
+        catalog.build(name, shape, 3, NEXT_TOKEN if is_text else CLASSIFICATION)
 
 
 @pytest.mark.parametrize("length", [12, 13])  # which has no equal slices but single tokens

@@ -11,10 +11,12 @@ from jaxdp.data.dataset import Dataset, Split
 from jaxdp.models.lstm import LSTM
 from jaxdp.models.model import Model
 from jaxdp.sampling.buckets import edges_for
-from jaxdp.training.pieces import lengths_of_rows
-from jaxdp.training.run import Run
+from jaxdp.tasks.next_token import NEXT_TOKEN
+from jaxdp.training.job import prepare
+from jaxdp.training.microbatches import lengths_of_rows
 from jaxdp.training.settings import Settings
 from jaxdp.training.step import make_microbatch_step
+from jaxdp.training.trainer import start
 from tests.brute_force import flat
 
 RANDOM = np.random.default_rng(0)
@@ -80,7 +82,7 @@ def test_lengths_that_do_not_fit_the_data_are_refused_before_any_draw(data, leng
 def test_whether_the_trainer_buckets_does_not_follow_the_rows():
     tokens = np.ones((8, 32), np.int32)
     for labels, last in (tokens, 32), (np.concatenate([tokens[1:], -tokens[:1]]), 0):
-        data = Dataset(Split(tokens, labels), Split(tokens, labels), 9)
+        data = Dataset(Split(tokens, labels), Split(tokens, labels), 9, task=NEXT_TOKEN)
         assert lengths_of_rows(Model(LSTM(9)), data, Settings("lstm")).tolist() == [32] * 7 + [last]
 
 
@@ -92,13 +94,13 @@ def test_the_trainer_buckets_text_and_learns_the_same(settings, monkeypatch):
 
     def train():
         chosen = Settings("lstm", epochs=1, batch_size=16, optimizer="sgd", learning_rate=0.1, **settings)
-        step, state, batches = Run(chosen, Dataset(split, split, 9), seed=0).start()
+        step, state, batches = start(prepare(chosen, Dataset(split, split, 9, task=NEXT_TOKEN), seed=0))[:3]
         batches = [list(batch) for batch in batches]
         widths = {array.shape[1] for array in jax.tree.leaves(batches) if array.ndim == 2}
         return flat(jaxdp.fit(step, state, batches)[0]), widths
 
     bucketed, widths = train()
-    monkeypatch.setattr("jaxdp.training.run.lengths_of_rows", lambda *_: None)
+    monkeypatch.setattr("jaxdp.training.microbatches.lengths_of_rows", lambda *_: None)
     padded, width = train()
     assert (widths, width) == ({16, 32}, {32})
     np.testing.assert_allclose(bucketed, padded, atol=2e-5)

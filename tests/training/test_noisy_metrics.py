@@ -2,8 +2,10 @@ import numpy as np
 import pytest
 
 from jaxdp.data.dataset import Dataset, Split
+from jaxdp.tasks.classification import CLASSIFICATION
+from jaxdp.tasks.regression import Regression
 from jaxdp.training import evaluation
-from jaxdp.training.evaluation import NoisyEvaluation, exact_metrics
+from jaxdp.training.evaluation import NoisyEvaluation
 
 
 def held_out(labels, users=None):
@@ -37,7 +39,7 @@ def test_all_that_one_user_adds_to_a_runs_metrics_is_within_one_gaussian_mechani
         for rows in 20, count:
             noisy = NoisyEvaluation(3, 4, 0, held_out(labels[:rows], np.arange(rows).clip(max=20)))
             for step in 0, 1, 2, 3, None:
-                noisy(fit[:, :rows], scale, step)
+                noisy(fit[:, :rows], Regression(scale) if scale else CLASSIFICATION, step)
         worst = max(worst, np.linalg.norm(np.subtract(releases[5:], releases[:5])))
     assert worst == pytest.approx(1 / 3)
 
@@ -45,10 +47,10 @@ def test_all_that_one_user_adds_to_a_runs_metrics_is_within_one_gaussian_mechani
 def test_noisy_metrics_centre_on_the_exact_ones_with_the_spread_that_they_state():
     random = np.random.default_rng(0)
     fit, labels = np.array([random.random(500) < 0.8, random.random(500), np.ones(500)]), np.zeros(500, int)
-    found = np.array([NoisyEvaluation(3, 4, seed, held_out(labels))(fit, None, None) for seed in range(200)])
-    np.testing.assert_allclose(found[:, :2].mean(axis=0), exact_metrics(fit, labels), atol=0.008)
+    found = np.array([NoisyEvaluation(3, 4, seed, held_out(labels))(fit, CLASSIFICATION, None) for seed in range(200)])
+    np.testing.assert_allclose(found[:, :2].mean(axis=0), CLASSIFICATION.score(fit, labels), atol=0.008)
     assert 0.6 < found[:, 0].std() / found[:, 2].mean() < 1.1
 
 
 def test_a_row_whose_class_the_model_lacks_is_a_wrong_answer():
-    assert exact_metrics(np.array([[1, 0], [0.5, 0], [1, 0]]), np.array([1, -1])) == (0.5, 0.5)
+    assert CLASSIFICATION.score(np.array([[1, 0], [0.5, 0], [1, 0]]), np.array([1, -1])) == (0.5, 0.5)

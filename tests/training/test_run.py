@@ -8,8 +8,9 @@ import jaxdp
 from jaxdp.data.dataset import Dataset, Split
 from jaxdp.models import catalog
 from jaxdp.training.evaluation import evaluate
-from jaxdp.training.run import Run
+from jaxdp.training.job import prepare
 from jaxdp.training.settings import Settings
+from jaxdp.training.trainer import fit
 from tests.brute_force import assert_close, flat
 from tests.data.files import IMAGES, LABELS
 
@@ -34,7 +35,7 @@ def test_evaluation_matches_numpy_across_uneven_batches():
     inputs, labels, kernel = random.normal(size=(300, 4)), random.integers(3, size=300), random.normal(size=(4, 3))
     params, logits = {"Dense_0": {"kernel": kernel, "bias": np.zeros(3)}}, inputs @ kernel
     loss = np.mean(np.log(np.exp(logits).sum(1)) - logits[np.arange(300), labels])
-    found = evaluate(catalog.build("linear", (4,), 3, False), params, Split(inputs, labels), 3)
+    found = evaluate(catalog.build("linear", (4,), 3), params, Split(inputs, labels), 3)
     assert found == pytest.approx((np.mean(logits.argmax(1) == labels), loss), rel=1e-5)
 
 
@@ -44,19 +45,19 @@ def test_each_kind_of_model_learns(model):
     settings = Settings(
         model, noise_multiplier=0.05, sampling="shuffle", epochs=15, optimizer="adam", learning_rate=0.01
     )
-    assert Run(settings, STRIPES, seed=0).train().curve[-1].accuracy > 0.9
+    assert fit(prepare(settings, STRIPES, seed=0)).curve[-1].accuracy > 0.9
 
 
 def test_a_seed_repeats_a_run_whatever_the_microbatch_size():
-    whole, pieces = (Run(Settings(epochs=1, microbatch_size=size), STRIPES, seed=4).train() for size in (None, 5))
+    whole, pieces = (fit(prepare(Settings(epochs=1, microbatch_size=size), STRIPES, seed=4)) for size in (None, 5))
     assert_close(flat(pieces.params), flat(whole.params))
     assert pieces.private["batch_sizes"] == whole.private["batch_sizes"]
     assert pieces.guarantee == whole.guarantee
 
 
 def test_progress_never_shows_less_than_the_epsilon_spent():
-    run, reports = Run(Settings(epochs=6, noise_multiplier=2, sampling="shuffle"), STRIPES), []
-    outcome = run.train(reports.append)
+    run, reports = prepare(Settings(epochs=6, noise_multiplier=2, sampling="shuffle"), STRIPES), []
+    outcome = fit(run, reports.append)
     assert [report.step for report in reports] == list(range(1, 25))
     assert all(report.guarantee.steps >= report.step for report in reports)
     assert reports[0].guarantee.epsilon < reports[-1].guarantee.epsilon == outcome.guarantee.epsilon
@@ -66,7 +67,7 @@ def test_nonfinite_gradients_are_counted_and_do_not_reach_the_weights():
     inputs = STRIPES.train.inputs / np.float32(255)
     inputs[0] = 3e38
     dataset = Dataset(Split(inputs, STRIPES.train.labels), Split(inputs[1:], STRIPES.train.labels[1:]), 3)
-    outcome = Run(Settings(epochs=3, sampling="shuffle"), dataset, seed=0).train()
+    outcome = fit(prepare(Settings(epochs=3, sampling="shuffle"), dataset, seed=0))
     assert outcome.private["nonfinite_gradients"] == 3
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(outcome.params))
 

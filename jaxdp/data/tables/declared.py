@@ -12,6 +12,7 @@ from jaxdp.data.tables.labels import describe_label
 from jaxdp.data.tables.schema import Field, Schema
 from jaxdp.data.tables.sheet import Sheet
 from jaxdp.errors import InputError
+from jaxdp.tasks import TASKS
 
 _MOSTLY = 0.8  # of a column's values make its type, and the rest are then errors
 _PLACE = re.compile(r"(?!19\d\d$|20\d\d$)-?\d+")  # a year is more likely a name
@@ -47,8 +48,15 @@ def names_among(*given: str | None) -> list[str]:
     return [name for name in given if name and not _PLACE.fullmatch(name.strip())]
 
 
+def _column_kind(task: str) -> str:
+    label_kind = TASKS[task].label_kind
+    if label_kind == "tokens":
+        raise InputError(f"task={task} is for text, and a table has one label in each row. Drop it.")
+    return "category" if label_kind == "class" else "number"
+
+
 def _target(name: str, given: Field | None, form: Form) -> Field | None:
-    kind = {"regression": "number", "classification": "category", None: None}[form.task]
+    kind = _column_kind(form.task) if form.task else None
     if form.classes is not None:
         if kind == "number" or (given and given != Field(given.name, "category")):
             raise InputError(f"classes={form.classes} clashes with --task, or with the schema's '{name}'. Drop one.")

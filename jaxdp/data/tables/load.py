@@ -20,6 +20,7 @@ from jaxdp.data.tables.schema import Schema, read_fields
 from jaxdp.data.tables.sheet import Sheet
 from jaxdp.data.tables.sources import read_sheet
 from jaxdp.errors import InputError
+from jaxdp.tasks import TASKS
 
 
 def load_table(
@@ -51,6 +52,7 @@ def load_table(
         notes=(*sheet.notes, *_notes(sheet, schema, owners is None), *_note_on_rare(sheet, schema)),
         contents=digests.contents(sheet, schema, train),
         census=census,
+        task=TASKS[form.task or ("regression" if schema.target.kind == "number" else "classification")](),
     )
     if test is None and census:
         return dataset.holding_out_share(str(path), HELD_OUT_SHARE, units)

@@ -18,6 +18,8 @@ from jaxdp.models.model import Model
 from jaxdp.models.pretrained.export import write_adapter, write_model
 from jaxdp.models.pretrained.families import Family
 from jaxdp.models.tokenizer import Tokenizer
+from jaxdp.tasks.next_token import NEXT_TOKEN
+from jaxdp.tasks.task import Task
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -30,6 +32,7 @@ class LanguageModel(Model):
     family: Family
     source: Path
     name: str
+    task: Task = NEXT_TOKEN
 
     @property
     def frozen(self) -> tuple[Any, ...]:

@@ -9,7 +9,6 @@ import numpy as np
 from jaxdp.data.dataset import Dataset
 from jaxdp.devices.mesh import padded_rows
 from jaxdp.errors import InputError
-from jaxdp.models import catalog
 from jaxdp.models.gpt import GPT
 from jaxdp.models.llama import Llama
 from jaxdp.models.lstm import LSTM
@@ -29,7 +28,7 @@ class TooLargeError(InputError):
     """Not even one example fits a device."""
 
 
-def rows_per_piece(settings: Settings, shape: tuple[int, ...]) -> int | None:
+def usual_size(settings: Settings, shape: tuple[int, ...]) -> int | None:
     """For resolved settings and inputs of `shape`. None takes each batch whole.
 
     Under a `memory_limit` it is the most that `fitting_rows` tries.
@@ -39,20 +38,23 @@ def rows_per_piece(settings: Settings, shape: tuple[int, ...]) -> int | None:
     batch_size, rows = int(settings.batch_size or 0), (settings.rows_per_user or 1) * (settings.views or 1)
     if memory_limit(settings):
         return with_room(batch_size) if settings.is_private else batch_size
-    if settings.is_pretrained:
+    spec = settings.spec
+    if spec.is_pretrained:
         return max(1, _TOKENS_AT_ONCE // (rows * shape[0]))
-    if settings.model in ("resnet18", "wide_resnet", "wide_resnet40"):
+    if spec.is_heavy:
         return min(max(1, _WIDE_ROWS_AT_ONCE // rows), batch_size)
     if rows > 1 or settings.users:
         return min(max(1, _ROWS_AT_ONCE // rows), batch_size)
-    # On a CPU, convolutions run a quarter faster in pieces of about 256 rows, and wide inputs if they fit the cache.
-    convolves = settings.model in catalog.IMAGE_MODELS or (settings.model == "scatternet" and settings.augment)
-    pieces = round(batch_size / _ROWS_AT_ONCE if convolves else batch_size * math.prod(shape) / _VALUES_AT_ONCE)
-    return None if pieces < 2 or jax.default_backend() != "cpu" else math.ceil(with_room(batch_size) / pieces)
+    # On a CPU, convolutions run a quarter faster about 256 rows at a time, and wide inputs if they fit the cache.
+    convolves = spec.takes == "images" and (
+        spec.has_hidden_layers or settings.augment
+    )  # else features are computed once
+    count = round(batch_size / _ROWS_AT_ONCE if convolves else batch_size * math.prod(shape) / _VALUES_AT_ONCE)
+    return None if count < 2 or jax.default_backend() != "cpu" else math.ceil(with_room(batch_size) / count)
 
 
-def rows_per_bucket_piece(batch_size: int) -> int:
-    """A CPU is quicker while a piece's activations stay in its cache, and small pieces need little padding."""
+def size_in_buckets(batch_size: int) -> int:
+    """A CPU is quicker while activations stay in its cache, and small microbatches need little padding."""
     return min(with_room(batch_size), _TEXTS_AT_ONCE) if jax.default_backend() == "cpu" else with_room(batch_size)
 
 
@@ -79,7 +81,7 @@ def memory_limit(settings: Settings) -> int | None:
 
 
 def fitting_rows(bytes_at: Callable[[int], int], rows: int, limit: int) -> int:
-    """The size of a few equal pieces of `rows` that each compile within `limit`.
+    """The size of a few equal microbatches of `rows` that each compile within `limit`.
 
     It probes upwards, because a GPU's compiler tries its kernels out, and itself runs out of memory on a large step.
     """
