@@ -12,7 +12,7 @@ setup(
     description="Private training at the price of ordinary training, on any JAX model",
     python_requires=">=3.11",
     packages=find_packages(include=["jaxdp", "jaxdp.*"]),
-    package_data={"jaxdp": ["py.typed", "reports/*.html", "reports/*.md"]},
+    package_data={"jaxdp": ["py.typed", "__init__.pyi", "reports/*.html", "reports/*.md"]},
     install_requires=[
         "absl-py>=2.1",
         "cryptography>=43",

@@ -62,7 +62,9 @@ def last_checkpoint(values: flags.FlagValues) -> "Checkpoint | None":
     if found is None and values.resume:
         has_flags = any(values[name].present for name in values if name not in _OF_THIS_CALL)
         if _folder(values).exists() and not has_flags:
-            raise InputError(f"The run in {values.out} stopped before its first checkpoint. Give its whole command again.")
+            raise InputError(
+                f"The run in {values.out} stopped before its first checkpoint. Give its whole command again."
+            )
         print(f"{values.out} has no checkpoint, so a new run starts.", file=sys.stderr)
     require_same(str(found and found.record["step"]), "The processes see different checkpoints. Share one --out.")
     stored = {name: values[name].default for name in values} | found.record["job"]["flags"] if found else {}

@@ -68,7 +68,9 @@ class Settings(
             )
         may_loop = self.scan_layers or self.spec.runs_user_code or self.spec.is_heavy or self.spec.generates
         if self.two_passes and not may_loop:
-            raise InputError("--two_passes has no effect on layers that are not scanned. Add --scan_layers, or drop it.")
+            raise InputError(
+                "--two_passes has no effect on layers that are not scanned. Add --scan_layers, or drop it."
+            )
         if "rows_per_user" in given and "users" not in given:
             raise InputError(f"rows_per_user={self.rows_per_user} needs each row's user. Give users=NAME.")
         require_share(**{name: given[name] for name in ("ema_decay", "statistics_share") if name in given})

@@ -147,3 +147,7 @@ def test_explicit_axes_are_refused():
     mesh = jax.make_mesh((1,), ("data",), (jax.sharding.AxisType.Explicit,))
     with jax.set_mesh(mesh), pytest.raises(jaxdp.InputError, match="explicit axes"):
         jaxdp.per_example_grad(jax.numpy.dot)(np.ones(2), np.ones((3, 2)))
+
+
+def test_two_passes_are_refused_where_they_would_save_nothing(capsys):
+    assert "Add --scan_layers" in error_of(capsys, "train", "--two_passes")

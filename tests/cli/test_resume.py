@@ -147,3 +147,8 @@ def test_a_seeded_run_that_is_killed_at_twenty_random_moments_ends_the_same(caps
         subprocess.run([*command, f"--out={folder}"], check=True, capture_output=True)
     assert_same_run("whole", "r")
     assert half_written >= 5
+
+
+def test_a_bare_resume_of_a_run_with_no_checkpoint_does_not_train_the_default_model(capsys):
+    Path("r/private/checkpoints/0.orbax-checkpoint-tmp").mkdir(parents=True)
+    assert "Give its whole command again" in error_of(capsys, "train", "--out=r", "--resume")
