@@ -121,7 +121,7 @@ def test_one_example_moves_a_noisy_mechanisms_first_update_by_at_most_the_clip_n
     state = aggregate.init(jnp.zeros(3))
     with_it, without = (aggregate.update(jnp.full((1, 3), size), state)[0] for size in (1e6, 0.0))
     assert optax.tree.norm(with_it - without) == pytest.approx(2, rel=0.01)  # but for the noise's grid
-    assert guarantee.epsilon >= jaxdp.epsilon(noise_multiplier=1, sampling_rate=1, steps=1, delta=1e-5).epsilon
+    assert guarantee.epsilon >= jaxdp.epsilon(noise_multiplier=1, sampling_rate=1, steps=1, delta=1e-5)
 
 
 @pytest.mark.parametrize("name", [name for name in MODELS if not MODELS[name].generates])

@@ -34,10 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if name not in COMMANDS:
         return _fail("jaxdp", _unknown(name))
     command, defined = COMMANDS[name], _flags_of(name)
-    if _HELP.intersection(rest):
-        print(_help(name, command, defined))
-        return 0
-    status = _run(name, command, defined.values, rest)
+    status = _run(name, command, defined, rest)
     if status and devices.is_joined():  # an orderly exit would wait for processes that are waiting for this one
         sys.stderr.flush()
         os._exit(status)
@@ -63,8 +60,12 @@ def _flags_of(name: str) -> Definer:
     return defined
 
 
-def _run(name: str, command: ModuleType, values: flags.FlagValues, arguments: list[str]) -> int:
+def _run(name: str, command: ModuleType, defined: Definer, arguments: list[str]) -> int:
+    values = defined.values
     try:
+        if _HELP.intersection(arguments):
+            print(_help(name, command, defined), flush=True)
+            return 0
         _parse(name, values, arguments)
         with devices.placed(values):
             return command.run(values) or 0

@@ -35,6 +35,10 @@ class RunAudit:
         self, settings: Settings, dataset: Dataset, audit: OneRun, confidence: float, seed: int | None
     ) -> None:
         require_share(confidence=confidence)
+        if audit.canaries == "input" and settings.spec.generates:
+            raise InputError(
+                f"model={settings.model} has no loss on a row for an attack to read. Use canaries=gradient."
+            )
         self._audit, self._confidence = _resolve(audit, dataset), confidence
         self.reads_real_rows = audit.canaries == "input" and not dataset.is_text
         count, random = int(self._audit.num_canaries or 0), seeded(seed)

@@ -45,7 +45,7 @@ def test_the_audit_takes_correlated_noise(capsys):
         ("train --noise_decay=0.8 --sampling=fixed", "cannot take --sampling=fixed"),
         ("train --mechanism=dpftrl --noise_multiplier=1", "Give --buffers=4"),
         ("audit --canaries=gradient --num_canaries=200 --test=fdp --batch_schedule=0.1", "only full batches"),
-        ("score --mechanism=dpftrl", "dpsgd|none"),
+        ("score --mechanism=dpftrl", "for a single run"),
     ],
 )
 def test_settings_that_do_not_fit_are_refused(capsys, arguments, message):
