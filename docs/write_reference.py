@@ -32,6 +32,7 @@ def api_page() -> str:
         kind.__name__: kind for kind in (*results, StepInfo, Tokenizer) if _is_ours(kind) and kind not in named.values()
     }
     parts = ["# API", f"These names are the public interface, and submodules are internal. {_MADE}"]
+    parts += ["The examples assume `import jax, jax.numpy as jnp, numpy as np, optax, jaxdp`."]
     parts += [" · ".join(f"[`{name.removeprefix('jaxdp.')}`](#{name.replace('.', '').lower()})" for name in named)]
     parts += [part for name, one in named.items() for part in _entry("##", name, one)]
     parts += ["## Results", "What the functions above return. They are not imported by name."]
@@ -90,7 +91,7 @@ def _prose(one: Any) -> str:
         title, _, body = part.partition("\n")
         if title in ("Args:", "Attributes:"):
             items = re.split(r"\n(?=\S)", textwrap.dedent(body))
-            parts.append("\n".join(re.sub(r"^(\w+):", r"- `\1`:", " ".join(item.split())) for item in items))
+            parts.append("\n".join(re.sub(r"^([\w, ]+):", r"- `\1`:", " ".join(item.split())) for item in items))
         else:
             parts.append(f"```pycon\n{textwrap.dedent(body)}\n```" if title == "Example:" else " ".join(part.split()))
     return "\n\n".join(parts)

@@ -5,7 +5,15 @@ import numbers
 
 
 class InputError(ValueError):
-    """A setting or a file that cannot be used. The message names the cause and the fix."""
+    """A setting or a file that cannot be used. The message names the cause and the fix.
+
+    Example:
+        >>> try:
+        ...     jaxdp.clip_and_sum(max_norm=-1)
+        ... except jaxdp.InputError as error:
+        ...     print(error)
+        max_norm=-1.0 is out of range. Use a finite number above 0.
+    """
 
 
 def require_positive(**values: float) -> None:

@@ -1,3 +1,5 @@
+import inspect
+import re
 import subprocess
 import sys
 
@@ -30,3 +32,15 @@ def test_runs_without_the_packages_it_does_not_need(script, missing, expected):
 def test_every_export_loads():
     assert [getattr(jaxdp, name).__name__.removeprefix("jaxdp.") for name in jaxdp.__all__] == jaxdp.__all__
     assert not hasattr(jaxdp, "no_such_name")
+
+
+@pytest.mark.parametrize("module", [jaxdp, jaxdp.attacks], ids=["jaxdp", "attacks"])
+def test_every_public_name_documents_its_arguments_and_result_with_an_example(module):
+    for name in set(module.__all__) - {"attacks"}:
+        one = getattr(module, name)
+        text = inspect.getdoc(one)
+        assert "\nExample:\n" in text, name
+        if not inspect.isclass(one):
+            assert "\nReturns:\n" in text, name
+            described = " ".join(re.findall(r"^    (\w[\w, ]*):", text, re.MULTILINE))
+            assert set(inspect.signature(one).parameters) <= set(re.findall(r"\w+", described)), name

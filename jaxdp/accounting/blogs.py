@@ -47,6 +47,9 @@ def blogs_claimed_epsilon(params: Any, block_sizes: Any, *, max_norm: float, ste
         steps: the number of updates.
         delta: δ.
 
+    Returns:
+        The claimed ε.
+
     Example:
         >>> round(blogs_claimed_epsilon([1000], 10, max_norm=1, steps=100, delta=1e-5), 4)
         0.2142
@@ -57,9 +60,20 @@ def blogs_claimed_epsilon(params: Any, block_sizes: Any, *, max_norm: float, ste
 
 
 def blogs_block_sizes(params: Any, *, claimed_epsilon: float, max_norm: float, steps: int, delta: float) -> Any:
-    """Each tensor's largest block under one common budget, such that the claim is at most `claimed_epsilon`.
+    """The block sizes that DP-BloGS chooses for a claimed ε. The claim is no guarantee.
 
-    The other arguments are as for `blogs_claimed_epsilon`. The result has the structure of `params`.
+    Each tensor gets its largest block under one common budget.
+
+    Args:
+        params, max_norm, steps, delta: as for `blogs_claimed_epsilon`.
+        claimed_epsilon: the most that may be claimed.
+
+    Returns:
+        A block size for each tensor, in the structure of `params`.
+
+    Example:
+        >>> jaxdp.blogs_block_sizes([1000], claimed_epsilon=0.22, max_norm=1, steps=100, delta=1e-5)
+        [10]
     """
     require_positive(claimed_epsilon=claimed_epsilon)
     sizes = _checked_sizes(params, max_norm, steps, delta)

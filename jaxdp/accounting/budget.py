@@ -73,6 +73,9 @@ def epsilon(
             "fixed" (they replace one) or "shuffle" (they replace one by a blank).
         group_size: how many examples the neighbours differ in.
 
+    Returns:
+        ε, for the neighbours that go with `sampling`.
+
     Example:
         >>> round(epsilon(noise_multiplier=0.7, sampling_rate=0.01, steps=120, delta=1e-5), 2)
         2.46
@@ -86,7 +89,19 @@ def epsilon(
 def trade_off(
     *, noise_multiplier: float, sampling_rate: float, steps: int, sampling: str = "poisson", group_size: int = 1
 ) -> TradeOff:
-    """The whole trade-off curve of DP-SGD. Arguments are as for `epsilon`."""
+    """The whole trade-off curve of DP-SGD, which says more than any one (ε, δ).
+
+    Args:
+        noise_multiplier, sampling_rate, steps, sampling, group_size: as for `epsilon`.
+
+    Returns:
+        The curve. It errs only towards less privacy.
+
+    Example:
+        >>> curve = jaxdp.trade_off(noise_multiplier=1, sampling_rate=1, steps=1)
+        >>> round(float(curve.best_tpr(0.01)), 2)
+        0.09
+    """
     course = _course(noise_multiplier, sampling_rate, steps, sampling, group_size)
     if steps == 0 or noise_multiplier < _LEAST_NOISE:
         return TradeOff(0, float(steps > 0))
@@ -96,9 +111,20 @@ def trade_off(
 def calibrate_noise(
     *, epsilon: float, sampling_rate: float, steps: int, delta: float, sampling: str = "poisson", group_size: int = 1
 ) -> float:
-    """The least noise multiplier, to about 0.1%, that meets `epsilon`. Arguments are as for `epsilon`.
+    """Finds the least noise that keeps DP-SGD within a target ε.
 
     Guarantee: the ε of the multiplier returned is at most the target.
+
+    Args:
+        epsilon: the target.
+        sampling_rate, steps, delta, sampling, group_size: as for `epsilon`.
+
+    Returns:
+        The noise multiplier, to about 0.1%.
+
+    Example:
+        >>> round(jaxdp.calibrate_noise(epsilon=2.46, sampling_rate=0.01, steps=120, delta=1e-5), 1)
+        0.7
     """
     require_positive(epsilon=epsilon)
     require_count(1, steps=steps)
@@ -110,9 +136,21 @@ def calibrate_noise(
 def calibrate_noise_to_risk(
     *, tpr: float, fpr: float, sampling_rate: float, steps: int, sampling: str = "poisson", group_size: int = 1
 ) -> float:
-    """The least noise multiplier that holds every attack to `tpr`, at a false positive rate of `fpr`.
+    """Finds the least noise that limits how well any membership attack on DP-SGD can do.
 
-    It is less than any one (ε, δ) with that promise would take. Other arguments are as for `epsilon`.
+    That takes less noise than any one (ε, δ) that makes the same promise.
+
+    Args:
+        tpr: the largest share of members that an attack may find.
+        fpr: the share of non-members that the attack accuses.
+        sampling_rate, steps, sampling, group_size: as for `epsilon`.
+
+    Returns:
+        The noise multiplier.
+
+    Example:
+        >>> round(jaxdp.calibrate_noise_to_risk(tpr=0.0924, fpr=0.01, sampling_rate=1, steps=1), 1)
+        1.0
     """
     require_share(tpr=tpr, fpr=fpr)
     require_count(1, steps=steps)

@@ -31,7 +31,24 @@ _ACCOUNTANTS = {
 
 @dataclasses.dataclass(frozen=True)
 class Guarantee:
-    """An upper bound on a run's privacy loss. Prints as a sentence fit for a paper."""
+    """An upper bound on a run's privacy loss. Prints as a sentence fit for a paper.
+
+    Attributes:
+        epsilon, delta: the run is (ε, δ)-differentially private.
+        unit: what is protected: an "example" or a "user". `group_size` of them are protected
+            together.
+        neighbouring: how two data sets that cannot be told apart differ.
+        noise_multiplier, sampling, sampling_rate, steps, method: the mechanism that ran.
+        accountant: how ε was worked out.
+        not_covered: what the guarantee leaves out.
+        holds_against: who it protects the data from.
+
+    Example:
+        >>> plan = jaxdp.Plan(num_examples=100, batch_size=1, steps=120, noise_multiplier=0.7, max_norm=1)
+        >>> guarantee = plan.guarantee_after(120)
+        >>> round(guarantee.epsilon, 2), guarantee.delta, guarantee.unit
+        (2.46, 1e-05, 'example')
+    """
 
     epsilon: float
     delta: float

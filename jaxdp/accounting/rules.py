@@ -15,8 +15,14 @@ _MOST_SKEW = 1.0
 def central_limit_mu(*, noise_multiplier: float, sampling_rate: float, steps: int, sampling: str = "poisson") -> float:
     """An estimate, and no bound: the μ of the Gaussian curve that ever longer runs tend to.
 
-    The formulas are those of Dong, Roth and Su (2022) for fixed-size batches, and of Bu et al. (2020)
-    for Poisson sampling. It raises for a run that is far from the limit. Arguments are as for `epsilon`.
+    The formulas are those of Dong, Roth and Su (2022) for fixed-size batches, and of Bu et al.
+    (2020) for Poisson sampling. It raises for a run that is far from the limit.
+
+    Args:
+        noise_multiplier, sampling_rate, steps, sampling: as for `epsilon`.
+
+    Returns:
+        The estimate of μ.
 
     Example:
         >>> round(central_limit_mu(noise_multiplier=2.6, sampling_rate=256 / 60_000, steps=3516, sampling="fixed"), 5)
@@ -45,6 +51,15 @@ def closed_form_noise(*, epsilon: float, num_examples: int, epochs: float, steps
     """A published claim: the noise multiplier that suffices at δ = 1/N (van Dijk et al., arXiv 2102.09030).
 
     It raises where the paper's conditions fail. `calibrate_noise` needs none, and finds less noise.
+
+    Args:
+        epsilon: the target.
+        num_examples: N, the number of training examples.
+        epochs: the run's length, in passes over the data.
+        steps: the number of updates in the whole run.
+
+    Returns:
+        The claimed noise multiplier.
 
     Example:
         >>> round(closed_form_noise(epsilon=0.4, num_examples=10_000, epochs=5, steps=125), 2)

@@ -32,6 +32,9 @@ def epsilon_lower_bound(
         threshold: scores above it count as "in". It must be fixed before the trials are seen. By
             default a random fifth of the trials choose it, and are left out of the bound.
 
+    Returns:
+        The lower bound on ε.
+
     Example:
         >>> round(epsilon_lower_bound([1] * 1000, [0] * 1000, delta=1e-5, threshold=0.5), 2)
         5.6

@@ -10,12 +10,18 @@ _DEVIATIONS = 4  # above the rows that hold only noise
 
 
 def recover_words(embedding_update: ArrayLike, *, noisy: bool = False) -> np.ndarray:
-    """For each word, whether it seems to have been fed to the model, from a change to the input embedding.
+    """Guesses which words were fed to a model, from a change to its input embedding.
 
-    The change has the shape (words, width). It may be one client's update or a sum, as the server
-    sees them, or the difference of two global models, as a client does. Only the rows of words
-    that were fed in move. Give `noisy` if the others move too, by noise, weight decay or a tie to
-    the output; it then picks the rows that stand out.
+    Only the rows of words that were fed in move.
+
+    Args:
+        embedding_update: (words, width). It may be one client's update or a sum, as the server sees
+            them, or the difference of two global models, as a client does.
+        noisy: whether the other rows move too, by noise, weight decay or a tie to the output. The
+            attack then picks the rows that stand out.
+
+    Returns:
+        For each word, whether it seems to have been fed in.
 
     Example:
         >>> recover_words([[0.0, 0.0], [0.3, -1e-30], [0.0, 0.0]]).tolist()
@@ -31,10 +37,19 @@ def recover_words(embedding_update: ArrayLike, *, noisy: bool = False) -> np.nda
 
 
 def infer_property(seen: ArrayLike, with_property: ArrayLike, without_property: ArrayLike) -> np.ndarray:
-    """A score for each row of `seen`, which is positive where its population seems to have a property.
+    """Guesses whether the data behind an update or a model has a property, by the nearer mean.
 
-    Rows are flattened updates or models. The other two arguments are the same, from the attacker's
-    own runs on data with the property and without. The nearer of their means wins.
+    Args:
+        seen: the flattened updates or models to judge, one in each row.
+        with_property, without_property: the same, from the attacker's own runs on data with the
+            property and without.
+
+    Returns:
+        A score for each row of `seen`, which is positive where it seems to have the property.
+
+    Example:
+        >>> jaxdp.attacks.infer_property([[0.9], [0.2]], [[1.0]], [[0.0]]).round(1).tolist()
+        [0.4, -0.3]
     """
     seen, having, lacking = (np.atleast_2d(np.asarray(rows, float)) for rows in (seen, with_property, without_property))
     if not seen.shape[1:] == having.shape[1:] == lacking.shape[1:] == seen.shape[-1:]:

@@ -47,6 +47,16 @@ def invert_gradient(
         learning_rate: its first rate, as a share of the inputs' range.
         smoothness: the weight of total variation along an input's first two axes. Use 0 for tables.
         bounds: the least and the greatest value of an input.
+
+    Returns:
+        The inputs that it found, shaped like `guess`.
+
+    Example:
+        >>> loss = lambda w, example: jnp.dot(w, example[0])
+        >>> gradient, guess = jnp.array([1.0, 0.0]), jnp.full((1, 2), 0.5)
+        >>> found = jaxdp.attacks.invert_gradient(loss, jnp.ones(2), gradient, guess, jnp.zeros(1), smoothness=0)
+        >>> bool(found[0, 0] > 0.4), bool(found[0, 1] < 0.05)
+        (True, True)
     """
     require_count(1, steps=steps)
     require_positive(learning_rate=learning_rate, **{"bounds[1] − bounds[0]": bounds[1] - bounds[0]})
@@ -89,10 +99,24 @@ def _improve(
 
 
 def compare_images(originals: ArrayLike, reconstructions: ArrayLike, *, data_range: float = 1.0) -> Comparison:
-    """Each original's mean squared error and SSIM (Wang et al. 2004) against its reconstruction.
+    """Measures how closely an inversion attack has rebuilt a batch of images.
 
     A gradient does not fix the batch's order, so images are first paired for the least total error.
-    Both arguments are (B, height, width) or (B, height, width, channels), at least 7×7.
+
+    Args:
+        originals, reconstructions: (B, height, width) or (B, height, width, channels), at least
+            7×7.
+        data_range: the greatest value of a pixel less the least.
+
+    Returns:
+        The reconstructions in the originals' order, and each one's mean squared error and SSIM
+        (Wang et al. 2004).
+
+    Example:
+        >>> images = np.random.default_rng(0).random((2, 8, 8))
+        >>> _, errors, ssims = jaxdp.attacks.compare_images(images, images[::-1])
+        >>> errors.round(6).tolist(), ssims.round(6).tolist()
+        ([0.0, 0.0], [1.0, 1.0])
     """
     originals, images = np.asarray(originals, np.float64), np.asarray(reconstructions, np.float64)
     if originals.shape != images.shape or originals.ndim not in (3, 4) or min(originals.shape[1:3]) < 7:

@@ -32,6 +32,10 @@ def extract(
         prefix_length: how many of them the attacker knows.
         threshold: the share of the others that must match.
 
+    Returns:
+        For each record, the share of its other tokens that matched, and whether that met the
+        threshold.
+
     Example:
         >>> count_on = lambda prefixes, count: [range(p[-1] + 1, p[-1] + 1 + count) for p in prefixes]
         >>> extract(count_on, [[1, 2, 3, 4], [5, 6, 7, 0]], 2).matched.tolist()
@@ -57,6 +61,13 @@ def exposure(canary_losses: ArrayLike, other_losses: ArrayLike) -> np.ndarray:
     Draw the others as the canaries were drawn. A secret that the model never saw scores 1.4 on
     average, and one that it prefers to all others scores log₂(n + 1), however much it does.
 
+    Args:
+        canary_losses: the model's loss on each secret that was planted.
+        other_losses: its loss on each of the n that were not.
+
+    Returns:
+        Each canary's exposure.
+
     Example:
         >>> exposure([0.1, 9.0], [1, 2, 3, 4, 5, 6, 7]).tolist()
         [3.0, 0.0]
@@ -66,7 +77,19 @@ def exposure(canary_losses: ArrayLike, other_losses: ArrayLike) -> np.ndarray:
 
 
 def loss_against_reference(losses: ArrayLike, reference_losses: ArrayLike) -> np.ndarray:
-    """Membership scores: how far each loss fell below that of a model which saw none of the records."""
+    """Scores membership by how far each loss fell below that of a model which saw none of the records.
+
+    Args:
+        losses: the attacked model's loss on each record.
+        reference_losses: the other model's, such as the pretrained one's.
+
+    Returns:
+        Each record's score. Higher means "in".
+
+    Example:
+        >>> jaxdp.attacks.loss_against_reference([1.0, 3.0], [4.0, 3.0]).tolist()
+        [3.0, 0.0]
+    """
     if np.shape(losses) != np.shape(reference_losses):
         raise InputError("losses and reference_losses differ in shape. Give both models' losses on the same records.")
     return np.asarray(reference_losses, np.float64) - np.asarray(losses, np.float64)

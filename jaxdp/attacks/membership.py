@@ -20,6 +20,17 @@ def log_odds(logits: jax.Array, labels: jax.Array) -> jax.Array:
     """log(p / (1 − p)) for the probability p of each integer label: LiRA's and RMIA's statistic.
 
     Unlike the loss, it keeps its digits when the model is sure.
+
+    Args:
+        logits: (..., classes).
+        labels: integers, (...).
+
+    Returns:
+        The log odds, shaped like `labels`.
+
+    Example:
+        >>> float(jaxdp.attacks.log_odds(jnp.array([90.0, 10.0]), jnp.array(0)))
+        80.0
     """
     logits = jnp.asarray(logits)
     logits = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
@@ -32,7 +43,18 @@ def log_odds(logits: jax.Array, labels: jax.Array) -> jax.Array:
 
 
 def loss_threshold(losses: ArrayLike) -> np.ndarray:
-    """Yeom et al. (2018): the lower an example's loss, the likelier it was trained on."""
+    """Yeom et al. (2018): the lower an example's loss, the likelier it was trained on.
+
+    Args:
+        losses: the attacked model's loss on each example.
+
+    Returns:
+        Each example's score. Higher means "in".
+
+    Example:
+        >>> jaxdp.attacks.loss_threshold([0.5, 2.0]).tolist()
+        [-0.5, -2.0]
+    """
     return -np.asarray(losses, np.float64)
 
 
@@ -42,10 +64,21 @@ def lira(
     """The likelihood ratio attack (Carlini et al. 2022), on a roughly normal statistic such as `log_odds`.
 
     Args:
-        target, shadows, members: see the module.
+        target: the attacked model's statistic for each example, (N,).
+        shadows: the same for each of S shadow models, (S, N).
+        members: which examples each shadow model was trained on, (S, N).
         online: if True, the log of the ratio of two normals, fitted to the shadows that did and did
             not train on the example. If False, its distance above the latter, in standard deviations.
         pooled: whether all examples share one spread. By default they do under 64 shadows.
+
+    Returns:
+        Each example's score, (N,). Higher means "in".
+
+    Example:
+        >>> members = np.arange(8)[:, None] % 2 == np.array([[0, 1]])
+        >>> shadows = 5 * members + np.random.default_rng(0).normal(size=(8, 2))
+        >>> (jaxdp.attacks.lira([5.0, 0.0], shadows, members) > 0).tolist()
+        [True, False]
     """
     target, shadows, members = _checked(target, shadows, members, 2, online)
     pooled = len(shadows) < _ENOUGH_FOR_OWN_SPREAD if pooled is None else pooled
@@ -58,7 +91,20 @@ def lira(
 
 
 def lira_success(shadows: ArrayLike, members: ArrayLike, *, pooled: bool | None = None) -> np.ndarray:
-    """Each example's risk, (N,): online LiRA's balanced accuracy, with each shadow in turn as the target."""
+    """Estimates each example's risk, by attacking each shadow model in turn with the others.
+
+    Args:
+        shadows, members, pooled: as for `lira`.
+
+    Returns:
+        Online LiRA's balanced accuracy on each example, (N,).
+
+    Example:
+        >>> members = np.arange(8)[:, None] % 2 == np.array([[0, 1]])
+        >>> shadows = 50 * members + np.random.default_rng(0).normal(size=(8, 2))
+        >>> jaxdp.attacks.lira_success(shadows, members).tolist()
+        [1.0, 1.0]
+    """
     _, shadows, members = _checked(np.zeros(np.shape(shadows)[1:]), shadows, members, 3, True)
     pooled = len(shadows) < _ENOUGH_FOR_OWN_SPREAD if pooled is None else pooled
     guesses = np.array(
@@ -86,12 +132,21 @@ def rmia(
     shadows. Its score is the share of the population whose ratio it exceeds `gamma` times over.
 
     Args:
-        target, shadows, members: see the module.
+        target, shadows, members: as for `lira`.
         online: if False, shadows that trained on an example are ignored, and its probability as a
             member is taken to be `slope · p + 1 − slope`, from its probability p as a non-member.
         population: which examples to compare with, (N,), ideally known non-members. By default all.
         gamma: the paper's γ.
         slope: the paper's a.
+
+    Returns:
+        Each example's score, (N,), from 0 to 1. Higher means "in".
+
+    Example:
+        >>> members = np.array([[True, False], [False, True]])
+        >>> scores = jaxdp.attacks.rmia([3.0, 0.0], 3.0 * members, members)
+        >>> bool(scores[0] > scores[1])
+        True
     """
     target, shadows, members = _checked(target, shadows, members, 1, online)
     require_positive(gamma=gamma)

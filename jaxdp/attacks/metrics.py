@@ -73,9 +73,14 @@ class ROC:
 
 
 def roc(scores_in: ArrayLike, scores_out: ArrayLike, confidence: float = 0.95) -> ROC:
-    """Sums up an attack from its scores for members and for non-members. Higher means "in".
+    """Sums up an attack by its ROC curve.
 
-    The result has `.auc` and `.tpr_at(fpr)`, each `(value, low, high)`, and `.curve()`.
+    Args:
+        scores_in, scores_out: its scores for members and for non-members. Higher means "in".
+        confidence: of each interval.
+
+    Returns:
+        An object with `.auc` and `.tpr_at(fpr)`, each `(value, low, high)`, and `.curve()`.
 
     Example:
         >>> round(roc([3, 2, 0.5], [1, 0]).auc.value, 3)

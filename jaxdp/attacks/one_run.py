@@ -24,9 +24,23 @@ class Guesses(NamedTuple):
 
 
 def guess_canaries(scores: ArrayLike, included: ArrayLike, *, num_in: int, num_out: int = 0) -> Guesses:
-    """Guesses "in" for the `num_in` highest scores, and "out" for the `num_out` lowest.
+    """Guesses which canaries were trained on, and counts the right guesses.
 
-    Fix both counts before the run. The order of the canaries breaks ties, so it must not depend on `included`.
+    Fix both counts before the run. The order of the canaries breaks ties, so it must not depend
+    on `included`.
+
+    Args:
+        scores: the attack's score for each canary. Higher means "in".
+        included: which canaries were really trained on.
+        num_in: how many of the highest scores to guess "in".
+        num_out: how many of the lowest to guess "out".
+
+    Returns:
+        The numbers of canaries, of guesses and of right ones, for `one_run_lower_bound`.
+
+    Example:
+        >>> jaxdp.attacks.guess_canaries([9, 5, 1], [True, False, False], num_in=2)
+        Guesses(canaries=3, made=2, correct=1)
     """
     (values,), flags = checked_scores(scores=scores), np.asarray(included, bool).ravel()
     require_count(0, num_in=num_in, num_out=num_out)
@@ -45,6 +59,15 @@ def one_run_lower_bound(guesses: Guesses, *, delta: float, confidence: float = 0
     """An empirical lower bound on ε (Steinke, Nasr and Jagielski 2023). It assumes nothing of the mechanism.
 
     Guarantee: for an (ε, δ)-private run, the result exceeds ε with probability at most 1 − confidence.
+
+    Args:
+        guesses: from `guess_canaries`. Each canary must have been included by a fair coin of its
+            own.
+        delta: δ.
+        confidence: the chance that the bound holds.
+
+    Returns:
+        The lower bound on ε.
 
     Example:
         >>> round(one_run_lower_bound(Guesses(canaries=1000, made=100, correct=75), delta=1e-4), 3)
@@ -67,6 +90,17 @@ def one_run_gaussian_estimate(guesses: Guesses, *, delta: float, confidence: flo
 
     It is tighter than `one_run_lower_bound`, but refutes only a claim of Gaussian DP, such as
     full-batch DP-SGD's. For any other mechanism it is an estimate, and can exceed the true ε.
+
+    Args:
+        guesses, delta, confidence: as for `one_run_lower_bound`.
+
+    Returns:
+        The estimate of ε.
+
+    Example:
+        >>> guesses = Guesses(canaries=1000, made=100, correct=90)
+        >>> one_run_gaussian_estimate(guesses, delta=1e-5) > one_run_lower_bound(guesses, delta=1e-5)
+        True
     """
     canaries, made, correct = _checked(guesses, delta, confidence)
     require_share(delta=delta)

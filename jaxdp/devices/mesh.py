@@ -14,9 +14,21 @@ _AXES = ("data", "fsdp")
 
 
 def make_mesh(shape: str = "data") -> Mesh:
-    """A mesh for `jax.set_mesh`, such as "data=2,fsdp=4". An axis without a size takes the devices that are left.
+    """Makes a mesh of devices, for `jax.set_mesh`.
 
-    Batches are split over both axes. Over `fsdp`, so are the parameters, their noise and the optimizer's state.
+    Batches are split over both of its axes. Over `fsdp`, so are the parameters, their noise and
+    the optimizer's state.
+
+    Args:
+        shape: "data", "fsdp", or sizes such as "data=2,fsdp=4". An axis without a size takes the
+            devices that are left.
+
+    Returns:
+        The mesh.
+
+    Example:
+        >>> dict(jaxdp.make_mesh("data=1").shape)
+        {'data': 1}
     """
     parts = [tuple(map(str.strip, part.partition("="))) for part in shape.lower().split(",")]
     given = {name: size for name, _, size in parts}
@@ -71,9 +83,22 @@ def splits_parameters() -> bool:
 
 
 def shard_parameters(tree: Any) -> Any:
-    """Splits each matrix of `tree` along its longest axis that the set mesh's `fsdp` axis divides.
+    """Places parameters, or an optimizer's state, on the mesh that is set. It works in `jit` too.
 
-    Every other array is copied to all devices. It takes parameters or an optimizer's state, in or out of `jit`.
+    Each matrix is split along its longest axis that the mesh's `fsdp` axis divides. Every other
+    array is copied to all devices.
+
+    Args:
+        tree: a pytree of arrays.
+
+    Returns:
+        The same values. With no mesh, `tree` itself.
+
+    Example:
+        >>> with jax.set_mesh(jaxdp.make_mesh("fsdp=1")):
+        ...     params = jaxdp.shard_parameters({"kernel": jnp.ones((4, 8))})
+        >>> params["kernel"].sharding.mesh.axis_names
+        ('fsdp',)
     """
 
     def shard(leaf: Any) -> Any:

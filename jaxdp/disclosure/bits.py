@@ -22,6 +22,14 @@ def disclosed_bits(scores: ArrayLike, *, pool_size: int, num_members: int, batch
         pool_size: the number of examples that the training set was drawn from.
         num_members: the size of the training set.
         batch_size: B.
+
+    Returns:
+        Each example's estimate in bits, (pool_size,).
+
+    Example:
+        >>> bits = jaxdp.disclosed_bits([0.0, 1e9], pool_size=2, num_members=1, batch_size=1)
+        >>> bits.round(2).tolist()
+        [0.0, 1.0]
     """
     require_count(1, pool_size=pool_size, num_members=num_members)
     require_positive(batch_size=batch_size)

@@ -50,6 +50,9 @@ def track_gnq(
         visits: how many of each example's scores to keep, from the first, as its trajectory.
         form: as for `gnq`.
 
+    Returns:
+        An optax transform. Its state holds the scores, which are as sensitive as the data.
+
     Example:
         >>> from jaxdp import as_per_example
         >>> tracker = track_gnq(ridge=1.0, num_examples=3)
@@ -83,7 +86,21 @@ def track_gnq(
 
 
 def tracked_gnq(state: Any) -> TrackedGNQ:
-    """The scores that `track_gnq` has gathered. `state` is, or holds, the optimizer's state."""
+    """Reads the scores that `track_gnq` has gathered. No ε covers them.
+
+    Args:
+        state: the optimizer's state, or a pytree that holds it.
+
+    Returns:
+        Each example's total, its largest score, its number of visits, and so on.
+
+    Example:
+        >>> tracker = jaxdp.track_gnq(num_examples=3)
+        >>> grads = jaxdp.as_per_example(jnp.eye(2), ids=jnp.array([2, 0]))
+        >>> _, state = tracker.update(grads, tracker.init(jnp.zeros(2)))
+        >>> jaxdp.tracked_gnq(state).counts.tolist()
+        [1, 0, 1]
+    """
     nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, TrackedGNQ))
     found = [node for node in nodes if isinstance(node, TrackedGNQ)]
     if len(found) != 1:

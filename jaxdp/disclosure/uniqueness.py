@@ -39,6 +39,9 @@ def gnq(grads: Any, ridge: float = 1e-2, *, form: str = "exact", context: ArrayL
         context: which rows enter the sum, (B,). The others, such as examples that were not trained
             on, are scored against those and change no other score. By default all rows enter.
 
+    Returns:
+        The scores, (B,).
+
     Example:
         >>> [round(score, 2) for score in gnq(jnp.array([[1.0, 0, 0], [1, 0, 0], [0, 1, 0]])).tolist()]
         [0.99, 0.99, 100.0]
@@ -49,7 +52,19 @@ def gnq(grads: Any, ridge: float = 1e-2, *, form: str = "exact", context: ArrayL
 def gnq_details(
     grads: Any, ridge: float = 1e-2, *, form: str = "exact", context: ArrayLike | None = None
 ) -> Uniqueness:
-    """Like `gnq`, but returns `(scores, limited)`, where `limited` marks the scores that rounding limits."""
+    """Like `gnq`, and also says which scores are limited by rounding.
+
+    Args:
+        grads, ridge, form, context: as for `gnq`.
+
+    Returns:
+        `(scores, limited)`, each (B,).
+
+    Example:
+        >>> scores, limited = jaxdp.gnq_details(jnp.eye(2), ridge=1.0)
+        >>> scores.round(2).tolist(), limited.tolist()
+        ([1.0, 1.0], [False, False])
+    """
     return score_batch(as_per_example(grads), ridge, form, context)[0]
 
 

@@ -166,11 +166,27 @@ def federate_asynchronously(
     key: Key | None = None,
     **settings: Any,
 ) -> Federated:
-    """Like `federate`, but clients do not wait for each other, and each stops when its own budget is spent.
+    """Like `federate`, but clients do not wait for each other. Each stops when its budget is spent.
 
-    Clients and server take steps of plain SGD at `learning_rate`. `clipping` is of each "example",
-    or of the whole "batch". `rounds` is the most messages that a client sends. `settings` may also
-    describe the network: `latency`, `message_loss`, `duplication`, `stragglers` and so on.
+    Args:
+        loss, params, data, users, key: as for `federate`.
+        learning_rate: of the plain SGD that the clients and the server take.
+        protection: "local_example" or "none".
+        clipping: whether each "example" is clipped, or the whole "batch".
+        settings: as for `federate`, where `rounds` is the most messages that a client sends. They
+            may also describe the network: `latency`, `message_loss`, `duplication`, `stragglers`
+            and so on.
+
+    Returns:
+        The last `params`, and their `guarantee` if the protection gives one.
+
+    Example:
+        >>> loss = lambda w, x: jnp.square(w - x) / 2
+        >>> data, users = np.full(8, 3.0, np.float32), np.arange(8) // 4
+        >>> run = dict(protection="none", rounds=40, key=0)
+        >>> trained = jaxdp.federate_asynchronously(loss, jnp.zeros(()), data, users, 0.1, **run)
+        >>> round(float(trained.params), 1)
+        3.0
     """
     network = Network(**{name: settings.pop(name) for name in vars(Network()) if name in settings})
     chosen = Federation(protection, **settings)

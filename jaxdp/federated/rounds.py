@@ -169,7 +169,7 @@ def federate(
     key: Key | None = None,
     **settings: Any,
 ) -> Federated:
-    """Simulates federated training in rounds, and gives the last `params` and their `guarantee`, if there is one.
+    """Simulates federated training in rounds.
 
     Args:
         loss: of one example, as for `per_example_grad`.
@@ -180,6 +180,16 @@ def federate(
         key: for a repeatable run. The guarantee fails against whoever knows it.
         settings: `protection`, `epsilon`, `rounds`, `cohort_size`, `local_steps`, `secure` and the other
             settings of a round, named as the flags of `jaxdp federate` are.
+
+    Returns:
+        The last `params`, and their `guarantee` if the protection gives one.
+
+    Example:
+        >>> loss = lambda w, x: jnp.square(w - x) / 2
+        >>> data, users = np.full(8, 3.0, np.float32), np.arange(8)
+        >>> run = dict(protection="none", rounds=1, cohort_size=8)
+        >>> float(jaxdp.federate(loss, jnp.zeros(()), data, users, optax.sgd(1.0), **run).params)
+        3.0
     """
     simulation = Simulation(loss, params, Clients(data, users), Federation(**settings), key)
     (last,) = collections.deque(simulation.rounds(optimizer), maxlen=1)

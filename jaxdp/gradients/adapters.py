@@ -76,6 +76,13 @@ def split_nnx(model: Any, loss: Callable[..., Any], wrt: Any = None) -> tuple[Ca
     Returns:
         `(pure_loss, params, frozen)`, to be called as `pure_loss(params, example, frozen, *shared)`.
         `pure_loss` raises if the model changes its own state, as batch norm in training does.
+
+    Example:
+        >>> from flax import nnx
+        >>> model = nnx.Linear(2, 1, use_bias=False, rngs=nnx.Rngs(0))
+        >>> loss, params, frozen = jaxdp.split_nnx(model, lambda model, x: model(x).sum())
+        >>> jaxdp.per_example_grad(loss)(params, jnp.array([[3.0, 4.0]]), frozen).norms().tolist()
+        [5.0]
     """
     from flax import nnx
 

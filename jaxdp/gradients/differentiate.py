@@ -21,10 +21,21 @@ from jaxdp.gradients.walk import Scalars
 def per_example_value_and_grad(
     loss: Loss, has_aux: bool = False, *, two_passes: bool = False
 ) -> Callable[..., tuple[Any, PerExampleGrads]]:
-    """Like `per_example_grad`, but the function returns `(losses, grads)`.
+    """Like `per_example_grad`, and also gives each example's loss.
 
-    With `has_aux`, `loss` returns `(value, aux)` and the function `((losses, aux), grads)`.
-    Losses are zero in masked rows. Neither they nor `aux` are private.
+    Args:
+        loss, two_passes: as for `per_example_grad`.
+        has_aux: whether `loss` returns `(value, aux)`.
+
+    Returns:
+        A function that gives `(losses, grads)`, or `((losses, aux), grads)`. Losses are zero in
+        masked rows. Neither they nor `aux` are private.
+
+    Example:
+        >>> value_and_grad = jaxdp.per_example_value_and_grad(lambda w, x: w * x)
+        >>> losses, grads = value_and_grad(jnp.array(2.0), jnp.array([1.0, 3.0]))
+        >>> losses.tolist(), grads.norms().tolist()
+        ([2.0, 6.0], [1.0, 3.0])
     """
 
     def value_and_grad(

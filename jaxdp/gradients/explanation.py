@@ -37,7 +37,22 @@ class Explanation:
 def explain(
     loss: Loss, params: Any, batch: Any, *shared: Any, has_aux: bool = False, two_passes: bool = False
 ) -> Explanation:
-    """Reports how `per_example_grad(loss)` would treat each leaf. Traces `loss`; runs nothing."""
+    """Reports how `per_example_grad` would treat each parameter. It traces `loss`, and runs nothing.
+
+    Args:
+        loss, two_passes: as for `per_example_grad`.
+        params, batch, shared: what the gradient function would be given. The batch may be shapes
+            alone.
+        has_aux: as for `per_example_value_and_grad`.
+
+    Returns:
+        A row for each parameter, with its route, cost, memory and reason. It prints as a table.
+
+    Example:
+        >>> loss = lambda w, x: jnp.sum(jnp.tanh(x @ w))
+        >>> jaxdp.explain(loss, jnp.ones((64, 64)), jnp.ones((8, 64))).rows[0].route
+        'factored'
+    """
     size = count_rows(batch, "the batch")
     example = jax.eval_shape(lambda rows: jax.tree.map(lambda leaf: leaf[0], rows), batch)
     analysis = analyze(loss, has_aux, params, example, shared, two_passes)

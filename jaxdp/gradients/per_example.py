@@ -61,6 +61,11 @@ class PerExampleGrads:
 
     Attributes:
         ids: the `ids` that were given with the batch, or None.
+
+    Example:
+        >>> grads = jaxdp.as_per_example(jnp.array([[3.0, 4.0], [1.0, 0.0]]))
+        >>> grads.gram().tolist(), grads.weighted_sum(jnp.array([1.0, -3.0])).tolist()
+        ([[25.0, 3.0], [3.0, 1.0]], [0.0, 4.0])
     """
 
     _seal: jax.Array
@@ -277,7 +282,20 @@ def count_rows(tree: Any, name: str) -> int:
 
 
 def as_per_example(grads: Any, mask: ArrayLike | None = None, ids: ArrayLike | None = None) -> PerExampleGrads:
-    """Wraps a pytree whose leaves have shape (B, *param.shape). `PerExampleGrads` pass through."""
+    """Wraps gradients that you computed yourself, as with `jax.vmap(jax.grad(loss))`.
+
+    Args:
+        grads: a pytree whose leaves have shape (B, *param.shape). `PerExampleGrads` pass through.
+        mask: which rows count, (B,). By default all do.
+        ids: a name for each row, (B,), for `track_gnq`.
+
+    Returns:
+        The same gradients, as `PerExampleGrads`.
+
+    Example:
+        >>> jaxdp.as_per_example(jnp.array([[3.0, 4.0], [1.0, 0.0]])).norms().tolist()
+        [5.0, 1.0]
+    """
     if isinstance(grads, PerExampleGrads):
         if mask is not None or ids is not None:
             raise InputError("These gradients are already per example. Give mask and ids to per_example_grad.")

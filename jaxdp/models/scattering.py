@@ -13,11 +13,22 @@ _ANGLES, _WIDTH, _FREQUENCY, _SLANT = 8, 0.8, 0.75 * np.pi, 0.5
 
 
 def scatter(images: ArrayLike) -> jax.Array:
-    """From (..., height, width, C) to (..., ⌈height/4⌉, ⌈width/4⌉, 81·C), with two scales and eight angles.
+    """Computes images' scattering features, with two scales and eight angles. Nothing is learnt.
 
-    Each colour has its local mean, 8 fine and 8 coarse edge strengths, and the 64 coarse ones of the fine.
+    Each colour has its local mean, 8 fine and 8 coarse edge strengths, and the 64 coarse ones of
+    the fine.
 
     Guarantee: an image's features depend on that image alone, so they cost no privacy.
+
+    Args:
+        images: (..., height, width, C).
+
+    Returns:
+        The features, (..., ⌈height/4⌉, ⌈width/4⌉, 81·C).
+
+    Example:
+        >>> jaxdp.scatter(jnp.zeros((28, 28, 1))).shape
+        (7, 7, 81)
     """
     images = jnp.asarray(images, jnp.float32)
     if images.ndim < 3 or min(images.shape[-3:-1]) < LEAST_SIDE:

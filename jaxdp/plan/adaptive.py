@@ -28,6 +28,18 @@ class AdaptivePlan(Plan):
     It starts with the noise at which the budget lasts for `epochs` or `steps`, and its attributes
     keep those first settings. `batches` ends when the next step would overspend. Its guarantee is
     the whole `epsilon` even if it stops early, since a filter bounds no less.
+
+    Args:
+        epsilon: the budget of the whole run.
+        num_examples, batch_size, max_norm, epochs, steps, delta, key, unit, clipping, secure,
+            noisy_count, statistics_share: as for `Plan`.
+
+    Example:
+        >>> plan = jaxdp.AdaptivePlan(num_examples=1000, batch_size=100, steps=20, epsilon=3, max_norm=1)
+        >>> state = plan.aggregate().init(jnp.zeros(2))
+        >>> state = plan.adapt(state, noise_multiplier=2 * plan.noise_multiplier)
+        >>> plan.steps_left() > 20
+        True
     """
 
     _ADAPTS = Levels._fields

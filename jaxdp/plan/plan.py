@@ -66,6 +66,14 @@ class Plan:
             bands: correlate the noise over this many steps (DP-FTRL), for "poisson" or "shuffle".
             buffers: correlate it over the whole run, with this many copies of the parameters, for "shuffle".
             statistics_share: set about this share of the budget aside for `whiten`, such as 0.1.
+
+    Example:
+        >>> plan = jaxdp.Plan.calibrate(num_examples=100, batch_size=100, steps=2, epsilon=3, max_norm=1)
+        >>> optimizer = optax.chain(plan.aggregate(), optax.sgd(0.5))
+        >>> step = jaxdp.make_step(lambda w, x: jnp.square(w - x), optimizer)
+        >>> state = jaxdp.fit(step, (jnp.zeros(()), optimizer.init(0.0)), plan.batches(np.ones(100)))
+        >>> round(plan.guarantee(state).epsilon, 1)
+        3.0
     """
 
     _ADAPTS: tuple[str, ...] = ()

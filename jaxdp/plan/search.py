@@ -120,6 +120,20 @@ def tune(
         distribution: of that number. "logarithmic" needs less noise than "geometric", but more often runs once.
         key: as for `Plan`.
         settings: the arguments of `Plan` that all candidates share.
+
+    Returns:
+        The best run.
+
+    Example:
+        >>> def train(plan, candidate):
+        ...     optimizer = optax.chain(plan.aggregate(), optax.sgd(candidate["rate"]))
+        ...     step = jaxdp.make_step(lambda w, x: jnp.square(w - x), optimizer)
+        ...     state = jaxdp.fit(step, (jnp.zeros(()), optimizer.init(0.0)), plan.batches(np.ones(100)))
+        ...     return -abs(float(state[0]) - 1), state
+        >>> run = dict(num_examples=100, batch_size=100, steps=1, max_norm=1)
+        >>> best = jaxdp.tune(train, [{"rate": 0.1}, {"rate": 1.0}], epsilon=3, mean_runs=1.5, **run)
+        >>> best.guarantee.epsilon <= 3
+        True
     """
     if not candidates or any({"noise_multiplier", "key", "epsilon"} & {*one, *settings} for one in candidates):
         raise InputError("Give one or more candidates, with no noise_multiplier, epsilon or key: the search sets them.")

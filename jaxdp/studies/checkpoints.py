@@ -32,8 +32,6 @@ def score_checkpoints(
 ) -> TrackedGNQ:
     """Scores every example once at each checkpoint, against `batch_size − 1` random other members.
 
-    Returns what `tracked_gnq` does, with a column of the trajectory for each checkpoint.
-
     Args:
         loss, shared: as for `per_example_grad`.
         checkpoints: parameters. A generator may load them one at a time.
@@ -43,6 +41,15 @@ def score_checkpoints(
             each alone had joined a batch, and change no other score.
         ridge, form: as for `gnq`.
         seed: for the batches.
+
+    Returns:
+        What `tracked_gnq` returns, with a column of the trajectory for each checkpoint.
+
+    Example:
+        >>> data = jnp.array([[1.0, 0.0], [1.0, 0.0], [0.0, 1.0]])
+        >>> scores = jaxdp.score_checkpoints(jnp.dot, [jnp.zeros(2)], data, batch_size=3)
+        >>> int(scores.totals.argmax())
+        2
     """
     pool, size = on_device(data)
     inside = np.ones(size, bool) if members is None else row_flags("members", members, size)

@@ -51,6 +51,10 @@ def defend(
         labels: each example's class, (N,). If given, every class loses the same share.
         retrain: from the same booleans to a model. It makes the last run cheaper, which needs no scores.
 
+    Returns:
+        The last model, the first one, the round in which each row was dropped, and the first
+        scores.
+
     Example:
         >>> defend(lambda kept: (None, [5, 9, 1, 7]), 4, fraction=0.5, rounds=2).dropped_in.tolist()
         [0, 1, 0, 2]

@@ -53,6 +53,17 @@ def train_shadows(
         batch_size, epochs: as the target was trained.
         known: rows that every model trains on, (N,). The result has no columns for them.
         seed: for a repeatable result.
+
+    Returns:
+        Each model's statistics and its members, both (num_shadows, N).
+
+    Example:
+        >>> loss = lambda w, x: jnp.square(w - x)
+        >>> optimizer = optax.chain(jaxdp.mean_over_examples(), optax.sgd(0.1))
+        >>> run = dict(num_shadows=2, batch_size=2, epochs=1, seed=0)
+        >>> shadows = jaxdp.train_shadows(loss, optimizer, jax.random.normal, jnp.arange(8.0), loss, **run)
+        >>> shadows.members.sum(axis=0).tolist()
+        [1, 1, 1, 1, 1, 1, 1, 1]
     """
     pool, size = on_device(data)
     require_count(1, batch_size=batch_size)

@@ -117,6 +117,14 @@ def audit(
         trials: for each test, with and without its canary. Clipping after the sum takes about 100,000.
         confidence: for all tests together.
         seed: for a repeatable result.
+
+    Returns:
+        The verdict.
+
+    Example:
+        >>> too_little_noise = jaxdp.dp_aggregate(1.0, noise_multiplier=0.1, expected_batch_size=16)
+        >>> jaxdp.audit(too_little_noise, epsilon=1, delta=1e-5, trials=500, seed=0).refuted
+        True
     """
     require_positive(max_norm=max_norm)
     require_non_negative(epsilon=epsilon or 0)

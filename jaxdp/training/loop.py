@@ -11,10 +11,25 @@ Callback: TypeAlias = Callable[[int, State, StepInfo], None]
 
 
 def fit(step: Step, state: State, batches: Iterable[Iterable[Any]], callbacks: Sequence[Callback] = ()) -> State:
-    """Runs `step(state, *item)` for each item of `batches`, and returns the last state.
+    """Runs a training loop. The next batch is read while the device works.
 
-    After each step, every callback gets `(steps_done, state, info)`. The next batch is read while
-    the device works, unless a callback waits for the step's results.
+    Args:
+        step: as `make_step` returns it.
+        state: the first `(params, opt_state)`.
+        batches: each item is the step's arguments after the state, such as `(batch, mask)`.
+        callbacks: each gets `(steps_done, state, info)` after every step. One that reads an array
+            makes the loop wait for the device.
+
+    Returns:
+        The last state.
+
+    Example:
+        >>> optimizer = optax.chain(jaxdp.mean_over_examples(), optax.sgd(0.5))
+        >>> step = jaxdp.make_step(lambda w, x: jnp.square(w - x) / 2, optimizer)
+        >>> batches = [(jnp.array([4.0]), jnp.array([True]))] * 2
+        >>> params, _ = jaxdp.fit(step, (jnp.zeros(()), optimizer.init(0.0)), batches)
+        >>> float(params)
+        3.0
     """
     previous = None
     for done, item in enumerate(batches, start=1):

@@ -61,12 +61,26 @@ def make_step(
     donate: bool = False,
     two_passes: bool = False,
 ) -> Step:
-    """A pure, jitted `step((params, opt_state), batch, mask, *shared) -> (state, info)`.
+    """Builds a training step, which is pure and jitted.
 
-    `loss` is as for `per_example_grad`. `optimizer` starts with an aggregate, which alone decides
-    whether the step is private. `ids_of(batch)` gives the rows' ids, for `track_gnq`. With
-    `donate`, the new state takes the old one's memory, so the old one can no longer be read.
-    `two_passes` is as for `per_example_grad`.
+    Args:
+        loss, two_passes: as for `per_example_grad`.
+        optimizer: a chain that starts with an aggregate. That alone decides whether the step is
+            private.
+        ids_of: from a batch to its rows' ids, for `track_gnq`.
+        donate: let the new state take the old one's memory. The old one can then no longer be read.
+
+    Returns:
+        `step((params, opt_state), batch, mask, *shared)`, which returns the new state and a
+        `StepInfo`.
+
+    Example:
+        >>> optimizer = optax.chain(jaxdp.mean_over_examples(), optax.sgd(0.5))
+        >>> step = jaxdp.make_step(lambda w, x: jnp.square(w - x) / 2, optimizer)
+        >>> state = jnp.zeros(()), optimizer.init(0.0)
+        >>> (params, _), info = step(state, jnp.array([4.0, 9.0]), jnp.array([True, False]))
+        >>> float(params), int(info.examples)
+        (2.0, 1)
     """
     gradients = per_example_value_and_grad(loss, two_passes=two_passes)
 

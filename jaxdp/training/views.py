@@ -16,9 +16,24 @@ Augment: TypeAlias = Callable[[jax.Array, Any], Any]
 
 
 def over_views(loss: Loss, augment: Augment, views: int) -> Loss:
-    """The mean of `loss` over `views` draws of `augment(key, example)`, for the batches of `with_keys`.
+    """Averages a loss over several random views of each example.
 
-    Guarantee: the views are averaged before clipping, so they cost no privacy. They stay factors.
+    Guarantee: the views are averaged before clipping, so they cost no privacy.
+
+    Args:
+        loss: as for `per_example_grad`.
+        augment: `augment(key, example)` gives one view.
+        views: how many to draw.
+
+    Returns:
+        A loss for the batches of `with_keys`.
+
+    Example:
+        >>> flip = lambda key, x: jnp.where(jax.random.bernoulli(key), x[::-1], x)
+        >>> loss = jaxdp.over_views(lambda w, x: w * x.sum(), flip, views=4)
+        >>> ((batch, mask),) = jaxdp.with_keys([(np.array([[1.0, 2.0]]), np.array([True]))])
+        >>> jaxdp.per_example_grad(loss)(jnp.ones(()), batch, mask=mask).norms().tolist()
+        [3.0]
     """
     require_count(1, views=views)
 
@@ -31,9 +46,21 @@ def over_views(loss: Loss, augment: Augment, views: int) -> Loss:
 
 
 def with_keys(batches: Iterable[Batch], key: Key | None = None) -> Iterator[Batch]:
-    """Turns each `(batch, mask)` into `((batch, keys), mask)`, with fresh raw key data for each row.
+    """Gives each row of each batch a fresh random key, as for dropout or augmentation.
 
     The keys are as secret as the noise: one more example moves the others to other rows.
+
+    Args:
+        batches: `(batch, mask)` pairs.
+        key: as for `add_gaussian_noise`.
+
+    Returns:
+        `((batch, keys), mask)` pairs, where `keys` is raw key data.
+
+    Example:
+        >>> (((batch, keys), mask),) = jaxdp.with_keys([(np.zeros(3), np.ones(3, bool))])
+        >>> keys.shape
+        (3, 2)
     """
     return keyed(batches, host_generator(key, Stream.VIEWS))
 

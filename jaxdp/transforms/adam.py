@@ -33,6 +33,14 @@ def corrected_adam(
     Args:
         learning_rate, b1, b2, eps: as for `optax.adam`.
         noise_stddev: of each element of the aggregate's output. Pass `plan.noise_stddev`.
+
+    Returns:
+        An optax transform. It goes after the aggregate.
+
+    Example:
+        >>> adam = jaxdp.corrected_adam(0.1, noise_stddev=0.0)
+        >>> round(float(adam.update(jnp.array(3.0), adam.init(jnp.zeros(())))[0]), 3)
+        -0.1
     """
     check_settings(require_share, b1=b1, b2=b2)
     check_settings(require_positive, eps=eps)

@@ -19,6 +19,12 @@ def clip_and_sum(max_norm: float) -> optax.GradientTransformation:
     Guarantee: one example adds a vector of norm at most `max_norm` to the sum, whatever that
     example holds. The sum is float32 or wider, since rounding it further could break the bound.
 
+    Args:
+        max_norm: C, the largest norm that one example's gradient keeps.
+
+    Returns:
+        An optax transform from per-example gradients to their clipped sum. It adds no noise.
+
     Example:
         >>> import jax.numpy as jnp
         >>> clip = clip_and_sum(max_norm=1.0)
@@ -31,7 +37,16 @@ def clip_and_sum(max_norm: float) -> optax.GradientTransformation:
 
 
 def mean_over_examples() -> optax.GradientTransformation:
-    """Averages per-example gradients over the rows that the mask keeps. Not private."""
+    """Averages per-example gradients over the rows that the mask keeps. Not private.
+
+    Returns:
+        An optax transform, to stand where a private aggregate would.
+
+    Example:
+        >>> mean = jaxdp.mean_over_examples()
+        >>> mean.update(jnp.array([[1.0], [3.0]]), mean.init(jnp.zeros(1)))[0].tolist()
+        [2.0]
+    """
     return _reduction(PerExampleGrads.mean)
 
 
@@ -56,6 +71,15 @@ def dp_aggregate(
         key: as for `add_gaussian_noise`.
         clipping: a `Clipping`, or its name. If it adapts, `max_norm` is read only by `init`.
         secure: as for `add_gaussian_noise`.
+
+    Returns:
+        An optax transform from per-example gradients to their noisy mean. It goes first in a chain.
+
+    Example:
+        >>> private = jaxdp.dp_aggregate(1.0, noise_multiplier=1.0, expected_batch_size=1000, key=0)
+        >>> mean, _ = private.update(jnp.full((1000, 1), 7.0), private.init(jnp.zeros(1)))
+        >>> round(float(mean[0]), 2)
+        1.0
     """
     check_settings(require_positive, max_norm=max_norm, expected_batch_size=expected_batch_size)
     check_settings(require_non_negative, noise_multiplier=noise_multiplier)

@@ -20,6 +20,12 @@ class AverageState(NamedTuple):
 def average_weights(decay: float) -> optax.GradientTransformation:
     """Keeps an exponential average of the weights after each step, and passes the updates on. It goes last.
 
+    Args:
+        decay: the share of the average that each step keeps, between 0 and 1.
+
+    Returns:
+        An optax transform. Read the average with `averaged_weights`.
+
     Example:
         >>> optimizer, params = optax.chain(optax.sgd(1.0), average_weights(0.5)), jnp.zeros(())
         >>> state = optimizer.init(params)
@@ -48,7 +54,21 @@ def average_weights(decay: float) -> optax.GradientTransformation:
 
 
 def averaged_weights(params: Any, state: Any) -> Any:
-    """`params` with the averages of `average_weights` in place. `state` is, or holds, the optimizer's state."""
+    """Reads the average that `average_weights` has kept.
+
+    Args:
+        params: the current parameters. Leaves that are not trained are taken from here.
+        state: the optimizer's state, or a pytree that holds it.
+
+    Returns:
+        `params`, with the averages in place of the trained leaves.
+
+    Example:
+        >>> average, params = jaxdp.average_weights(0.5), jnp.zeros(())
+        >>> _, state = average.update(jnp.array(4.0), average.init(params), params)
+        >>> float(jaxdp.averaged_weights(params, state))
+        4.0
+    """
     found = list(filter(_is_state, jax.tree.leaves(state, is_leaf=_is_state)))
     if len(found) != 1:
         raise InputError(f"This state holds {len(found)} averages. End the chain with one jaxdp.average_weights.")

@@ -41,6 +41,13 @@ class Clipping:
         stability: for `automatic`.
         speed: for `quantile`. The log of C moves by this times the quantile's error at each step.
         output_norm: rescale each update as if C were this, so that a moving C leaves the step's length alone.
+
+    Example:
+        >>> clipping = jaxdp.Clipping(automatic=True)
+        >>> aggregate = jaxdp.dp_aggregate(1.0, 0.0, expected_batch_size=1, clipping=clipping)
+        >>> total, _ = aggregate.update(jnp.array([[0.01]]), aggregate.init(jnp.zeros(1)))
+        >>> round(float(total[0]), 2)
+        0.5
     """
 
     automatic: bool = False

@@ -39,6 +39,15 @@ def add_gaussian_noise(stddev: float, key: Key | None = None, *, secure: bool = 
             `init` takes 256 bits from the operating system.
         secure: draw from ChaCha12, and round each noisy value to a grid of about stddev / 256, so that
             its last bits say nothing of the input. False is for simulations: ChaCha8, 64 bits and no grid.
+
+    Returns:
+        An optax transform. Its state holds the key, so keep it secret.
+
+    Example:
+        >>> noise = jaxdp.add_gaussian_noise(2.0, key=0)
+        >>> noisy, _ = noise.update(jnp.zeros(10_000), noise.init(None))
+        >>> round(float(noisy.std()), 1)
+        2.0
     """
     check_settings(require_non_negative, stddev=stddev)
 

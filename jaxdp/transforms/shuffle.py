@@ -22,7 +22,19 @@ class ShuffleState(NamedTuple):
 
 
 def clip_each_tensor(max_norm: float) -> optax.GradientTransformation:
-    """Scales each tensor of a batch's gradient down to at most `max_norm`. This bounds no example's share."""
+    """Scales down each tensor of a batch's gradient, as DP-BloGS does. It bounds no example's part.
+
+    Args:
+        max_norm: the largest norm that a tensor keeps.
+
+    Returns:
+        An optax transform.
+
+    Example:
+        >>> clip = jaxdp.clip_each_tensor(5.0)
+        >>> clip.update(jnp.array([30.0, 40.0]), clip.init(None))[0].round().tolist()
+        [3.0, 4.0]
+    """
     check_settings(require_positive, max_norm=max_norm)
 
     def clip(tensor: jax.Array) -> jax.Array:
@@ -46,6 +58,9 @@ def block_shuffle(block_sizes: Any, key: Key | None = None, *, padded: bool = Fa
         key: as for `add_gaussian_noise`.
         padded: as in the author's code, fill the last block with zeros, shuffle, and cut the end
             off. That drops real values.
+
+    Returns:
+        An optax transform.
 
     Example:
         >>> shuffle = block_shuffle(2, key=0)

@@ -35,6 +35,15 @@ def load_language_model(
         dtype: "float32" or "bfloat16", for the matrix products. Trained weights stay float32.
         scan: stack the layers' weights, and compile one layer for all. Exports are the same.
         remat: recompute each layer in the backward pass, to save memory.
+
+    Returns:
+        The model, with its `tokenizer`, its `loss`, and methods to generate and export.
+
+    Example:
+        >>> model = jaxdp.load_language_model("distilbert/distilgpt2", lora_rank=4)
+        >>> adapters = model.init(jax.random.key(0))
+        >>> len(model.generate(adapters, ["Once upon a"], 3))
+        1
     """
     if dtype not in DTYPES:
         raise InputError(f"dtype={dtype} is unknown. Use one of: {', '.join(DTYPES)}.")
