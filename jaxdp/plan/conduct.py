@@ -16,7 +16,7 @@ class Conduct:
     """One plan's journal, and its place in the inbox."""
 
     def __init__(self, key: int, in_order: bool) -> None:
-        self._in_order, self._has_receipts, self.remembers = in_order, True, True
+        self._in_order, self._has_receipts = in_order, True
         self._open((key, inbox.new_serial(key)), Journal(in_order))
 
     def new_state(self) -> tuple[int, Any]:
@@ -42,12 +42,12 @@ class Conduct:
         inbox.deliver(wait=True)
         return {"serial": self._address[1], **self._journal.stored()}
 
-    def restore(self, key: int, stored: dict[str, Any] | None, drawn: int) -> None:
-        """If it `remembers`, what this process has seen the run do since the snapshot still counts."""
+    def restore(self, key: int, stored: dict[str, Any] | None, drawn: int, forgets: bool) -> None:
+        """Unless it `forgets`, what this process has seen the run do since the snapshot still counts."""
         self._has_receipts = stored is not None
         stored = stored or {"serial": 0, "fault": None, "states": 1, "newest": []}
         journal = inbox.find(address := (key, stored["serial"]))
-        if not (self.remembers and journal and journal.continues(stored, drawn)):
+        if forgets or not (journal and journal.continues(stored, drawn)):
             journal = Journal.restored(self._in_order, stored, drawn)
         self._open(address, journal)
 

@@ -198,11 +198,8 @@ def make_design(
     batch_schedule: Sequence[float] | None = None,
     norm_schedule: Sequence[float] | None = None,
     statistics_share: float | None = None,
-    **unknown: Any,
 ) -> Design:
     """From `Plan`'s arguments."""
-    if unknown:
-        raise TypeError(f"This plan takes no argument '{next(iter(unknown))}'.")
     noise, batch, norm = map(_factors, SCHEDULES, (noise_schedule, batch_schedule, norm_schedule))
     count_steps(num_examples, batch_size, epochs, steps, sampling)  # so that an error quotes what was given
     steps = count_steps(num_examples, batch_size, epochs and epochs * len(batch) / sum(batch), steps, sampling)

@@ -11,21 +11,16 @@ from jaxdp.accounting import budget
 from jaxdp.accounting.guarantee import TUNING, Guarantee
 from jaxdp.accounting.selection import RunCount
 from jaxdp.errors import InputError, require_positive
-from jaxdp.plan.design import Design, make_design
+from jaxdp.plan.design import Design
 from jaxdp.plan.ledger import Ledger, of_design
-from jaxdp.plan.plan import Plan, design_of
+from jaxdp.plan.plan import Plan
 from jaxdp.transforms.keys import Key, Stream, host_generator, secured
 
 Result = TypeVar("Result")
 Attempt: TypeAlias = Callable[[int, float, int | None], tuple[float, Result]]
 
 _MOST_DESIGNS = 16
-_PLAN_ARGUMENTS = {
-    name
-    for taker in (Plan, make_design)
-    for name, given in inspect.signature(taker).parameters.items()
-    if given.kind != given.VAR_KEYWORD
-}
+_PLAN_ARGUMENTS = set(inspect.signature(Plan).parameters)
 
 
 class Search:
@@ -36,7 +31,7 @@ class Search:
 
     def __init__(self, plans: Sequence[Plan], epsilon: float, runs: RunCount, key: Key | None) -> None:
         require_positive(epsilon=epsilon)
-        designs = [design_of(plan) for plan in plans]
+        designs = [plan.spec.design for plan in plans]
         if len({(plan.num_examples, plan.unit, plan.delta, plan.sampling) for plan in plans}) != 1:
             raise InputError("A search needs candidates that agree on num_examples, unit, delta and sampling.")
         if len(set(designs)) > _MOST_DESIGNS:

@@ -15,7 +15,6 @@ from jaxdp.devices.mesh import shard_parameters
 from jaxdp.gradients.analysis import Loss
 from jaxdp.models.features import OnFeatures
 from jaxdp.models.model import Model
-from jaxdp.plan.plan import take_statistics
 from jaxdp.sampling.batches import Batch, open_reader
 from jaxdp.sampling.buckets import Buckets, equal_microbatches
 from jaxdp.sampling.clients import Clients, UserSource
@@ -100,10 +99,10 @@ def _with_scale(job: Job, began_in: int) -> Model:
     # In format 1, noisy metrics had a part too. The other statistics must be drawn as they were then.
     had_metrics = began_in == 1 and bool(job.settings.private_evaluation)
     share = 1 / max(1, sum([estimates, had_metrics, bool(job.settings.whiten)]))
-    noise = take_statistics(plan, share) if plan and estimates else None
+    noise = plan.take_statistics(share) if plan and estimates else None
     model = assembly.with_scale(job.model, job.dataset, noise, job.key)
     if plan and had_metrics:
-        take_statistics(plan, share).draw((2, 3 if model.task.scale else 2), 1)
+        plan.take_statistics(share).draw((2, 3 if model.task.scale else 2), 1)
     return model
 
 

@@ -17,7 +17,6 @@ from jaxdp.errors import InputError
 from jaxdp.models.pretrained.language_model import LanguageModel
 from jaxdp.plan.adaptive import AdaptivePlan
 from jaxdp.plan.ledger import of_whole_run
-from jaxdp.plan.plan import ledger_of, resume
 from jaxdp.training import gan, loop, supervised
 from jaxdp.training.checkpoints import FORMAT_VERSION, Checkpoint, Checkpoints
 from jaxdp.training.history import History
@@ -118,7 +117,7 @@ def _restored(job: Job, training: Training, saved: Checkpoint, frozen_digest: st
     if record["frozen"] != frozen_digest:
         raise InputError("The pretrained weights have changed since the checkpoint. Restore them, or start anew.")
     if job.plan:
-        resume(job.plan, record["plan"])
+        job.plan.restore(record["plan"], forget_later_steps=True)  # nothing is published before the end
     for random, position in zip(training.generators, record["generators"], strict=True):
         random.bit_generator.state = position
     curve, noisy_curve = ([Point(*point) for point in record[name]] for name in ("curve", "noisy_curve"))
@@ -133,7 +132,7 @@ def _outcome(
         guarantee = whole.guarantee(job.plan.guarantee(state[1]))
         public = job.dataset.not_covered(has_noisy_metrics=bool(whole.evaluation_noise))
         guarantee = dataclasses.replace(guarantee, not_covered=(*guarantee.not_covered, *public, *settings.not_covered))
-        ledger = of_whole_run(whole, ledger_of(job.plan))
+        ledger = of_whole_run(whole, job.plan.ledger())
     claim, block_sizes = (job.stage.claim, job.stage.block_sizes) if job.stage else (None, None)
     if stated := guarantee or claim:
         settings = dataclasses.replace(settings, delta=stated.delta)

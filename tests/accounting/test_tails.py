@@ -10,7 +10,6 @@ from scipy import integrate, optimize, special
 import jaxdp
 from jaxdp.accounting import tails
 from jaxdp.plan.ledger import of_design, of_first_noise, recompute
-from jaxdp.plan.plan import design_of
 from jaxdp.transforms.box_muller import block_normals
 
 
@@ -42,7 +41,7 @@ def test_the_runs_whose_first_noise_broke_their_delta_now_keep_it(rows, batch_si
     assert turns * beyond(reach(), shift) < 1e-30 * plan.delta
 
     first = turns * beyond(math.sqrt(64 * math.log(2)), shift)
-    ledger = of_first_noise(tails.FirstNoise(False, 2), of_design(design_of(plan), plan.noise_multiplier, plan.steps))
+    ledger = of_first_noise(tails.FirstNoise(False, 2), of_design(plan.spec.design, plan.noise_multiplier, plan.steps))
     assert first > found_at_least
     assert recompute(ledger).guarantee.delta > plan.delta + first
 

@@ -36,13 +36,13 @@ def test_it_runs_what_it_is_told_and_stops_at_the_last_step_that_fits():
     assert (early, late) == ((4, 0.5, first), (len(seen) - 4, 1, 2 * first))
     np.testing.assert_allclose(stds, [first / 50] * 4 + [6 * first / 100] * late.steps, rtol=0.04)
     assert set(sizes[4:]) == {100}
-    order = plan._filter.order
+    order = plan.ledger()["order"]
     assert renyi_epsilon([early, late], order) <= 3 < renyi_epsilon([early, late, (1, *late[1:])], order)
 
 
 def test_a_large_budget_is_not_lost_to_an_order_that_fails():
     plan = make_plan(jaxdp.AdaptivePlan, epsilon=50)
-    assert plan._filter.order < 2
+    assert plan.ledger()["order"] < 2
     plan.adapt(stepper(plan, 1)[1], noise_multiplier=10, batch_size=50)
     assert plan.steps_left() > 1000
 

@@ -25,7 +25,7 @@ def test_the_guarantee_and_the_error_are_those_of_the_noise_that_ran(noise):
     exact = jaxdp.TradeOff.gaussian(sensitivity).epsilon(1e-5)
     assert plan.guarantee(state).epsilon == pytest.approx(exact, rel=1e-4)
     sums = linalg.inv(strategy).cumsum(axis=0)
-    assert plan._design.error(1) == pytest.approx(np.linalg.norm(sums) / 11**0.5 / 25, rel=1e-4)
+    assert plan.spec.design.error(1) == pytest.approx(np.linalg.norm(sums) / 11**0.5 / 25, rel=1e-4)
 
 
 def test_bands_are_amplified_by_a_sampler_that_keeps_turns_apart():

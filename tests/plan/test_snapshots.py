@@ -29,7 +29,7 @@ def test_a_stored_plan_goes_on_with_the_batches_that_it_would_have_drawn(version
     state, sums = advance(plan, resumed(plan, then), 2)
     assert sums == pytest.approx(then["next_sums"], abs=1e-5)
     assert plan.guarantee(state).epsilon == pytest.approx(then["epsilon"], rel=1e-3)
-    assert plan._restored_version == version
+    assert plan.snapshot()["restored_version"] == version
 
 
 @pytest.mark.parametrize(("sampling", "released"), [("poisson", 3.1049), ("fixed", 3.6222), ("shuffle", 6.3051)])
@@ -44,7 +44,7 @@ def test_a_plan_of_format_1_keeps_its_generator_and_its_origin_through_later_sna
     first, second = make("plain", secure=secure), make("plain", secure=secure)
     state, _ = advance(first, resumed(first, stored(1, "plain")), 1)
     second.restore(json.loads(json.dumps(first.snapshot())))
-    assert (second.secure, second._restored_version, second.guarantee(state).steps) == (False, 1, 4)
+    assert (second.secure, second.snapshot()["restored_version"], second.guarantee(state).steps) == (False, 1, 4)
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -66,7 +66,7 @@ def test_a_new_field_with_a_default_breaks_no_snapshot(version, monkeypatch):
     grown = dataclasses.make_dataclass("Design", [("novelty", float, 0.5)], bases=(design.Design,), frozen=True)
     monkeypatch.setattr(design, "Design", grown)
     plan = make("plain")
-    assert plan._design.novelty == 0.5
+    assert plan.spec.design.novelty == 0.5
     assert plan.guarantee(resumed(plan, stored(version, "plain"))).steps == 3
 
 
