@@ -15,6 +15,7 @@ from tests.models.checkpoints import write_checkpoint
 ROOT = Path(__file__).parent.parent
 PAGES = {path.name: path.read_text("utf-8") for path in sorted(ROOT.glob("docs/*.md"))}
 # They come first, so a flag that the manual gives wins.
+WITH_OWN_TESTS = "tutorial-flags.md", "extending.md"
 SHORTER = {
     "train": ["--epochs=1"],
     "score": ["--epochs=1"],
@@ -68,7 +69,7 @@ def test_the_first_tutorial_runs_as_printed(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", [x for x in PAGES if "\njaxdp " in "\n".join(["", *lines(x)]) and x != "tutorial-flags.md"]
+    "page", [x for x in PAGES if "\njaxdp " in "\n".join(["", *lines(x)]) and x not in WITH_OWN_TESTS]
 )
 def test_a_pages_commands_run(tmp_path, monkeypatch, page):
     monkeypatch.chdir(tmp_path)
