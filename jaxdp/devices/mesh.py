@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AxisType, Mesh, PartitionSpec, SingleDeviceSharding, get_abstract_mesh
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, get_abstract_mesh
 
 from jaxdp.errors import InputError
 
@@ -104,7 +104,8 @@ def shard_parameters(tree: Any) -> Any:
     def shard(leaf: Any) -> Any:
         if not hasattr(leaf, "shape"):
             return leaf
-        if not isinstance(leaf, jax.core.Tracer) and isinstance(getattr(leaf, "sharding", None), SingleDeviceSharding):
+        is_concrete = isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer)
+        if is_concrete and not isinstance(leaf.sharding, NamedSharding):
             leaf = jnp.copy(leaf)  # made before the mesh was set. JAX constrains only arrays that are on it.
         return jax.lax.with_sharding_constraint(leaf, parameter_spec(leaf.shape))
 
