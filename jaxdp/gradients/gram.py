@@ -41,7 +41,8 @@ def whole_gram(
         else:
             gram, total = leaf_gram(leaf)
             grams.append(gram)
-            sums |= {} if total is None else {index: total}
+            if total is not None:
+                sums[index] = total
     return grams + ([_products(jnp.concatenate(pooled, axis=1))] if pooled else []), sums
 
 

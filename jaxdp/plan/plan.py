@@ -100,7 +100,12 @@ class Plan:
     ) -> None:
         check_levels(noise_multiplier, max_norm)
         design = make_design(
-            *(num_examples, batch_size, epochs, steps, delta, sampling),
+            num_examples,
+            batch_size,
+            epochs,
+            steps,
+            delta,
+            sampling,
             noise_schedule=noise_schedule,
             batch_schedule=batch_schedule,
             norm_schedule=norm_schedule,

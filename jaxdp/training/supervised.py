@@ -84,11 +84,12 @@ def shuffled_batches(
     size = job.dataset.exact_count
     sampler = ShuffleSampler(size, job.batch_size, sampling_key(job.key))
     open_rows = functools.partial(open_reader, num_examples=size)
+    cut: Callable[..., Iterable[Any]]
     if lengths is None:
         read, cut = open_rows(data), functools.partial(equal_microbatches, size=rows)
     else:
         buckets = Buckets(data, lengths, rows, job.batch_size)
-        read, cut = buckets.reader(open_rows), functools.partial(buckets.microbatches)
+        read, cut = buckets.reader(open_rows), buckets.microbatches
     for step in range(steps_done, job.steps):
         yield [read(*request) for request in cut(sampler.indices(step))]
 
