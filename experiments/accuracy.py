@@ -1,4 +1,5 @@
-"""Runs `jaxdp train --epsilon=3` with its defaults over several seeds, and reports the exact test accuracy.
+"""Runs `jaxdp train --epsilon=3` with its defaults over several seeds, and reports the exact test
+accuracy.
 
 python experiments/accuracy.py --size=cpu --data=MNIST_FOLDER --model=cnn
 """
@@ -13,8 +14,8 @@ from pathlib import Path
 import numpy as np
 from absl import flags
 
-from jaxdp.cli import experiment
-from jaxdp.reports.tables import Row
+from common import experiment
+from common.tables import Row
 
 SEEDS = {"smoke": 1, "cpu": 3, "paper": 5}
 
@@ -22,7 +23,16 @@ MODELS = flags.DEFINE_list("model", "linear", "One or more models.")
 
 
 def run(size: str, data: str, model: str) -> Row:
-    command = [sys.executable, "-m", "jaxdp", "train", f"--data={data}", f"--model={model}", "--epsilon=3", "--json"]
+    command = [
+        sys.executable,
+        "-m",
+        "jaxdp",
+        "train",
+        f"--data={data}",
+        f"--model={model}",
+        "--epsilon=3",
+        "--json",
+    ]
     command += ["--epochs=1"] if size == "smoke" else []
     accuracies, seconds = [], []
     for seed in range(SEEDS[size]):
@@ -40,7 +50,10 @@ def run(size: str, data: str, model: str) -> Row:
     return {
         "data": Path(data).name,
         "model": model,
-        **{name: result["privacy"][name] for name in ("epsilon", "delta", "neighbouring", "noise_multiplier", "steps")},
+        **{
+            name: result["privacy"][name]
+            for name in ("epsilon", "delta", "neighbouring", "noise_multiplier", "steps")
+        },
         "test_accuracy": float(np.mean(accuracies)),
         "by_seed": accuracies,
         "seconds": seconds,
@@ -50,7 +63,13 @@ def run(size: str, data: str, model: str) -> Row:
 def main() -> None:
     for data in experiment.DATA.value:
         rows = [run(experiment.SIZE.value, data, model) for model in MODELS.value]
-        experiment.write(f"accuracy_{Path(data).stem}", rows, panels="data", labels=["model"], bars="test_accuracy")
+        experiment.write(
+            f"accuracy_{Path(data).stem}",
+            rows,
+            panels="data",
+            labels=["model"],
+            bars="test_accuracy",
+        )
 
 
 if __name__ == "__main__":

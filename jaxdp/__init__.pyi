@@ -1,5 +1,11 @@
-# The one list of public names. Type checkers read it, and so does __init__.py.
+# The public names. Type checkers read this list, and so does __init__.py.
 from jaxdp import attacks as attacks
+from jaxdp import data as data
+from jaxdp import federated as federated
+from jaxdp import models as models
+from jaxdp import studies as studies
+from jaxdp import tasks as tasks
+from jaxdp import training as training
 from jaxdp.accounting.blogs import blogs_block_sizes as blogs_block_sizes
 from jaxdp.accounting.blogs import blogs_claimed_epsilon as blogs_claimed_epsilon
 from jaxdp.accounting.budget import calibrate_noise as calibrate_noise
@@ -10,8 +16,11 @@ from jaxdp.accounting.guarantee import Guarantee as Guarantee
 from jaxdp.accounting.rules import central_limit_mu as central_limit_mu
 from jaxdp.accounting.rules import closed_form_noise as closed_form_noise
 from jaxdp.accounting.trade_off import TradeOff as TradeOff
+from jaxdp.cli.main import main as main
 from jaxdp.devices.mesh import make_mesh as make_mesh
+from jaxdp.devices.mesh import parameter_spec as parameter_spec
 from jaxdp.devices.mesh import shard_parameters as shard_parameters
+from jaxdp.devices.self_check import assume_self_checks as assume_self_checks
 from jaxdp.disclosure.bits import disclosed_bits as disclosed_bits
 from jaxdp.disclosure.tracking import track_gnq as track_gnq
 from jaxdp.disclosure.tracking import tracked_gnq as tracked_gnq
@@ -21,6 +30,7 @@ from jaxdp.errors import InputError as InputError
 from jaxdp.federated.asynchronous import federate_asynchronously as federate_asynchronously
 from jaxdp.federated.rounds import federate as federate
 from jaxdp.gradients.adapters import split_nnx as split_nnx
+from jaxdp.gradients.device_check import check_device as check_device
 from jaxdp.gradients.differentiate import per_example_grad as per_example_grad
 from jaxdp.gradients.differentiate import per_example_value_and_grad as per_example_value_and_grad
 from jaxdp.gradients.explanation import explain as explain
@@ -31,12 +41,14 @@ from jaxdp.models.scattering import scatter as scatter
 from jaxdp.plan.adaptive import AdaptivePlan as AdaptivePlan
 from jaxdp.plan.plan import Plan as Plan
 from jaxdp.plan.search import tune as tune
+from jaxdp.serving.finished import load_run as load_run
 from jaxdp.studies.checkpoints import score_checkpoints as score_checkpoints
 from jaxdp.studies.defence import defend as defend
 from jaxdp.studies.shadows import train_shadows as train_shadows
 from jaxdp.studies.transform_audit import audit as audit
 from jaxdp.training.loop import fit as fit
 from jaxdp.training.step import make_step as make_step
+from jaxdp.training.step import peak_bytes as peak_bytes
 from jaxdp.training.views import over_views as over_views
 from jaxdp.training.views import with_keys as with_keys
 from jaxdp.transforms.adam import corrected_adam as corrected_adam

@@ -4,7 +4,7 @@ import pkgutil
 from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
-from jaxdp.errors import InputError
+from jaxdp.errors import InputError, spelt
 
 Entry = TypeVar("Entry")
 
@@ -22,7 +22,9 @@ class Registry(Mapping[str, Entry]):
 
     def __getitem__(self, name: str) -> Entry:
         if name not in self.places:
-            raise InputError(f"{self.setting}={name} is unknown. Use one of: {', '.join(self)}.")
+            raise InputError(
+                f"{spelt(self.setting)}={name} is unknown. Use one of: {', '.join(self)}."
+            )
         return pkgutil.resolve_name(self.places[name])
 
     def __contains__(self, name: object) -> bool:

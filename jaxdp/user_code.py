@@ -19,7 +19,7 @@ def names_code(source: str | None) -> bool:
 def file_of(setting: str, source: str) -> Path:
     path = Path(os.path.expanduser(source.rpartition(":")[0]))
     if not path.is_file():
-        raise InputError(f"{setting}={source} names no file. Write it as FILE.py:NAME.")
+        raise InputError(f"--{setting}={source} names no file. Write it as FILE.py:NAME.")
     return path
 
 
@@ -40,6 +40,10 @@ def told_in_one_line(setting: str, source: str, fix: str) -> Iterator[None]:
         raise
     except Exception as error:
         frames, file = traceback.extract_tb(error.__traceback__), str(file_of(setting, source))
-        place = "".join([f" at line {frame.lineno}" for frame in frames if frame.filename == file][-1:])
+        place = "".join(
+            [f" at line {frame.lineno}" for frame in frames if frame.filename == file][-1:]
+        )
         cause = str(error).partition("\n")[0].rstrip(".")
-        raise InputError(f"{setting}={source} failed{place} with {type(error).__name__}: {cause}. {fix}") from error
+        raise InputError(
+            f"--{setting}={source} failed{place} with {type(error).__name__}: {cause}. {fix}"
+        ) from error

@@ -14,17 +14,26 @@ from typing import Any, NamedTuple
 
 from absl import app, flags
 
-from jaxdp.errors import InputError
+from jaxdp import InputError
 
 CLUSTER = flags.DEFINE_enum("cluster", "local", ["local", "slurm"], "Where the jobs run.")
-PARALLEL = flags.DEFINE_integer("parallel", None, "The most jobs at once. Default: 1, or on Slurm, 64.", lower_bound=1)
+PARALLEL = flags.DEFINE_integer(
+    "parallel", None, "The most jobs at once. Default: 1, or on Slurm, 64.", lower_bound=1
+)
 MINUTES = flags.DEFINE_integer("minutes", 24 * 60, "Each job's time limit.", lower_bound=1)
-GPUS = flags.DEFINE_integer("gpus_per_node", None, "For each job. Default: all, or on Slurm, none.", lower_bound=1)
+GPUS = flags.DEFINE_integer(
+    "gpus_per_node", None, "For each job. Default: all, or on Slurm, none.", lower_bound=1
+)
 NODES = flags.DEFINE_integer("nodes", 1, "On Slurm, each job's nodes.", lower_bound=1)
 TASKS = flags.DEFINE_integer(
-    "tasks_per_node", None, "On Slurm, each node's processes. Default: one, or with --nodes, one a GPU.", lower_bound=1
+    "tasks_per_node",
+    None,
+    "On Slurm, each node's processes. Default: one, or with --nodes, one a GPU.",
+    lower_bound=1,
 )
-SBATCH = flags.DEFINE_multi_string("sbatch", [], "An option of sbatch, as partition=gpu. It may be repeated.")
+SBATCH = flags.DEFINE_multi_string(
+    "sbatch", [], "An option of sbatch, as partition=gpu. It may be repeated."
+)
 DRY_RUN = flags.DEFINE_bool("dry_run", False, "Show the jobs, and run nothing.")
 
 
@@ -51,13 +60,21 @@ def _tasks_per_node() -> int:
 
 
 def run(jobs: Sequence[Job], logs: Path) -> list[Job]:
-    """Runs the jobs that are not finished, whatever becomes of the others, and returns those that failed."""
+    """Runs the jobs that are not finished, whatever becomes of the others, and returns those that
+    failed.
+    """
     if CLUSTER.value == "local" and (spans_processes() or SBATCH.value):
-        raise InputError("--nodes, --tasks_per_node and --sbatch are for Slurm. Give --cluster=slurm.")
+        raise InputError(
+            "--nodes, --tasks_per_node and --sbatch are for Slurm. Give --cluster=slurm."
+        )
     waiting = [job for job in jobs if not job.marker.exists()]
     if DRY_RUN.value:
         for job in jobs:
-            print(f"# {' '.join(job.name.split())}{': finished' * job.marker.exists()}\n{shlex.join(job.command)}")
+            print(
+                "# "
+                f"{' '.join(job.name.split())}{': finished' if job.marker.exists() else ''}"
+                f"\n{shlex.join(job.command)}"
+            )
         return []
     print(f"Running {len(waiting)} of {len(jobs)} jobs. Their logs are in {logs}.", file=sys.stderr)
     if waiting:
@@ -87,11 +104,17 @@ def _here(jobs: Sequence[Job], logs: Path) -> None:
     at_once, executor, started = PARALLEL.value or 1, _executor(logs), []
     free: queue.SimpleQueue[list[str]] = queue.SimpleQueue()
     for gpus in _shares_of_gpus(at_once):
-        free.put(["-u", "CUDA_VISIBLE_DEVICES"] if gpus is None else [f"CUDA_VISIBLE_DEVICES={gpus}"])
+        free.put(
+            ["-u", "CUDA_VISIBLE_DEVICES"] if gpus is None else [f"CUDA_VISIBLE_DEVICES={gpus}"]
+        )
 
     def run_one(job: Job) -> None:
         setting = free.get()
-        started.append(submitted := executor.submit(subprocess.run, ["env", *setting, *job.command], check=True))
+        started.append(
+            submitted := executor.submit(
+                subprocess.run, ["env", *setting, *job.command], check=True
+            )
+        )
         _await(job, submitted)
         free.put(setting)
 
@@ -108,16 +131,29 @@ def _shares_of_gpus(count: int) -> list[str | None]:
     visible, each = os.environ.get("CUDA_VISIBLE_DEVICES"), GPUS.value
     if not each:
         return [visible] * count
-    names = list(map(str, range(count * each))) if visible is None else list(filter(None, visible.split(",")))
+    names = (
+        list(map(str, range(count * each)))
+        if visible is None
+        else list(filter(None, visible.split(",")))
+    )
     if len(names) < count * each:
-        raise InputError(f"{count} jobs of {each} GPUs need more than the {len(names)} visible. Lower --parallel.")
+        raise InputError(
+            f"{count} jobs of {each} GPUs need more than the {len(names)} visible. "
+            "Lower --parallel."
+        )
     return [",".join(names[first : first + each]) for first in range(0, count * each, each)]
 
 
 def _on_slurm(jobs: Sequence[Job], logs: Path) -> None:
     if not shutil.which("sbatch"):
-        raise InputError("sbatch is not on the path. Run this on the cluster's login node, or drop --cluster=slurm.")
-    options = {name: value or True for name, _, value in (entry.lstrip("-").partition("=") for entry in SBATCH.value)}
+        raise InputError(
+            "sbatch is not on the path. "
+            "Run this on the cluster's login node, or drop --cluster=slurm."
+        )
+    options = {
+        name: value or True
+        for name, _, value in (entry.lstrip("-").partition("=") for entry in SBATCH.value)
+    }
     executor = _executor(
         logs,
         nodes=NODES.value,
@@ -132,7 +168,9 @@ def _on_slurm(jobs: Sequence[Job], logs: Path) -> None:
         with executor.batch():
             started = [executor.submit(subprocess.run, job.command, check=True) for job in jobs]
     except FailedJobError as error:
-        raise InputError(f"Slurm refused the jobs ({' '.join(str(error).split())}). Check --sbatch.") from error
+        raise InputError(
+            f"Slurm refused the jobs ({' '.join(str(error).split())}). Check --sbatch."
+        ) from error
     with contextlib.ExitStack() as unfinished:  # or the next launch would run them a second time
         for submitted in started:
             unfinished.callback(submitted.cancel, check=False)
@@ -146,7 +184,11 @@ def start(main: Callable[[list[str]], Sequence[Job]]) -> None:
 
     def status(arguments: list[str]) -> str | None:
         failed = main(arguments[1:])
-        return f"{len(failed)} jobs failed. The same command runs only those again." if failed else None
+        return (
+            f"{len(failed)} jobs failed. The same command runs only those again."
+            if failed
+            else None
+        )
 
     try:
         app.run(status)

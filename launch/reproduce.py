@@ -1,6 +1,8 @@
-"""Runs every experiment at one size, and at the paper size the presets too. Finished ones are not run again.
+"""Runs every experiment at one size, and at the paper size the presets too.
 
-python launch/reproduce.py --size=cpu --mnist=FOLDER --fashion_mnist=FOLDER --gsm8k=FOLDER --shakespeare=FILE ...
+Finished ones are not run again.
+
+python launch/reproduce.py --size=cpu --mnist=FOLDER --fashion_mnist=FOLDER ...
 """
 
 import dataclasses
@@ -17,20 +19,29 @@ from jobs import Job
 from presets import PRESETS
 from scripts import SCRIPTS
 
-from jaxdp.errors import InputError
+from jaxdp import InputError
 
 EXPERIMENTS = Path(__file__).resolve().parent.parent / "experiments"
-SIZE = flags.DEFINE_enum("size", "smoke", ["smoke", "cpu", "paper"], "smoke: needs no data; paper: accelerators.")
-ONLY = flags.DEFINE_list("only", "*", "Names of results or presets, which may hold a *. --dry_run lists them.")
+SIZE = flags.DEFINE_enum(
+    "size", "smoke", ["smoke", "cpu", "paper"], "smoke: needs no data; paper: accelerators."
+)
+ONLY = flags.DEFINE_list(
+    "only", "*", "Names of results or presets, which may hold a *. --dry_run lists them."
+)
 OUT = flags.DEFINE_string("out", None, "The folder for the results. Default: runs/SIZE.")
 PATHS = {
     "mnist": flags.DEFINE_string("mnist", None, "The folder of MNIST's IDX files."),
-    "fashion_mnist": flags.DEFINE_string("fashion_mnist", None, "The folder of Fashion-MNIST's IDX files."),
+    "fashion_mnist": flags.DEFINE_string(
+        "fashion_mnist", None, "The folder of Fashion-MNIST's IDX files."
+    ),
     "adult": flags.DEFINE_string("adult", None, "The folder of UCI's adult.data and adult.test."),
-    "gsm8k": flags.DEFINE_string("gsm8k", None, "The folder of GSM8K's train.jsonl and test.jsonl."),
+    "gsm8k": flags.DEFINE_string(
+        "gsm8k", None, "The folder of GSM8K's train.jsonl and test.jsonl."
+    ),
     "shakespeare": flags.DEFINE_string("shakespeare", None, "Tiny Shakespeare's input.txt."),
 }
-_THEN_MARK = '"$@" && touch "$0"'  # a script saves as it goes, so its results do not show that it finished
+# A script saves as it goes, so its results do not show that it finished.
+_THEN_MARK = '"$@" && touch "$0"'
 
 
 def with_paths(arguments: Iterable[str]) -> list[str]:
@@ -38,7 +49,8 @@ def with_paths(arguments: Iterable[str]) -> list[str]:
         given = os.path.expanduser(PATHS[match[1]].value or "")
         if not (jobs.DRY_RUN.value or os.path.exists(given)):
             raise InputError(
-                f"--{match[1]} is missing, or does not exist. Give it, or leave out its users with --only."
+                f"--{match[1]} is missing, or does not exist. "
+                "Give it, or leave out its users with --only."
             )
         return given or match[1].upper()
 
@@ -47,7 +59,10 @@ def with_paths(arguments: Iterable[str]) -> list[str]:
 
 def matches(names: Iterable[str], pattern: str) -> bool:
     """A result's name may hold a * too."""
-    return any(fnmatch.fnmatch(name, pattern.lower()) or fnmatch.fnmatch(pattern.lower(), name) for name in names)
+    return any(
+        fnmatch.fnmatch(name, pattern.lower()) or fnmatch.fnmatch(pattern.lower(), name)
+        for name in names
+    )
 
 
 def is_chosen(names: list[str]) -> bool:
@@ -60,19 +75,29 @@ def script_jobs(out: Path) -> list[Job]:
         # The smoke size takes no data, which makes one script's runs alike.
         if is_chosen(results.split()) and not (smoke and script in found):
             marker = out / "logs" / f"{results.split()[0].rstrip('_*')}.{SIZE.value}.finished"
-            command = [sys.executable, os.path.relpath(EXPERIMENTS / f"{script}.py"), f"--size={SIZE.value}"]
+            command = [
+                sys.executable,
+                os.path.relpath(EXPERIMENTS / f"{script}.py"),
+                f"--size={SIZE.value}",
+            ]
             command += [*with_paths([] if smoke else arguments.split()), f"--out={out}"]
-            found[script if smoke else results] = Job(results, ["sh", "-c", _THEN_MARK, str(marker), *command], marker)
+            found[script if smoke else results] = Job(
+                results, ["sh", "-c", _THEN_MARK, str(marker), *command], marker
+            )
     return list(found.values())
 
 
 def main(arguments: list[str]) -> list[Job]:
     if arguments:
         raise InputError(f"'{arguments[0]}' is not a flag. Choose experiments with --only.")
-    out, names = Path(OUT.value or f"runs/{SIZE.value}").expanduser(), [*PRESETS] * (SIZE.value == "paper")
+    out = Path(OUT.value or f"runs/{SIZE.value}").expanduser()
+    names = [*PRESETS] if SIZE.value == "paper" else []
     known = [*names, *(name for script in SCRIPTS for name in script.results.split())]
     if unknown := [pattern for pattern in ONLY.value if not matches(known, pattern)]:
-        raise InputError(f"--only={unknown[0]} matches nothing at this size. --dry_run without it lists the names.")
+        raise InputError(
+            f"--only={unknown[0]} matches nothing at this size. "
+            "--dry_run without it lists the names."
+        )
     grids = {
         name: dataclasses.replace(PRESETS[name], arguments=with_paths(PRESETS[name].arguments))
         for name in names
@@ -81,10 +106,14 @@ def main(arguments: list[str]) -> list[Job]:
     chosen = script_jobs(out)
     if chosen and jobs.spans_processes():
         raise InputError(
-            "Only presets can span processes. Name some with --only, or drop --nodes and --tasks_per_node."
+            "Only presets can span processes. "
+            "Name some with --only, or drop --nodes and --tasks_per_node."
         )
     for name, grid in grids.items():
-        chosen += [job._replace(name=f"{name} {job.name}") for job in grid.jobs(out / name, jobs.spans_processes())]
+        chosen += [
+            job._replace(name=f"{name} {job.name}")
+            for job in grid.jobs(out / name, jobs.spans_processes())
+        ]
     failed = jobs.run(chosen, out / "logs")
     for name, grid in () if jobs.DRY_RUN.value else grids.items():
         print(f"{name}\n\n{grid.gather(out / name)}")

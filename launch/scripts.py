@@ -1,4 +1,6 @@
-"""Every experiment script, with the arguments and the results of its committed run. {NAME} is a flag's path."""
+"""Every experiment script, with the arguments and the results of its committed run. {NAME} is a
+flag's path.
+"""
 
 from typing import NamedTuple
 
@@ -9,7 +11,9 @@ class Script(NamedTuple):
     results: str  # their names in experiments/results, where * is the back end and jax's version
 
 
-_MNIST, _FASHION, _BOTH = "--data={mnist}", "--data={fashion_mnist}", "--data={mnist},{fashion_mnist}"
+_MNIST = "--data={mnist}"
+_FASHION = "--data={fashion_mnist}"
+_BOTH = "--data={mnist},{fashion_mnist}"
 _GSM8K = "--gsm8k={gsm8k}"
 
 SCRIPTS = [
@@ -17,22 +21,23 @@ SCRIPTS = [
     Script("accuracy", f"--model=cnn {_MNIST}", "accuracy_mnist"),
     Script("accuracy", f"--model=cnn {_FASHION}", "accuracy_fashion-mnist"),
     Script("tabular", "--data={adult}", "tabular"),
+    Script("thresholds", "", "thresholds"),
     Script("tune_defaults", "--study=dense", "tune_dense_digits"),
     Script("tune_defaults", "--study=deep", "tune_deep_digits"),
     Script("tune_defaults", f"--study=cnn {_MNIST}", "tune_cnn_mnist"),
     Script("tune_defaults", f"--study=cnn {_FASHION}", "tune_cnn_fashion-mnist"),
     Script("tune_defaults", "--study=gpt --data={shakespeare}", "tune_gpt_input"),
     Script("audits/adversaries", "", "audit_adversaries"),
-    Script("audits/command", "--subject=table", "audit_command_table"),
-    Script("audits/command", "--subject=table --planted", "audit_command_table_planted"),
-    Script("audits/command", "--subject=text", "audit_command_text"),
-    Script("audits/command", "--subject=text --planted", "audit_command_text_planted"),
+    Script("../probes/command_audit", "--subject=table", "audit_command_table"),
+    Script("../probes/command_audit", "--subject=table --planted", "audit_command_table_planted"),
+    Script("../probes/command_audit", "--subject=text", "audit_command_text"),
+    Script("../probes/command_audit", "--subject=text --planted", "audit_command_text_planted"),
     Script("audits/power", "", "audit_power"),
     Script("benchmarks/accelerator", "", "accelerator_checks_* accelerator_step_*"),
     Script("benchmarks/clip_rules", "", "clip_rules"),
     Script("benchmarks/exchange", "", "exchange"),
     Script("benchmarks/federated_round", "", "federated_round"),
-    Script("benchmarks/kept_norm", _GSM8K, "kept_norm"),
+    Script("../probes/kept_norm", _GSM8K, "kept_norm"),
     Script("benchmarks/language_step", "", "language_step"),
     Script("benchmarks/large_step", "", "large_step_*"),
     Script("benchmarks/llama_memory", "", "llama_memory"),
@@ -44,8 +49,14 @@ SCRIPTS = [
     Script("benchmarks/table_load", "", "table_load"),
     Script("benchmarks/trainer", _MNIST, "trainer"),
     Script("federated/convex", _MNIST, "federated_convex"),
-    Script("federated/defaults", "--data=digits,{mnist} --shakespeare={shakespeare}", "federated_defaults"),
-    Script("federated/keyboard", "--shakespeare={shakespeare}", "federated_keyboard federated_planted"),
+    Script(
+        "federated/defaults",
+        "--data=digits,{mnist} --shakespeare={shakespeare}",
+        "federated_defaults",
+    ),
+    Script(
+        "federated/keyboard", "--shakespeare={shakespeare}", "federated_keyboard federated_planted"
+    ),
     Script("federated/membership", "", "federated_membership"),
     Script("federated/population", _MNIST, "federated_property federated_overfitting"),
     Script("federated/utility", _MNIST, "federated_utility"),
@@ -73,7 +84,9 @@ SCRIPTS = [
     Script("mechanisms/contest", f"--contest=schedules {_MNIST}", "mechanisms_schedules"),
     Script("mechanisms/expected_error", "", "mechanisms_error"),
     Script("mechanisms/records", f"--recipe=scatternet {_MNIST}", "records_scatternet_mnist"),
-    Script("mechanisms/records", f"--recipe=scatternet {_FASHION}", "records_scatternet_fashion-mnist"),
+    Script(
+        "mechanisms/records", f"--recipe=scatternet {_FASHION}", "records_scatternet_fashion-mnist"
+    ),
     Script("mechanisms/records", f"--recipe=norm_cnn {_MNIST}", "records_norm_cnn_mnist"),
     Script("mechanisms/records", f"--recipe=norm_cnn {_FASHION}", "records_norm_cnn_fashion-mnist"),
     Script("mechanisms/synthetic", _MNIST, "synthetic"),

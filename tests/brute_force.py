@@ -18,7 +18,9 @@ def rows_of(tree):
 
 
 def flat(tree):
-    return np.concatenate([np.asarray(leaf).astype(np.float64).ravel() for leaf in jax.tree.leaves(tree)])
+    return np.concatenate(
+        [np.asarray(leaf).astype(np.float64).ravel() for leaf in jax.tree.leaves(tree)]
+    )
 
 
 def gradient_rows(loss, params, batch):
@@ -41,7 +43,13 @@ def assert_matches_brute_force(loss, params, batch, tolerance=1e-4):
     @quick_jit
     def everything(params, batch):
         grads = jaxdp.per_example_grad(loss)(params, batch)
-        return grads.norms(), grads.norm_bounds(), grads.gram(), grads.weighted_sum(weights), grads.materialize()
+        return (
+            grads.norms(),
+            grads.norm_bounds(),
+            grads.gram(),
+            grads.weighted_sum(weights),
+            grads.materialize(),
+        )
 
     norms, bounds, gram, total, materialized = everything(params, batch)
     expected = np.linalg.norm(rows, axis=1)

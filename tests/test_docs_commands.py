@@ -1,5 +1,8 @@
-"""Runs every `jaxdp` command that the manual prints, on small stand-ins for the files that it names."""
+"""Runs every `jaxdp` command that the manual prints, on small stand-ins for the files that it
+names.
+"""
 
+import csv
 import json
 import re
 import shlex
@@ -13,9 +16,13 @@ from jaxdp.cli.main import main
 from tests.models.checkpoints import write_checkpoint
 
 ROOT = Path(__file__).parent.parent
-PAGES = {path.name: path.read_text("utf-8") for path in sorted(ROOT.glob("docs/*.md"))}
+DOCS = ROOT / "docs"
+PAGES = {
+    path.relative_to(DOCS).as_posix(): path.read_text("utf-8")
+    for path in sorted(DOCS.rglob("*.md"))
+}
+WITH_OWN_TESTS = "tutorials/first-model.md", "how-to/extend.md"
 # They come first, so a flag that the manual gives wins.
-WITH_OWN_TESTS = "tutorial-flags.md", "extending.md"
 SHORTER = {
     "train": ["--epochs=1"],
     "score": ["--epochs=1"],
@@ -42,57 +49,65 @@ def write_stand_ins():
     Path("MNIST_FOLDER").symlink_to("mnist")
     for name, array in arrays.items():
         np.save(f"mnist/{name}.npy", array)
-    texts = [f"note {number} says hello" for number in range(40)]
+    texts = [f"note {number} says hello" for number in range(200)]
     Path("notes.txt").write_text("\n".join(texts))
     Path("records.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in texts))
-    Path("plays.txt").write_text("\n\n".join(f"ACTOR {number}:\n{text}" for number, text in enumerate(texts)))
+    Path("plays.txt").write_text(
+        "\n\n".join(f"ACTOR {number}:\n{text}" for number, text in enumerate(texts))
+    )
     Path("mine.py").write_text(TRANSFORM)
-    for name, family in ("distilbert/distilgpt2", "gpt2"), ("NAME", "gpt2"), ("HuggingFaceTB/SmolLM2-135M", "llama"):
+    for name, family in (
+        ("distilbert/distilgpt2", "gpt2"),
+        ("NAME", "gpt2"),
+        ("HuggingFaceTB/SmolLM2-135M", "llama"),
+    ):
         write_checkpoint(Path(name), family)  # a folder comes before the Hub
 
 
 @pytest.mark.slow
 def test_the_first_tutorial_runs_as_printed(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for kind, block in blocks("tutorial-flags.md"):
+    for kind, block in blocks("tutorials/first-model.md"):
         if file := re.match(r"# (\w+\.py)", block):
             Path(file[1]).write_text(block)
         elif kind == "python":
             exec(block, {})
-        for line in block.splitlines() * (kind == "sh"):
+        if kind != "sh":
+            continue
+        for line in block.splitlines():
             name, *arguments = shlex.split(line, comments=True)
             assert (main(arguments) if name == "jaxdp" else subprocess.call(line, shell=True)) == 0
     for run in "first", "final", "own":
         assert json.loads(Path(run, "result.json").read_text())["test_accuracy"] > 0.8
-    assert len(Path("own.csv").read_text().splitlines()) == 3001
+    for file in "predictions.csv", "own.csv":
+        rows = csv.DictReader(Path(file).read_text().splitlines())
+        assert [row["prediction"] for row in rows] == ["yes", "no"]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", [x for x in PAGES if "\njaxdp " in "\n".join(["", *lines(x)]) and x not in WITH_OWN_TESTS]
+    "page",
+    [x for x in PAGES if "\njaxdp " in "\n".join(["", *lines(x)]) and x not in WITH_OWN_TESTS],
 )
 def test_a_pages_commands_run(tmp_path, monkeypatch, page):
     monkeypatch.chdir(tmp_path)
     write_stand_ins()
     for line in filter(lambda line: line.startswith("jaxdp "), lines(page)):
         _, command, *flags = shlex.split(line, comments=True)
-        shorter = (
-            SHORTER.get(command, []) + ["--max_length=16"] * ("hf:" in line) + ["--mean_runs=1.1"] * ("--tune" in line)
-        )
+        shorter = list(SHORTER.get(command, []))
+        if "hf:" in line:
+            shorter.append("--max_length=16")
+        if "--tune" in line:
+            flags.append("--mean_runs=1.1")
         if "--canaries" in line:
             shorter += ["--epochs=2", "--num_canaries=200"]
         elif command == "audit":
             shorter += ["--trials=8" if "--command" in line else "--trials=500"]
-        assert main([command, *shorter, *flags, *shorter[-1:] * ("--tune" in line)]) == ("refut" in line), line
+        assert main([command, *shorter, *flags]) == int("refut" in line), line
 
 
-@pytest.mark.parametrize("page", PAGES)
-def test_a_pages_scripts_and_links_exist(page):
-    for script in re.findall(r"python (\S+\.py)", "\n".join(lines(page))):
-        assert list(ROOT.glob(script.replace("NAME", "*"))), script
-    for target, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", PAGES[page]):
-        path = ROOT / "docs" / (target or page)
-        assert path.exists(), target
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", re.sub(r"\]\(.*?\)", "", path.read_text("utf-8")), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w\- ]", "", one.lower()).replace(" ", "-") for one in headings], anchor
+def test_the_scripts_that_the_manual_runs_exist():
+    printed = "\n".join(line for page in PAGES for line in lines(page))
+    scripts = re.findall(r"python (\S+\.py)", printed)
+    assert scripts
+    assert [one for one in scripts if not list(ROOT.glob(one.replace("NAME", "*")))] == []

@@ -25,7 +25,7 @@ def smoke(tmp_path, *command):
     return json.loads(next(tmp_path.glob("*.json")).read_text())["rows"]
 
 
-@pytest.mark.parametrize("workload", ["cnn", pytest.param("gpt", marks=pytest.mark.long)])
+@pytest.mark.parametrize("workload", ["cnn", pytest.param("gpt", marks=pytest.mark.slow)])
 def test_the_step_benchmark_checks_and_times_its_contenders(tmp_path, workload):
     script = EXPERIMENTS / "benchmarks/step.py"
     rows = smoke(tmp_path, *without("jax_privacy"), script, f"--workloads={workload}")
@@ -35,25 +35,36 @@ def test_the_step_benchmark_checks_and_times_its_contenders(tmp_path, workload):
 
 
 def test_the_accelerator_check_needs_only_jax_flax_and_optax(tmp_path):
-    others = "cryptography dp_accounting huggingface_hub jinja2 matplotlib safetensors skimage sklearn tokenizers tqdm"
+    others = (
+        "cryptography dp_accounting huggingface_hub jinja2 matplotlib safetensors skimage "
+        "sklearn tokenizers tqdm"
+    )
     script = EXPERIMENTS / "benchmarks/accelerator.py"
-    subprocess.run([sys.executable, *without(*others.split()), script, "--size=smoke", f"--out={tmp_path}"], check=True)
-    checks, steps = (json.loads(path.read_text())["rows"] for path in sorted(tmp_path.glob("*.json")))
+    subprocess.run(
+        [sys.executable, *without(*others.split()), script, "--size=smoke", f"--out={tmp_path}"],
+        check=True,
+    )
+    checks, steps = (
+        json.loads(path.read_text())["rows"] for path in sorted(tmp_path.glob("*.json"))
+    )
     assert {row["passed"] for row in checks} == {True}
-    assert [row["clipped_sum_error"] < 1e-4 for row in steps if row["contender"] == "jaxdp"] == [True]
+    assert [row["clipped_sum_error"] < 1e-4 for row in steps if row["contender"] == "jaxdp"] == [
+        True
+    ]
 
 
 @pytest.mark.parametrize(
-    ("script", "column"),
+    ("script", "column", "low", "high"),
     [
-        ("accuracy.py", "test_accuracy"),
-        ("tune_defaults.py", "validation_accuracy"),
-        ("benchmarks/trainer.py", "loop_share"),
-        ("benchmarks/kept_norm.py", "least_percent"),
-        ("benchmarks/large_step.py", "peak_gib"),
-        ("benchmarks/exchange.py", "exchanged_bytes"),
-        ("benchmarks/llama_memory.py", "computed_gib_a_device"),
+        ("accuracy.py", "test_accuracy", 50, 100),
+        ("tune_defaults.py", "validation_accuracy", 20, 100),
+        ("benchmarks/trainer.py", "steps", 15, 17),  # four epochs of four batches
+        ("../probes/kept_norm.py", "least_percent", 99, 100),
+        ("benchmarks/large_step.py", "memory_ratio", 0.9, 1.6),
+        ("benchmarks/exchange.py", "exchanged_bytes", 52_007, 52_100),  # the weights have 52,008
+        ("benchmarks/llama_memory.py", "computed_gib_a_device", 0.02, 0.3),
     ],
 )
-def test_an_experiment_writes_its_results(tmp_path, script, column):
-    assert min(row[column] for row in smoke(tmp_path, EXPERIMENTS / script)) > 0
+def test_an_experiments_figures_are_in_range(tmp_path, script, column, low, high):
+    figures = [row[column] for row in smoke(tmp_path, EXPERIMENTS / script)]
+    assert low < min(figures) <= max(figures) < high

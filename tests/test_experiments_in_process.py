@@ -4,12 +4,32 @@ import importlib
 import json
 from pathlib import Path
 
-import numpy as np
 import pytest
 from absl import flags
 
+pytestmark = pytest.mark.experiment
 
-@pytest.mark.experiment
+
+@pytest.fixture
+def smoke(tmp_path, monkeypatch):
+    """Call it to run a script, and get the rows of one of its results."""
+
+    def run(script, result):
+        path = Path(__file__).parent.parent / "experiments" / script
+        monkeypatch.syspath_prepend(path.parent)
+        experiment = importlib.import_module(path.name)
+        flags.FLAGS([script, "--size=smoke", f"--out={tmp_path}"])
+        experiment.main()
+        assert {path.suffix for path in tmp_path.glob(f"{result}.*")} >= {".json", ".md"}
+        return json.loads((tmp_path / f"{result}.json").read_text())["rows"]
+
+    return run
+
+
+def mean(cell):
+    return cell["mean"] if isinstance(cell, dict) else cell
+
+
 @pytest.mark.parametrize(
     ("script", "result", "column", "low", "high"),
     [
@@ -19,23 +39,31 @@ from absl import flags
         ("language/sorting", "language_sorting", "candidates", 3, 5),
         ("language/extraction", "language_extraction", "tokens_matched", -0.01, 0.9),
         ("language/knowledge", "language_knowledge", "auc_of_false", 0.1, 0.9),
-        pytest.param("audits/command", "audit_command_table", "lower_bound", -0.01, 1, marks=pytest.mark.long),
+        pytest.param(
+            "../probes/command_audit",
+            "audit_command_table",
+            "lower_bound",
+            -0.01,
+            1,
+            marks=pytest.mark.slow,
+        ),
         ("audits/power", "audit_power", "median_lower_bound", 0.7, 6),
-        ("benchmarks/language_step", "language_step", "peak_mib", 1, np.inf),
-        ("benchmarks/federated_round", "federated_round", "ratio", 0, np.inf),
-        ("benchmarks/clip_rules", "clip_rules", "ratio_to_flat", 0, np.inf),
-        ("benchmarks/secure", "secure_step", "ratio_to_secure", 0, np.inf),
+        ("benchmarks/language_step", "language_step", "memory_ratio", 0.9, 1.5),
+        ("benchmarks/federated_round", "federated_round", "peak_mib", 0.1, 10),
         ("benchmarks/short_rows", "short_rows", "tokens_a_step", 100, 3000),
-        ("benchmarks/table_load", "table_load", "seconds", 0, np.inf),
         ("tabular", "tabular", "percent", 70, 100),
-        ("benchmarks/scanned", "scanned_compile", "seconds", 0, np.inf),
-        ("benchmarks/streaming", "streaming", "most_host_mib", 1, np.inf),
+        ("thresholds", "thresholds", "accuracy", 97, 100.1),
         ("mechanisms/contest", "mechanisms_clipping", "test_accuracy", 50, 100),
         ("mechanisms/expected_error", "mechanisms_error", "ratio_to_dpsgd", 0.3, 3),
         ("mechanisms/records", "records_scatternet_digits", "test_accuracy", 50, 100),
         ("mechanisms/synthetic", "synthetic", "accuracy", 20, 100),
         ("mechanisms/tuning", "tuning", "test_accuracy", 20, 100),
         ("audits/adversaries", "audit_adversaries", "tpr_at_1%", 1, 35),
+        ("gnq/regression", "gnq_regression", "worst_error_of_totals", 0, 1e-3),
+        ("gnq/correlation", "gnq_correlation", "lira_success_of_top_tenth", 0.6, 0.9),
+        ("gnq/defence", "gnq_defence", "test_accuracy", 20, 100),
+        ("gnq/conditions", "gnq_conditions", "auc_after", 0.2, 0.8),
+        ("gnq/cost", "gnq_cost", "step_mib", 0.25, 0.6),  # the weights take 0.07
         ("federated/defaults", "federated_defaults", "validation_accuracy", 30, 100),
         ("federated/utility", "federated_utility", "test_accuracy", 50, 100),
         ("federated/membership", "federated_membership", "tpr_at_10%", 0.4, 0.85),
@@ -44,12 +72,56 @@ from absl import flags
         ("federated/population", "federated_property", "auc", 0.7, 1.001),
     ],
 )
-def test_an_experiment_writes_its_results(tmp_path, monkeypatch, script, result, column, low, high):
-    path = Path(__file__).parent.parent / "experiments" / script
-    monkeypatch.syspath_prepend(path.parent)
-    experiment = importlib.import_module(path.name)
-    flags.FLAGS([script, "--size=smoke", f"--out={tmp_path}"])
-    experiment.main()
-    cells = [row[column] for row in json.loads((tmp_path / f"{result}.json").read_text())["rows"] if column in row]
-    assert cells
-    assert all(low < (cell["mean"] if isinstance(cell, dict) else cell) < high for cell in cells)
+def test_an_experiments_figures_are_in_range(smoke, script, result, column, low, high):
+    figures = [mean(row[column]) for row in smoke(script, result) if column in row]
+    assert low < min(figures) <= max(figures) < high
+
+
+@pytest.mark.parametrize(
+    ("script", "result", "label", "names", "time", "ratio"),
+    [
+        ("clip_rules", "clip_rules", "rule", ["flat", "adaptive"], "median_ms", "ratio_to_flat"),
+        ("secure", "secure_step", "noise", ["secure", "nosecure"], "median_ms", "ratio_to_secure"),
+        (
+            "scanned",
+            "scanned_compile",
+            "step",
+            ["plain", "noise alone", "jaxdp"],
+            "seconds",
+            "ratio_to_plain",
+        ),
+    ],
+)
+def test_a_benchmark_divides_each_time_by_its_baselines(
+    smoke, script, result, label, names, time, ratio
+):
+    rows = smoke(f"benchmarks/{script}", result)
+    assert [row[label] for row in rows] == names
+    ratios = [row[time] / rows[0][time] for row in rows]
+    assert [row[ratio] for row in rows] == pytest.approx(ratios)
+
+
+def test_the_table_benchmark_reads_files_of_two_sizes_in_each_format(smoke):
+    rows = smoke("benchmarks/table_load", "table_load")
+    assert [row["format"] for row in rows] == ["csv", "csv", "parquet", "parquet"]
+    for small, large in rows[:2], rows[2:]:
+        assert large["file_mib"] / small["file_mib"] == pytest.approx(10, rel=0.2)
+        assert large["added_peak_mib"] < 100
+
+
+def test_the_streaming_benchmark_reads_rows_of_784_bytes(smoke):
+    rows = smoke("benchmarks/streaming", "streaming")
+    assert [row["data_mib"] * 2**20 / 784 for row in rows] == pytest.approx([500, 5000])
+
+
+def test_the_variant_of_gnq_that_gains_most_is_chosen(smoke):
+    rows = smoke("gnq/variants", "gnq_variants")
+    found = [mean(row["spearman_lira"]) for row in rows]
+    assert [mean(row["gain"]) for row in rows] == pytest.approx([one - found[0] for one in found])
+    assert [bool(row.get("chosen")) for row in rows] == [one == max(found) for one in found]
+
+
+def test_more_shadows_show_more_of_gnqs_correlation(smoke):
+    rows = [row for row in smoke("gnq/resolution", "gnq_resolution") if row["score"] == "GNQ, sum"]
+    assert {len(row["spearman_lira"]["by_seed"]) for row in rows} == {2}
+    assert mean(rows[-1]["spearman_lira"]) > max(0.1, mean(rows[0]["spearman_lira"]))

@@ -1,4 +1,6 @@
-"""DP-SGD, written apart from the library's, with one of five faults that other libraries have had."""
+"""DP-SGD, written apart from the library's, with one of five faults that other libraries have
+had.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +9,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-BUGS = ("no clipping", "clipping after the sum", "noise over the batch size", "reused key", "realised size")
+BUGS = (
+    "no clipping",
+    "clipping after the sum",
+    "noise over the batch size",
+    "reused key",
+    "realised size",
+)
 NOISE = 3.7307  # the least for ε = 1 at δ = 1e-5, in one step
 _BATCH_SIZE = 16
 
@@ -17,7 +25,9 @@ def dp_sgd(bug: str | None) -> Callable[[jax.Array], optax.GradientTransformatio
         return rows / jnp.maximum(1, jnp.linalg.norm(rows, axis=-1, keepdims=True))
 
     def update(updates: Any, state: Any, params: Any = None) -> tuple[jax.Array, jax.Array]:
-        total = (updates if bug in ("no clipping", "clipping after the sum") else clip(updates)).sum(axis=0)
+        total = (
+            updates if bug in ("no clipping", "clipping after the sum") else clip(updates)
+        ).sum(axis=0)
         total = clip(total) if bug == "clipping after the sum" else total
         next_key, noise_key = jax.random.split(state)
         scale = NOISE / _BATCH_SIZE if bug == "noise over the batch size" else NOISE

@@ -1,4 +1,6 @@
-"""The correctness checks and the step benchmark on whatever device JAX finds. It needs only jax, flax and optax.
+"""The correctness checks and the step benchmark on whatever device JAX finds.
+
+It needs only jax, flax and optax.
 
 PYTHONPATH=. python experiments/benchmarks/accelerator.py
 """
@@ -14,15 +16,21 @@ from absl import app, flags
 from device_checks import CHECKS
 from race import race
 
-from jaxdp.gradients import formats, kernels
-from jaxdp.reports.tables import Row, save_table
+import jaxdp
+from common.tables import Row, save_table
 
 ROUNDS = {"smoke": 1, "cpu": 5, "paper": 30}
 WORKLOADS = (*workloads.NAMES, "scanned_gpt", "lstm")
 
-SIZE = flags.DEFINE_enum("size", "cpu", list(ROUNDS), "smoke: one miniature model; paper: more rounds.")
-MINUTES = flags.DEFINE_float("minutes", 7, "No workload is begun after this long, so that it ends within ten.")
-PROFILE = flags.DEFINE_bool("profile", False, "Also trace each contender's step, for Perfetto or XProf.")
+SIZE = flags.DEFINE_enum(
+    "size", "cpu", list(ROUNDS), "smoke: one miniature model; paper: more rounds."
+)
+MINUTES = flags.DEFINE_float(
+    "minutes", 7, "No workload is begun after this long, so that it ends within ten."
+)
+PROFILE = flags.DEFINE_bool(
+    "profile", False, "Also trace each contender's step, for Perfetto or XProf."
+)
 OUT = flags.DEFINE_string("out", "runs/experiments", "The folder for the results.")
 
 
@@ -33,25 +41,31 @@ def gather(work: workloads.Workload) -> dict[str, contenders.Contender]:
     }
     for label, contender in found.items() if PROFILE.value else ():
         contender.run()
-        with jax.profiler.trace(Path(OUT.value, "profiles", work.name, label), create_perfetto_trace=True):
+        with jax.profiler.trace(
+            Path(OUT.value, "profiles", work.name, label), create_perfetto_trace=True
+        ):
             contender.run()
     return found
 
 
 def main(_: list[str]) -> None:
-    deadline, backend, smoke = time.monotonic() + 60 * MINUTES.value, jax.default_backend(), SIZE.value == "smoke"
+    deadline = time.monotonic() + 60 * MINUTES.value
+    backend = jax.default_backend()
+    smoke = SIZE.value == "smoke"
     print(f"On {jax.devices()[0].device_kind}, with jax {jax.__version__}.\n")
-    if backend == "gpu":
-        for format in formats.TF32, formats.BFLOAT16:
-            verdict = (
-                "pass their check" if kernels.suit(format, 128, 128, 128) else "fail their check, so XLA stands in"
-            )
-            print(f"In {format.name}, the Pallas kernels {verdict}.")
+    for name, passed in jaxdp.check_device().kernels.items():
+        verdict = "pass their check" if passed else "fail their check, so XLA stands in"
+        print(f"In {name}, the Pallas kernels {verdict}.")
     checks: list[Row] = []
     for check in CHECKS:
         found, most = map(float, check())
         checks.append(
-            {"check": check.__name__.replace("_", " "), "found": found, "most": most, "passed": found <= most}
+            {
+                "check": check.__name__.replace("_", " "),
+                "found": found,
+                "most": most,
+                "passed": found <= most,
+            }
         )
     print(save_table(Path(OUT.value, f"accelerator_checks_{backend}"), checks), flush=True)
     if not all(row["passed"] for row in checks):

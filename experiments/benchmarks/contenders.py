@@ -14,7 +14,7 @@ from patch_gradients import with_patch_gradients
 from workloads import LEARNING_RATE, NOISE_MULTIPLIER, Workload
 
 import jaxdp
-from jaxdp.training.step import peak_bytes
+from jaxdp import peak_bytes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,12 +24,16 @@ class Contender:
     run: Callable[[], None]
     compile_seconds: float | None
     temporary_bytes: int | None
-    clipped_sum: Callable[[], Any] | None = None  # without noise, in the structure of the flax parameters
+    # Without noise, in the structure of the flax parameters.
+    clipped_sum: Callable[[], Any] | None = None
     note: str | None = None
-    peak_bytes: int | None = None  # the temporary buffers, with the weights, the state and the batch
+    # The temporary buffers, with the weights, the state and the batch.
+    peak_bytes: int | None = None
 
 
-def _compile(work: Workload, gradient: Callable[..., Any], *transforms: optax.GradientTransformation) -> Contender:
+def _compile(
+    work: Workload, gradient: Callable[..., Any], *transforms: optax.GradientTransformation
+) -> Contender:
     optimizer = optax.chain(*transforms, optax.sgd(LEARNING_RATE))
 
     def step(state: tuple[Any, Any], batch: Any, *shared: Any) -> tuple[Any, Any]:
@@ -79,7 +83,9 @@ def noise_alone(work: Workload) -> Contender:
 
 
 def ours(work: Workload, with_plan: bool = True) -> Contender:
-    """Without a plan, the step has the same noise, lacks the plan's checks, and needs no accounting library."""
+    """Without a plan, the step has the same noise, lacks the plan's checks, and needs no accounting
+    library.
+    """
     gradient, clip = jaxdp.per_example_grad(work.loss), jaxdp.clip_and_sum(work.max_norm)
     aggregate = jaxdp.dp_aggregate(work.max_norm, NOISE_MULTIPLIER, work.batch_size)
     step = varied(work) if with_plan else _compile(work, gradient, aggregate)
@@ -88,9 +94,14 @@ def ours(work: Workload, with_plan: bool = True) -> Contender:
 
 def varied(work: Workload, **options: Any) -> Contender:
     """A plan's step, with its mask and its checks, as `jaxdp train` takes it."""
-    sizes: dict[str, Any] = {"num_examples": 100 * work.batch_size, "batch_size": work.batch_size, "steps": 1}
+    sizes: dict[str, Any] = {
+        "num_examples": 100 * work.batch_size,
+        "batch_size": work.batch_size,
+        "steps": 1,
+    }
     plan = jaxdp.Plan(noise_multiplier=NOISE_MULTIPLIER, max_norm=work.max_norm, **sizes, **options)
-    logging.getLogger("jaxdp.plan").setLevel(logging.ERROR)  # it would warn that one batch is timed again and again
+    # It would warn that one batch is timed again and again.
+    logging.getLogger("jaxdp").setLevel(logging.ERROR)
 
     def gradient(params: Any, batch: Any, mask: jax.Array, *shared: Any) -> Any:
         return jaxdp.per_example_grad(work.loss)(params, batch, *shared, mask=mask)
@@ -102,11 +113,15 @@ def varied(work: Workload, **options: Any) -> Contender:
 def gnq(work: Workload) -> Contender:
     """An ordinary step that also gathers every example's exact GNQ."""
     gradient = functools.partial(jaxdp.per_example_grad(work.loss), ids=jnp.arange(work.batch_size))
-    return _compile(work, gradient, jaxdp.track_gnq(num_examples=work.batch_size), jaxdp.mean_over_examples())
+    return _compile(
+        work, gradient, jaxdp.track_gnq(num_examples=work.batch_size), jaxdp.mean_over_examples()
+    )
 
 
 def blogs(work: Workload, block_sizes: Any) -> Contender:
-    return _compile(work, jax.grad(work.loss), jaxdp.clip_each_tensor(1.0), jaxdp.block_shuffle(block_sizes))
+    return _compile(
+        work, jax.grad(work.loss), jaxdp.clip_each_tensor(1.0), jaxdp.block_shuffle(block_sizes)
+    )
 
 
 def optax_contrib(work: Workload) -> Contender:
@@ -128,6 +143,10 @@ def jax_privacy(work: Workload, microbatch_size: int | None) -> Contender:
     gradient = clipped_grad(
         work.loss, l2_clip_norm=work.max_norm, keep_batch_dim=False, microbatch_size=microbatch_size
     )
-    noise = noise_addition.gaussian_privatizer(stddev=NOISE_MULTIPLIER * work.max_norm, prng_key=jax.random.key(0))
+    noise = noise_addition.gaussian_privatizer(
+        stddev=NOISE_MULTIPLIER * work.max_norm, prng_key=jax.random.key(0)
+    )
     contender = _compile(work, gradient, noise, optax.scale(1 / work.batch_size))
-    return _checked(dataclasses.replace(contender, note=f"microbatch_size={microbatch_size}"), work, gradient)
+    return _checked(
+        dataclasses.replace(contender, note=f"microbatch_size={microbatch_size}"), work, gradient
+    )

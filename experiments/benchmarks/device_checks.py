@@ -1,6 +1,7 @@
 """What the guarantee and the scores assume of a back end, each against float64 on the host.
 
-All run at the back end's own default precision. Each gives the measured value and the most that it may be.
+All run at the back end's own default precision. Each gives the measured value and the most that it
+may be.
 """
 
 from collections.abc import Callable
@@ -13,7 +14,6 @@ from race import flatten
 from scipy import stats
 
 import jaxdp
-from jaxdp.gradients import formats, rounding
 
 Check = Callable[[], tuple[float, float]]
 
@@ -33,7 +33,9 @@ def _largest_of(loss: Callable[..., jax.Array], params: Any, batch: Any) -> floa
 
     @jax.jit
     def alone(batch: Any, mask: jax.Array) -> Any:
-        return clip.update(jaxdp.per_example_grad(loss)(params, batch, mask=mask), clip.init(params))[0]
+        return clip.update(
+            jaxdp.per_example_grad(loss)(params, batch, mask=mask), clip.init(params)
+        )[0]
 
     masks = np.eye(len(batch[0]), dtype=bool)
     return float(np.max([np.linalg.norm(flatten(alone(batch, mask))) for mask in masks]))
@@ -43,15 +45,23 @@ def _largest_contribution(left: np.ndarray, right: np.ndarray) -> float:
     """In float32 and in bfloat16."""
     return max(
         _largest_of(
-            _bilinear, jnp.zeros((left.shape[-1], right.shape[-1]), dtype), (left.astype(dtype), right.astype(dtype))
+            _bilinear,
+            jnp.zeros((left.shape[-1], right.shape[-1]), dtype),
+            (left.astype(dtype), right.astype(dtype)),
         )
         for dtype in (jnp.float32, jnp.bfloat16)
     )
 
 
 def _cancelling(rows: int, positions: int, *widths: int) -> list[np.ndarray]:
-    """Two factors, whose later positions all but undo the earlier ones. Constant rows bias every rounding."""
-    left, right = (np.random.default_rng(n).uniform(1, 2, (rows, positions // 2, 1)) * np.ones(n) for n in widths)
+    """Two factors, whose later positions all but undo the earlier ones.
+
+    Constant rows bias every rounding.
+    """
+    left, right = (
+        np.random.default_rng(n).uniform(1, 2, (rows, positions // 2, 1)) * np.ones(n)
+        for n in widths
+    )
     remainders = np.geomspace(1e-4, 1, rows)[:, None, None]
     halves = (left, left), (right, (remainders - 1) * right)
     return [100 * np.concatenate(pair, axis=1, dtype=np.float32) for pair in halves]
@@ -63,7 +73,9 @@ def clipped_examples_stay_under_the_norm() -> tuple[float, float]:
 
 def long_sequences_that_cancel_stay_under_the_norm() -> tuple[float, float]:
     """On a GPU, these go through our kernels."""
-    return max(_largest_contribution(*_cancelling(8, positions, 512, 640)) for positions in (64, 600)), 1
+    return max(
+        _largest_contribution(*_cancelling(8, positions, 512, 640)) for positions in (64, 600)
+    ), 1
 
 
 def convolutions_lookups_and_scans_stay_under_the_norm() -> tuple[float, float]:
@@ -72,49 +84,52 @@ def convolutions_lookups_and_scans_stay_under_the_norm() -> tuple[float, float]:
         image = left.T.reshape(1, 64, 8, 8)
         convolved = jax.lax.conv(image, params["kernel"], (1, 1), "SAME").reshape(64, 64).T
         layers = jax.lax.map(lambda weight: _bilinear(weight, (left, right)), params["stack"])
-        return layers.sum() + jnp.sum((convolved + params["table"][ids]) * right) + _bilinear(params["table"], example)
+        return (
+            layers.sum()
+            + jnp.sum((convolved + params["table"][ids]) * right)
+            + _bilinear(params["table"], example)
+        )
 
     shapes = {"kernel": (64, 64, 3, 3), "stack": (2, 64, 64), "table": (64, 64)}
     found = []
     for dtype in jnp.float32, jnp.bfloat16:
-        batch = *(factor.astype(dtype) for factor in _cancelling(8, 64, 64, 64)), np.zeros((8, 64), np.int32)
-        found.append(_largest_of(loss, {name: jnp.zeros(shape, dtype) for name, shape in shapes.items()}, batch))
+        batch = (
+            *(factor.astype(dtype) for factor in _cancelling(8, 64, 64, 64)),
+            np.zeros((8, 64), np.int32),
+        )
+        found.append(
+            _largest_of(
+                loss, {name: jnp.zeros(shape, dtype) for name, shape in shapes.items()}, batch
+            )
+        )
     return max(found), 1
 
 
 def narrow_products_err_no_more_than_assumed() -> tuple[float, float]:
-    """As a share of their margin. A large first term, then terms that just fall short of its last bit."""
-    values = np.full((64, 4096), 2.0**-12 * (1 - 2.0**-8), np.float32)
-    values[:, 0] = 1
-    shares = []
-    for dtype in jnp.float32, jnp.bfloat16:
-        format = formats.of_product([dtype], None)
-        factor = jnp.asarray(values, format.storage(jnp.float32))
-        found = np.asarray(format.einsum("tm,sm->ts", factor, factor), float)
-        error = np.abs(found / np.square(values[0], dtype=float).sum() - 1).max()
-        shares.append(error / format.product_error(values.shape[1], jnp.float32))
-    return max(shares), 1
+    """As a share of their margin."""
+    return jaxdp.check_device().product_error, 1
 
 
 def cancelling_factors_stay_under_the_norm() -> tuple[float, float]:
     """Constant vectors make a product's roundings lean one way."""
     sizes = np.random.default_rng(0).uniform(1, 2, (16, 1, 1))
     left = 1e3 * sizes * np.ones((1, 2, 2000))
-    right = np.stack([np.ones(16), -1 + np.geomspace(1e-7, 1e-2, 16)], axis=1)[..., None] * np.ones(64)
+    right = np.stack([np.ones(16), -1 + np.geomspace(1e-7, 1e-2, 16)], axis=1)[..., None] * np.ones(
+        64
+    )
     return _largest_contribution(left.astype(np.float32), right.astype(np.float32)), 1
 
 
 def extreme_and_nonfinite_examples_stay_under_the_norm() -> tuple[float, float]:
-    scales = np.array([[1e-19, 1e30, 1e15, np.nan, np.inf, 1], [1e19, 1e-30, 1e15, 1, 1, 1]], np.float32)
+    scales = np.array(
+        [[1e-19, 1e30, 1e15, np.nan, np.inf, 1], [1e19, 1e-30, 1e15, 1, 1, 1]], np.float32
+    )
     return _largest_contribution(*_factors(6, 3, 32) * scales[..., None, None]), 1
 
 
 def sums_reduce_as_a_tree() -> tuple[float, float]:
-    """Along rows and down columns."""
-    values = np.random.default_rng(0).uniform(1, 2, (16, 1)).astype(np.float32) * np.ones(250_001, np.float32)
-    sums = np.stack([jnp.asarray(values).sum(axis=1), jnp.asarray(values.T.copy()).sum(axis=0)]).astype(np.float64)
-    errors = sums / values.sum(axis=1, dtype=np.float64) - 1
-    return float(np.abs(errors).max()), rounding.reduction_error(values.shape[1], jnp.float32)
+    """Their error, as a share of its margin."""
+    return jaxdp.check_device().sum_error, 1
 
 
 def _noise(steps: int) -> np.ndarray:
@@ -130,7 +145,9 @@ def _noise(steps: int) -> np.ndarray:
 def noise_is_standard_normal() -> tuple[float, float]:
     """Kolmogorov and Smirnov's statistic, and its 99.9% point."""
     drawn = _noise(1).ravel()
-    return float(stats.kstest(drawn, "norm").statistic), float(stats.kstwobign.isf(1e-3) / np.sqrt(drawn.size))
+    return float(stats.kstest(drawn, "norm").statistic), float(
+        stats.kstwobign.isf(1e-3) / np.sqrt(drawn.size)
+    )
 
 
 def noise_is_uncorrelated_over_leaves_and_steps() -> tuple[float, float]:
@@ -139,10 +156,13 @@ def noise_is_uncorrelated_over_leaves_and_steps() -> tuple[float, float]:
 
 
 def gnq_matches_its_definition() -> tuple[float, float]:
-    left, right = _factors(16, 3, 32).astype(jnp.bfloat16).astype(np.float32)  # which no format rounds again
+    # No format rounds these numbers again.
+    left, right = _factors(16, 3, 32).astype(jnp.bfloat16).astype(np.float32)
     rows = np.einsum("btm,btn->bmn", left, right, dtype=np.float64).reshape(16, -1)
     expected = 1 / np.diag(np.linalg.inv(rows @ rows.T + np.eye(16))) - 1
-    found = jax.jit(lambda batch: jaxdp.gnq(jaxdp.per_example_grad(_bilinear)(jnp.zeros((32, 32)), batch), 1.0))
+    found = jax.jit(
+        lambda batch: jaxdp.gnq(jaxdp.per_example_grad(_bilinear)(jnp.zeros((32, 32)), batch), 1.0)
+    )
     return float(np.abs(np.asarray(found((left, right))) / expected - 1).max()), 1e-3
 
 

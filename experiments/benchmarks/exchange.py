@@ -1,4 +1,5 @@
-"""The bytes that a data-parallel step exchanges, read from the program compiled for eight simulated devices.
+"""The bytes that a data-parallel step exchanges, read from the program compiled for eight simulated
+devices.
 
 python experiments/benchmarks/exchange.py --size=cpu
 """
@@ -13,8 +14,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 from traffic import exchanges
 
 import jaxdp
-from jaxdp.cli import experiment
-from jaxdp.reports.tables import Row
+from common import experiment
+from common.tables import Row
 
 
 def run(name: str) -> Iterator[Row]:
@@ -30,7 +31,9 @@ def run(name: str) -> Iterator[Row]:
         return aggregate.update(jaxdp.per_example_grad(work.loss)(params, batch), state)
 
     for step in plain, private:
-        found = exchanges(jax.jit(step).lower(work.params, batch, aggregate.init(work.params)).compile())
+        found = exchanges(
+            jax.jit(step).lower(work.params, batch, aggregate.init(work.params)).compile()
+        )
         yield {
             "workload": name,
             "step": step.__name__,

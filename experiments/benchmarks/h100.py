@@ -1,8 +1,9 @@
 """Compiles for an NVIDIA H100 on a machine that has none, and models the time of what comes out.
 
-The memory is the compiler's own figure. The time is a model that has never been checked against a card: a kernel
-takes a launch, plus the longest of its products, its other arithmetic and its memory traffic, each at the data
-sheet's rate. It knows nothing of occupancy, caches or the links between cards. It needs jax[cuda13] 0.10.
+The memory is the compiler's own figure. The time is a model that has never been checked against a
+card: a kernel takes a launch, plus the longest of its products, its other arithmetic and its memory
+traffic, each at the data sheet's rate. It knows nothing of occupancy, caches or the links between
+cards. It needs jax[cuda13] 0.10.
 """
 
 import contextlib
@@ -16,17 +17,49 @@ import jax
 from hlo import Instruction, parse
 from jax.experimental import topologies
 
+import jaxdp
+
 MEMORY_BYTES = 80 * 10**9
 _CORES, _HERTZ = 132, 1.98e9
 _BYTES_A_SECOND, _LAUNCH_SECONDS = 3e12, 2e-6
 _FLOPS = {"bfloat16": 989e12, "tf32": 495e12, "float32": 67e12}
-# A core issues 128 operations a cycle, of which 64 can be logic and 16 special functions (CUDA's programming guide).
+# A core issues 128 operations a cycle, of which 64 can be logic and 16 special functions (CUDA's
+# programming guide).
 _LOGIC = {"and", "or", "xor", "not", "select", "compare", "minimum", "maximum", "clamp"}
 _SHIFTS = {"shift-left", "shift-right-logical", "shift-right-arithmetic"}
-_SPECIAL = {"exponential", "log", "log-plus-one", "tanh", "sqrt", "rsqrt", "divide", "power", "sine", "cosine"}
+_SPECIAL = {
+    "exponential",
+    "log",
+    "log-plus-one",
+    "tanh",
+    "sqrt",
+    "rsqrt",
+    "divide",
+    "power",
+    "sine",
+    "cosine",
+}
 _SPECIAL |= {"count-leading-zeros", "round-nearest-even", "erf", "remainder"}
-_VIEWS = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier", "after-all", "partition-id"}
-_MOVES = _VIEWS | {"broadcast", "reshape", "transpose", "copy", "bitcast-convert", "slice", "dynamic-slice", "gather"}
+_VIEWS = {
+    "parameter",
+    "constant",
+    "tuple",
+    "get-tuple-element",
+    "bitcast",
+    "opt-barrier",
+    "after-all",
+    "partition-id",
+}
+_MOVES = _VIEWS | {
+    "broadcast",
+    "reshape",
+    "transpose",
+    "copy",
+    "bitcast-convert",
+    "slice",
+    "dynamic-slice",
+    "gather",
+}
 _MOVES |= {"concatenate", "pad", "dynamic-update-slice", "dot", "fusion"}
 _DESCRIPTION = f"""
 platform_name: "CUDA"
@@ -72,16 +105,19 @@ def is_installed() -> bool:
 
 def devices(count: int = 1) -> list[Any]:
     jax.devices()  # loads the CUDA plugin
-    return topologies.get_topology_desc("h100", "cuda", target_config=_DESCRIPTION, topology=f"1x1x{count}").devices
+    return topologies.get_topology_desc(
+        "h100", "cuda", target_config=_DESCRIPTION, topology=f"1x1x{count}"
+    ).devices
 
 
 @contextlib.contextmanager
 def tracing() -> Iterator[None]:
-    """Makes jaxdp choose as it would on the card, if cuDNN's attention and our kernels passed their checks."""
+    """Makes jaxdp choose as it would on the card, if cuDNN's attention and our kernels passed their
+    checks.
+    """
     with (
         mock.patch.object(jax, "default_backend", return_value="gpu"),
-        mock.patch("jaxdp.models.attention._works", return_value=True),
-        mock.patch("jaxdp.gradients.kernels._work", return_value=True),
+        jaxdp.assume_self_checks(kernels=True, attention=True),
     ):
         jax.clear_caches()
         yield
@@ -98,7 +134,10 @@ def _launches(computation: list[Instruction], times: int) -> Iterator[Kernel]:
         if step.opcode == "while":
             turns = step.config().get("known_trip_count")
             if turns is None:
-                raise ValueError(f"The length of the loop from {source} is not known, so its time cannot be modelled.")
+                raise ValueError(
+                    f"The length of the loop from {source} is not known, so its time "
+                    "cannot be modelled."
+                )
             yield from _launches(step.bodies[1], times * int(turns.get("n", 0)))
         elif step.opcode == "conditional":  # the dearest branch, which is at least the usual one
             yield Kernel(source, 0, "memory", {}, times)
@@ -122,11 +161,13 @@ def _flops(step: Instruction) -> dict[str, float]:
     if step.opcode == "fusion":
         parts = [_flops(inner) for inner in step.bodies[0]]
         return {form: sum(part.get(form, 0) for part in parts) for form in set[str]().union(*parts)}
-    target, config = step.text("custom_call_target"), step.config() if step.opcode == "custom-call" else {}
+    target = step.text("custom_call_target")
+    config = step.config() if step.opcode == "custom-call" else {}
     if "fmha" in target:
         settings = config["cudnn_fmha_backend_config"]
         scores = math.prod(map(int, settings["intermediate_tensor_shape"]["dimensions"]))
-        products, visible = 5 if "Backward" in target else 2, 0.5 if "CAUSAL" in settings["mask_type"] else 1
+        products = 5 if "Backward" in target else 2
+        visible = 0.5 if "CAUSAL" in settings["mask_type"] else 1
         return {"bfloat16": 2 * products * visible * scores * step.operands[0].results[0].shape[-1]}
     if "triton" in target:
         return {_format(step, ""): _pallas_flops(step)}
@@ -136,7 +177,9 @@ def _flops(step: Instruction) -> dict[str, float]:
         summed = step.text("lhs_contracting_dims").split(",")
         precision = step.text("operand_precision") + step.text("algorithm")
     elif "gemm_backend_config" in config:
-        summed = config["gemm_backend_config"]["dot_dimension_numbers"]["lhs_contracting_dimensions"]
+        summed = config["gemm_backend_config"]["dot_dimension_numbers"][
+            "lhs_contracting_dimensions"
+        ]
         precision = str(config["gemm_backend_config"]["precision_config"])
     else:
         return {}
@@ -152,14 +195,21 @@ def _format(product: Instruction, precision: str) -> str:
 
 def _convolution_flops(step: Instruction, target: str) -> float:
     """Each output takes one filter's products, whichever of the three arrays the call computes."""
-    first, second, result = step.operands[0].results[0], step.operands[1].results[0], step.results[0]
-    filters, outputs = (result, second) if "Filter" in target else (second, first if "Input" in target else result)
+    first = step.operands[0].results[0]
+    second = step.operands[1].results[0]
+    result = step.results[0]
+    filters, outputs = (
+        (result, second) if "Filter" in target else (second, first if "Input" in target else result)
+    )
     labels = step.text("dim_labels").split("_")[1]
     return 2 * outputs.size * filters.size / filters.shape[labels.index("o")]
 
 
 def _pallas_flops(step: Instruction) -> float:
-    """Of jaxdp's own kernels, from their operands. The products in an overlapping last turn are left out."""
+    """Of jaxdp's own kernels, from their operands.
+
+    The products in an overlapping last turn are left out.
+    """
     operands = [operand.results[0] for operand in step.operands]
     left, name = operands[0], step.attributes.rpartition(', name = "')[2].partition('"')[0]
     if name.startswith("gram"):
@@ -173,14 +223,18 @@ def _pallas_flops(step: Instruction) -> float:
 def _traffic(step: Instruction) -> float:
     if step.opcode == "custom-call":  # a library's last result is its workspace
         results = step.results[:-1] or step.results
-        return sum(array.bytes for array in results) + sum(operand.bytes for operand in set(step.operands))
+        return sum(array.bytes for array in results) + sum(
+            operand.bytes for operand in set(step.operands)
+        )
     if step.opcode != "fusion":
         return step.bytes + sum(operand.bytes for operand in step.operands)
     body, written = step.bodies[0], step.bytes
     for inner in body:
         if inner.opcode in ("dynamic-update-slice", "scatter"):  # in place
             written += inner.operands[-1 if inner.opcode == "scatter" else 1].bytes - inner.bytes
-    return max(written, 0) + sum(inner.bytes * _share_read(inner) for inner in body if inner.opcode == "parameter")
+    return max(written, 0) + sum(
+        inner.bytes * _share_read(inner) for inner in body if inner.opcode == "parameter"
+    )
 
 
 def _share_read(array: Instruction) -> float:
@@ -190,13 +244,19 @@ def _share_read(array: Instruction) -> float:
             share += _share_read(user)
         elif user.operands[0] is array and user.opcode in ("slice", "dynamic-slice", "gather"):
             share += user.size / array.size
-        elif user.operands[0] is not array or user.opcode not in ("dynamic-update-slice", "scatter"):
+        elif user.operands[0] is not array or user.opcode not in (
+            "dynamic-update-slice",
+            "scatter",
+        ):
             share += 1
     return min(share, 1)
 
 
 def _cycles(fusion: Instruction) -> float:
-    """Of one core. A value that is broadcast is computed again for each element that reads it, except by Triton."""
+    """Of one core.
+
+    A value that is broadcast is computed again for each element that reads it, except by Triton.
+    """
     body, keeps_tiles = fusion.bodies[0], fusion.text("kind") == "kCustom"
     runs: dict[Instruction, float] = {}
     issued = logic = special = 0.0
@@ -214,7 +274,15 @@ def _cycles(fusion: Instruction) -> float:
 
 def _reads(user: Instruction, operand: Instruction) -> float:
     """How many elements of `operand` one element of `user` needs."""
-    whole = user.opcode in ("reduce", "dot", "concatenate", "dynamic-update-slice", "scatter", "tuple", "fusion")
+    whole = user.opcode in (
+        "reduce",
+        "dot",
+        "concatenate",
+        "dynamic-update-slice",
+        "scatter",
+        "tuple",
+        "fusion",
+    )
     return operand.size / max(user.size, 1) if whole else 1
 
 
@@ -222,4 +290,7 @@ def _is_half_of_rotation(step: Instruction) -> bool:
     """Two shifts of one word and their `or` compile to a single funnel shift."""
     if step.opcode not in _SHIFTS or len(step.users) != 1 or step.users[0].opcode != "or":
         return False
-    return all(half.opcode in _SHIFTS and half.operands[0] is step.operands[0] for half in step.users[0].operands)
+    return all(
+        half.opcode in _SHIFTS and half.operands[0] is step.operands[0]
+        for half in step.users[0].operands
+    )

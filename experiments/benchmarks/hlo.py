@@ -7,7 +7,9 @@ import re
 from typing import Any, NamedTuple
 
 _OPENING = re.compile(r"^(?P<entry>ENTRY )?%(?P<name>\S+) \(")
-_ASSIGNMENT = re.compile(r"^\s+(?:ROOT )?%(?P<name>\S+) = (?P<type>.+?) (?P<opcode>[a-z][a-z0-9-]*)\((?P<tail>.*)$")
+_ASSIGNMENT = re.compile(
+    r"^\s+(?:ROOT )?%(?P<name>\S+) = (?P<type>.+?) (?P<opcode>[a-z][a-z0-9-]*)\((?P<tail>.*)$"
+)
 _ARRAY = re.compile(r"(pred|[a-z]+(\d+)\w*)\[([0-9,]*)\]")
 
 
@@ -31,7 +33,8 @@ class Instruction:
     results: list[Array]
     operands: list["Instruction"]
     attributes: str
-    bodies: list[list["Instruction"]]  # a fusion's, a loop's condition and then its body, or the branches
+    # A fusion's, a loop's condition and then its body, or the branches.
+    bodies: list[list["Instruction"]]
     users: list["Instruction"] = dataclasses.field(default_factory=list)
 
     @property
@@ -63,8 +66,14 @@ def parse(text: str) -> list[Instruction]:
         elif assignment := _ASSIGNMENT.match(line):
             inside, _, attributes = assignment["tail"].partition(")")
             operands = [named[name] for name in re.findall(r"%([\w.-]+)", inside)]
-            bodies = [computations[name] for name in re.findall(r"%([\w.-]+)", attributes) if name in computations]
-            made = Instruction(assignment["opcode"], _arrays(assignment["type"]), operands, attributes, bodies)
+            bodies = [
+                computations[name]
+                for name in re.findall(r"%([\w.-]+)", attributes)
+                if name in computations
+            ]
+            made = Instruction(
+                assignment["opcode"], _arrays(assignment["type"]), operands, attributes, bodies
+            )
             for operand in operands:
                 operand.users.append(made)
             named[assignment["name"]] = made

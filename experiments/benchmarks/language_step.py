@@ -1,4 +1,5 @@
-"""Times a language model's private step and its DP-BloGS step against the plain one, by size and against Opacus.
+"""Times a language model's private step and its DP-BloGS step against the plain one, by size and
+against Opacus.
 
 python experiments/benchmarks/language_step.py --size=cpu
 """
@@ -18,14 +19,14 @@ from timing import measure
 from workloads import Workload
 
 import jaxdp
-from jaxdp.cli import experiment
-from jaxdp.models.gpt import GPT
-from jaxdp.models.model import Model
-from jaxdp.reports.tables import Row
-from jaxdp.tasks.losses import cross_entropy
+from common import experiment
+from common.tables import Row
+from jaxdp.models import GPT, Model
+from jaxdp.tasks import cross_entropy
 
 PRETRAINED, BATCH_SIZE, LENGTH = "distilbert/distilgpt2", 8, 128
-SHAPES = {"smoke": [(256, 1)], "cpu": [(256, 2), (512, 4)], "paper": [(768, 12), (1600, 48)]}  # width and layers
+# Width and layers.
+SHAPES = {"smoke": [(256, 1)], "cpu": [(256, 2), (512, 4)], "paper": [(768, 12), (1600, 48)]}
 ROUNDS = {"smoke": 2, "cpu": 7, "paper": 30}
 BLOGS: dict[str, Any] = {"claimed_epsilon": 8, "max_norm": 1.0, "steps": 100, "delta": 1e-5}
 
@@ -37,28 +38,45 @@ class LanguageWorkload(Workload):
     language_model: Model
 
     def loss(self, params: Any, examples: tuple[jax.Array, jax.Array], *frozen: Any) -> jax.Array:
-        return cross_entropy(self.language_model.logits(params, examples[0], *frozen), examples[1]).mean()
+        return cross_entropy(
+            self.language_model.logits(params, examples[0], *frozen), examples[1]
+        ).mean()
 
 
 def run(name: str, model: Any, rank: int | None = None, peers: bool = False) -> Iterator[Row]:
-    tokens = jnp.asarray(np.random.default_rng(0).integers(model.module.vocabulary, size=(BATCH_SIZE, LENGTH + 1)))
+    tokens = jnp.asarray(
+        np.random.default_rng(0).integers(model.module.vocabulary, size=(BATCH_SIZE, LENGTH + 1))
+    )
     params, batch = model.init(jax.random.key(0), tokens[:1, 1:]), (tokens[:, :-1], tokens[:, 1:])
-    work = LanguageWorkload(name, model.module, params, batch, shared=model.frozen, language_model=model)
+    work = LanguageWorkload(
+        name, model.module, params, batch, shared=model.frozen, language_model=model
+    )
     started = time.perf_counter()
     sizes = jaxdp.blogs_block_sizes(params, **BLOGS)
     note = f"block sizes found in {time.perf_counter() - started:.2f} s"
     found = contenders.plain(work) | {"jaxdp": contenders.ours(work)}
     found["jaxdp, DP-BloGS"] = dataclasses.replace(contenders.blogs(work, sizes), note=note)
-    if peers and jax.default_backend() == "cpu" and all(map(importlib.util.find_spec, ("opacus", "peft"))):
+    if (
+        peers
+        and jax.default_backend() == "cpu"
+        and all(map(importlib.util.find_spec, ("opacus", "peft")))
+    ):
         from opacus_language import opacus
 
-        found |= {f"Opacus, {mode}": opacus(PRETRAINED, work, rank, mode == "ghost") for mode in ("hooks", "ghost")}
+        found |= {
+            f"Opacus, {mode}": opacus(PRETRAINED, work, rank, mode == "ghost")
+            for mode in ("hooks", "ghost")
+        }
     times = measure(found, ROUNDS[experiment.SIZE.value], 0, slow_seconds=np.inf, warm_up=False)
-    plain = min((label for label in times if label.startswith("plain")), key=lambda label: np.median(times[label]))
+    plain = min(
+        (label for label in times if label.startswith("plain")),
+        key=lambda label: np.median(times[label]),
+    )
     for label, contender in found.items():
         peak = contender.peak_bytes
         yield {
-            "workload": f"{name}: {sum(leaf.size for leaf in jax.tree.leaves(params)) / 1e6:.1f}M trained",
+            "workload": f"{name}: "
+            f"{sum(leaf.size for leaf in jax.tree.leaves(params)) / 1e6:.1f}M trained",
             "contender": label,
             "median_ms": 1e3 * float(np.median(times[label])),
             "quartiles_ms": (1e3 * np.percentile(times[label], [25, 75])).tolist(),
@@ -73,11 +91,16 @@ def run(name: str, model: Any, rank: int | None = None, peers: bool = False) -> 
 def main() -> None:
     rows: list[Row] = []
     for width, layers in SHAPES[experiment.SIZE.value]:
-        rows += run(f"GPT {layers}×{width}", Model(GPT(64 if experiment.is_smoke() else 8192, LENGTH, width, layers)))
+        rows += run(
+            f"GPT {layers}×{width}",
+            Model(GPT(64 if experiment.is_smoke() else 8192, LENGTH, width, layers)),
+        )
     for rank in () if experiment.is_smoke() else (None, 8):
         model = jaxdp.load_language_model(PRETRAINED, lora_rank=rank)
         rows += run("distilgpt2, LoRA" if rank else "distilgpt2", model, rank, PEERS.value)
-    experiment.write("language_step", rows, panels="workload", labels=["contender"], bars="ratio_to_plain")
+    experiment.write(
+        "language_step", rows, panels="workload", labels=["contender"], bars="ratio_to_plain"
+    )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,5 @@
-"""The private step against the plain one on large models: timed on a GPU or TPU, and otherwise modelled for an H100.
+"""The private step against the plain one on large models: timed on a GPU or TPU, and otherwise
+modelled for an H100.
 
 python experiments/benchmarks/large_step.py --size=cpu
 """
@@ -11,7 +12,6 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import h100
 import jax
@@ -23,24 +23,29 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec, SingleDev
 from large_models import WORKLOADS, Workload
 
 import jaxdp
-from jaxdp.cli import experiment
-from jaxdp.devices.mesh import parameter_spec
-from jaxdp.errors import InputError
-from jaxdp.gradients import kernels
-from jaxdp.reports.tables import Row
-from jaxdp.training.step import peak_bytes
+from common import experiment
+from common.tables import Row
+from jaxdp import InputError, parameter_spec, peak_bytes
 
 # "private, XLA alone" is what runs if our kernels fail their check.
 STEPS = "plain", "private", "private, XLA alone", "private, two passes", "gnq"
 ROUNDS = {"smoke": 1, "cpu": 10, "paper": 50}
-TWO_PASSES = "1b_remat", "8b_fsdp", "8b_fsdp_full", "wide_resnet"  # the workloads in which they save memory
+# The workloads in which they save memory.
+TWO_PASSES = "1b_remat", "8b_fsdp", "8b_fsdp_full", "wide_resnet"
 # For memory alone: the model knows nothing of the links between cards.
 CARDS = {"8b_fsdp": 8, "8b_fsdp_full": 8}
-# Without a card to try them on, XLA picks tiles for a product of each of these that it then refuses.
+# Without a card to try them on, XLA picks tiles for a product of each of these that it then
+# refuses.
 CUBLAS_ONLY = "vit", *CARDS
-NAMES = flags.DEFINE_multi_enum("workload", list(WORKLOADS), list(WORKLOADS), "The models to run. Other rows are kept.")
-KINDS = flags.DEFINE_multi_enum("step", STEPS[1:], STEPS[1:], "The steps to compare with the plain one.")
-KERNELS = flags.DEFINE_integer("kernels", 0, "Also print this many of each modelled step's dearest operations.")
+NAMES = flags.DEFINE_multi_enum(
+    "workload", list(WORKLOADS), list(WORKLOADS), "The models to run. Other rows are kept."
+)
+KINDS = flags.DEFINE_multi_enum(
+    "step", STEPS[1:], STEPS[1:], "The steps to compare with the plain one."
+)
+KERNELS = flags.DEFINE_integer(
+    "kernels", 0, "Also print this many of each modelled step's dearest operations."
+)
 
 
 def make(work: Workload, kind: str) -> tuple[Any, optax.GradientTransformation]:
@@ -55,11 +60,19 @@ def make(work: Workload, kind: str) -> tuple[Any, optax.GradientTransformation]:
 
         return jax.jit(step, donate_argnums=0), adam
     if kind == "gnq":
-        optimizer = optax.chain(jaxdp.track_gnq(num_examples=rows), jaxdp.mean_over_examples(), adam)
-        return jaxdp.make_step(work.loss, optimizer, ids_of=lambda _: jnp.arange(rows), donate=True), optimizer
-    plan = jaxdp.Plan(num_examples=10**6, batch_size=rows, steps=10**3, noise_multiplier=1, max_norm=1, key=0)
+        optimizer = optax.chain(
+            jaxdp.track_gnq(num_examples=rows), jaxdp.mean_over_examples(), adam
+        )
+        return jaxdp.make_step(
+            work.loss, optimizer, ids_of=lambda _: jnp.arange(rows), donate=True
+        ), optimizer
+    plan = jaxdp.Plan(
+        num_examples=10**6, batch_size=rows, steps=10**3, noise_multiplier=1, max_norm=1, key=0
+    )
     optimizer = optax.chain(plan.aggregate(), adam)
-    return jaxdp.make_step(work.loss, optimizer, donate=True, two_passes="two passes" in kind), optimizer
+    return jaxdp.make_step(
+        work.loss, optimizer, donate=True, two_passes="two passes" in kind
+    ), optimizer
 
 
 def compile_for(
@@ -70,17 +83,30 @@ def compile_for(
 
     def placed(tree: Any, spec_of: Callable[[Any], PartitionSpec]) -> Any:
         def place(array: Any) -> jax.ShapeDtypeStruct:
-            where = NamedSharding(mesh, spec_of(array.shape)) if mesh.size > 1 else SingleDeviceSharding(devices[0])
+            where = (
+                NamedSharding(mesh, spec_of(array.shape))
+                if mesh.size > 1
+                else SingleDeviceSharding(devices[0])
+            )
             return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=where)
 
         return jax.tree.map(place, tree)
 
     step, optimizer = make(work, kind)
-    state, mask = (work.params, jax.eval_shape(optimizer.init, work.params)), np.ones(work.batch[0].shape[0], bool)
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh) if mesh.size > 1 else contextlib.nullcontext():
+    state = (work.params, jax.eval_shape(optimizer.init, work.params))
+    mask = np.ones(work.batch[0].shape[0], bool)
+    with (
+        jax.sharding.use_abstract_mesh(mesh.abstract_mesh)
+        if mesh.size > 1
+        else contextlib.nullcontext()
+    ):
         state, frozen = placed((state, work.frozen), parameter_spec)
-        lowered = step.lower(state, *placed((work.batch, mask), lambda _: PartitionSpec("fsdp")), frozen)
-    return lowered.compile({} if triton_products else {"xla_gpu_enable_triton_gemm": False}), optimizer.init
+        lowered = step.lower(
+            state, *placed((work.batch, mask), lambda _: PartitionSpec("fsdp")), frozen
+        )
+    return lowered.compile(
+        {} if triton_products else {"xla_gpu_enable_triton_gemm": False}
+    ), optimizer.init
 
 
 def modelled_seconds(compiled: jax.stages.Compiled) -> float:
@@ -92,8 +118,13 @@ def modelled_seconds(compiled: jax.stages.Compiled) -> float:
     return sum(by_source.values())
 
 
-def measured_seconds(compiled: jax.stages.Compiled, init: Callable[[Any], Any], work: Workload) -> float:
-    """The median on random weights and rows. One step's state fills much of a card, so steps cannot take turns."""
+def measured_seconds(
+    compiled: jax.stages.Compiled, init: Callable[[Any], Any], work: Workload
+) -> float:
+    """The median on random weights and rows.
+
+    One step's state fills much of a card, so steps cannot take turns.
+    """
     random = np.random.default_rng(0)
 
     def fill(like: Any) -> jax.Array:
@@ -117,18 +148,29 @@ def run(name: str, is_modelled: bool) -> Iterator[Row]:
         print(f"{name} is not run: it needs {cards} devices.")
         return
     plain: tuple[float | None, int] | None = None
-    kinds = [kind for kind in KINDS.value if cards == 1 or kind in ("private", "private, two passes")]
-    for kind in ("plain", *(kind for kind in kinds if "two passes" not in kind or name in TWO_PASSES)):
+    kinds = [
+        kind for kind in KINDS.value if cards == 1 or kind in ("private", "private, two passes")
+    ]
+    for kind in (
+        "plain",
+        *(kind for kind in kinds if "two passes" not in kind or name in TWO_PASSES),
+    ):
         with contextlib.ExitStack() as choices:
             if is_modelled:
                 choices.enter_context(h100.tracing())
             if "XLA" in kind:
-                choices.enter_context(mock.patch.object(kernels, "_work", return_value=False))
+                choices.enter_context(jaxdp.assume_self_checks(kernels=False))
             jax.clear_caches()
-            compiled, init = compile_for(devices, work, kind, not (is_modelled and name in CUBLAS_ONLY))
+            compiled, init = compile_for(
+                devices, work, kind, not (is_modelled and name in CUBLAS_ONLY)
+            )
         seconds = None
         if cards == 1:
-            seconds = modelled_seconds(compiled) if is_modelled else measured_seconds(compiled, init, work)
+            seconds = (
+                modelled_seconds(compiled)
+                if is_modelled
+                else measured_seconds(compiled, init, work)
+            )
         peak = peak_bytes(compiled)
         plain = plain or (seconds, peak)
         yield {
@@ -147,7 +189,9 @@ def main() -> None:
     # A smoke run only shows that the script works, which a CPU can do.
     is_modelled = jax.default_backend() == "cpu" and not experiment.is_smoke()
     if is_modelled and not h100.is_installed():
-        raise InputError('With no GPU, this compiles for one. Run pip install "jax[cuda13]==0.10.*" first.')
+        raise InputError(
+            'With no GPU, this compiles for one. Run pip install "jax[cuda13]==0.10.*" first.'
+        )
     stem = "large_step_modelled" if is_modelled else f"large_step_{jax.default_backend()}"
     saved = Path(experiment.OUT.value, f"{stem}.json")
     rows = (
@@ -158,7 +202,8 @@ def main() -> None:
     for name in NAMES.value[: 1 if experiment.is_smoke() else None]:
         rows |= {(name, row["step"]): row for row in run(name, is_modelled)}
         ordered = [rows[key] for key in itertools.product(WORKLOADS, STEPS) if key in rows]
-        experiment.write(stem, ordered, panels="workload", labels=["step"], bars="memory_ratio")  # as it goes
+        # Saved as it goes.
+        experiment.write(stem, ordered, panels="workload", labels=["step"], bars="memory_ratio")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""Finds jax_privacy's fastest microbatch size. Some take minutes a step, so trials can be killed."""
+"""Finds jax_privacy's fastest microbatch size.
+
+Some take minutes a step, so trials can be killed.
+"""
 
 import math
 import multiprocessing
@@ -17,23 +20,34 @@ def best_microbatch_size(name: str, batch_size: int) -> int | None:
     while len(seconds) < len(sizes):
         ours, theirs = multiprocessing.Pipe()
         pending = sizes[len(seconds) :]
-        worker = multiprocessing.get_context("spawn").Process(target=_try_sizes, args=(theirs, name, pending))
+        worker = multiprocessing.get_context("spawn").Process(
+            target=_try_sizes, args=(theirs, name, pending)
+        )
         worker.start()
         theirs.close()
         for size in pending:
             # A trial is four steps, so one that needs longer than this is not the fastest.
-            seconds[size] = _await_trial(ours, min(120, 2 + 8 * min(seconds.values(), default=math.inf)))
+            seconds[size] = _await_trial(
+                ours, min(120, 2 + 8 * min(seconds.values(), default=math.inf))
+            )
             if math.isinf(seconds[size]):
                 break
         worker.kill()
         worker.join()
-    print(f"{name}: jax_privacy's seconds a step, by microbatch size:", {k: round(v, 4) for k, v in seconds.items()})
+    print(
+        f"{name}: jax_privacy's seconds a step, by microbatch size:",
+        {k: round(v, 4) for k, v in seconds.items()},
+    )
     return min(seconds, key=seconds.__getitem__)
 
 
 def _await_trial(connection: Connection, limit: float) -> float:
     try:
-        if connection.poll(_COMPILE_SECONDS) and connection.recv() == "compiled" and connection.poll(limit):
+        if (
+            connection.poll(_COMPILE_SECONDS)
+            and connection.recv() == "compiled"
+            and connection.poll(limit)
+        ):
             return float(connection.recv())
     except EOFError:  # the worker died, most likely of memory
         pass

@@ -38,7 +38,9 @@ def opacus(work: Workload, ghost: bool) -> Contender:
         step()
         temporary = torch.cuda.max_memory_allocated() - before
     if untied:
-        return Contender(step, None, temporary, note="refuses tied weights: timed untied, sum not comparable")
+        return Contender(
+            step, None, temporary, note="refuses tied weights: timed untied, sum not comparable"
+        )
     return Contender(step, None, temporary, clipped_sum)
 
 
@@ -47,7 +49,9 @@ def make_step(twin: Any, ghost: bool, noise_multiplier: float, device: str) -> C
     inputs, labels = (torch.tensor(np.array(array), device=device) for array in work.batch)
     inputs = contiguous(inputs.permute(0, 3, 1, 2)) if inputs.ndim == 4 else inputs
     module = (
-        GradSampleModuleFastGradientClipping(twin, max_grad_norm=work.max_norm) if ghost else GradSampleModule(twin)
+        GradSampleModuleFastGradientClipping(twin, max_grad_norm=work.max_norm)
+        if ghost
+        else GradSampleModule(twin)
     )
     optimizer = (DPOptimizerFastGradientClipping if ghost else DPOptimizer)(
         torch.optim.SGD(module.parameters(), LEARNING_RATE),
@@ -59,9 +63,13 @@ def make_step(twin: Any, ghost: bool, noise_multiplier: float, device: str) -> C
     def step() -> None:
         optimizer.zero_grad(set_to_none=True)
         logits = module(inputs).flatten(0, -2)
-        losses = torch.nn.functional.cross_entropy(logits, labels.flatten().long(), reduction="none")
+        losses = torch.nn.functional.cross_entropy(
+            logits, labels.flatten().long(), reduction="none"
+        )
         losses = losses.view(work.batch_size, -1).mean(dim=1)
-        (DPTensorFastGradientClipping(module, optimizer, losses) if ghost else losses.mean()).backward()
+        (
+            DPTensorFastGradientClipping(module, optimizer, losses) if ghost else losses.mean()
+        ).backward()
         optimizer.step()
         if device == "cuda":
             torch.cuda.synchronize()

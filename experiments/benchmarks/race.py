@@ -12,7 +12,7 @@ from contenders import Contender
 from timing import measure
 from workloads import Workload
 
-from jaxdp.reports.tables import Row
+from common.tables import Row
 
 SECONDS_PER_TURN = 0.2
 TOLERANCE = 1e-3
@@ -23,25 +23,37 @@ def flatten(tree: Any) -> np.ndarray:
 
 
 def brute_force(work: Workload) -> tuple[Workload, np.ndarray]:
-    """Sets the clip norm so that half the examples are clipped, and sums them one by one in float64."""
+    """Sets the clip norm so that half the examples are clipped, and sums them one by one in
+    float64.
+    """
     gradient = jax.jit(jax.grad(work.loss))
     examples = list(zip(*work.batch, strict=True))
     norms = [np.linalg.norm(flatten(gradient(work.params, example))) for example in examples]
     max_norm = float(np.median(norms))
-    parts = (flatten(gradient(work.params, x)) * min(1, max_norm / n) for x, n in zip(examples, norms, strict=True))
+    parts = (
+        flatten(gradient(work.params, x)) * min(1, max_norm / n)
+        for x, n in zip(examples, norms, strict=True)
+    )
     return dataclasses.replace(work, max_norm=max_norm), np.asarray(sum(parts))
 
 
 def check(name: str, contender: Contender, expected: np.ndarray) -> float | None:
     if contender.clipped_sum is None:
         return None
-    error = float(np.linalg.norm(flatten(contender.clipped_sum()) - expected) / np.linalg.norm(expected))
+    error = float(
+        np.linalg.norm(flatten(contender.clipped_sum()) - expected) / np.linalg.norm(expected)
+    )
     if not error <= TOLERANCE:
-        sys.exit(f"{name}'s clipped sum differs from the brute force by {error:.1e}, so timing it would mean nothing.")
+        sys.exit(
+            f"{name}'s clipped sum differs from the brute force by {error:.1e}, so timing it "
+            "would mean nothing."
+        )
     return error
 
 
-def race(name: str, rounds: int, gather: Callable[[Workload], dict[str, Contender]], smoke: bool) -> list[Row]:
+def race(
+    name: str, rounds: int, gather: Callable[[Workload], dict[str, Contender]], smoke: bool
+) -> list[Row]:
     with jax.default_matmul_precision("highest"):
         work, expected = brute_force(workloads.build(name, smoke))
     found = gather(work)
@@ -57,7 +69,9 @@ def race(name: str, rounds: int, gather: Callable[[Workload], dict[str, Contende
             "quartiles_ms": (1e3 * np.percentile(times[label], [25, 75])).tolist(),
             "ratio_to_plain": float(np.median(times[label]) / np.median(plain)),
             "compile_s": contender.compile_seconds,
-            "temporary_mib": None if contender.temporary_bytes is None else contender.temporary_bytes / 2**20,
+            "temporary_mib": None
+            if contender.temporary_bytes is None
+            else contender.temporary_bytes / 2**20,
             "peak_mib": contender.peak_bytes and contender.peak_bytes / 2**20,
             "clipped_sum_error": errors[label],
             "note": contender.note,

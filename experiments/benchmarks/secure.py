@@ -9,8 +9,8 @@ import contenders
 import timing
 import workloads
 
-from jaxdp.cli import experiment
-from jaxdp.reports.tables import Row
+from common import experiment
+from common.tables import Row
 
 ROUNDS = {"smoke": 1, "cpu": 12, "paper": 60}
 
@@ -19,13 +19,21 @@ def run() -> Iterator[Row]:
     smoke = experiment.is_smoke()
     for name in workloads.NAMES[: 1 if smoke else None]:
         work = workloads.build(name, smoke)
-        found = {"secure": contenders.varied(work), "nosecure": contenders.varied(work, secure=False)}
+        found = {
+            "secure": contenders.varied(work),
+            "nosecure": contenders.varied(work, secure=False),
+        }
         times = timing.measure(found, ROUNDS[experiment.SIZE.value], 0 if smoke else 0.2)
-        yield from ({"workload": name} | row for row in timing.against_first(times, "noise", "ratio_to_secure"))
+        yield from (
+            {"workload": name} | row
+            for row in timing.against_first(times, "noise", "ratio_to_secure")
+        )
 
 
 def main() -> None:
-    experiment.write("secure_step", list(run()), panels="workload", labels=["noise"], bars="ratio_to_secure")
+    experiment.write(
+        "secure_step", list(run()), panels="workload", labels=["noise"], bars="ratio_to_secure"
+    )
 
 
 if __name__ == "__main__":

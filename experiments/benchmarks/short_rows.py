@@ -1,29 +1,34 @@
-"""The trainer's private steps on short records, with each row padded by its own length or to the default of 128.
+"""The trainer's private steps on short records, with each row padded by its own length or to the
+default of 128.
 
 python experiments/benchmarks/short_rows.py --size=cpu
 """
 
+import dataclasses
 import time
 from collections.abc import Iterator
-from unittest import mock
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxdp.cli import experiment
-from jaxdp.data.dataset import Dataset, Split
-from jaxdp.data.text import DEFAULT_LENGTH
-from jaxdp.reports.tables import Row
-from jaxdp.tasks.next_token import NEXT_TOKEN
-from jaxdp.training import microbatches
-from jaxdp.training.job import prepare
-from jaxdp.training.settings import Settings
-from jaxdp.training.trainer import start
+from common import experiment
+from common.tables import Row
+from jaxdp.data import Dataset, Split
+from jaxdp.tasks import NextToken
+from jaxdp.training import Settings, prepare, start
 
 # The model, and the steps that are timed.
 RUNS = {"smoke": [("lstm", 1)], "cpu": [("gpt", 12), ("hf:distilbert/distilgpt2", 3)]}
 RUNS["paper"] = [(model, 10 * steps) for model, steps in RUNS["cpu"]]
-RECORDS, MEAN_LENGTH, SPREAD = 20_000, 35, 8
+RECORDS, MEAN_LENGTH, SPREAD, DEFAULT_LENGTH = 20_000, 35, 8, 128
+
+
+class UnknownModule(NamedTuple):
+    """Hides that a model is causal. The trainer then cuts no padding, as for a user's own model."""
+
+    init: Any
+    apply: Any
 
 
 def records(vocabulary: int) -> Dataset:
@@ -32,15 +37,22 @@ def records(vocabulary: int) -> Dataset:
     tokens = random.integers(vocabulary, size=(RECORDS, DEFAULT_LENGTH + 1), dtype=np.int32)
     is_real = np.arange(DEFAULT_LENGTH) < random.normal(MEAN_LENGTH - 0.5, SPREAD, (RECORDS, 1))
     split = Split(tokens[:, :-1], np.where(is_real, tokens[:, 1:], -1))
-    return Dataset(split, split, vocabulary, task=NEXT_TOKEN)
+    return Dataset(split, split, vocabulary, task=NextToken())
 
 
 def timed(model: str, padding: str) -> Iterator[tuple[float, int]]:
-    """Each step's seconds and tokens. A step that compiles a new shape of piece is left out."""
-    settings = Settings(model, noise_multiplier=1, batch_size=8 if experiment.is_smoke() else None)
-    lengths_of = microbatches.lengths_of_rows if padding == "own length" else lambda *_: None
-    with mock.patch.object(microbatches, "lengths_of_rows", lengths_of):
-        step, state, batches, *_ = start(prepare(settings, records(258), seed=0))
+    """Each step's seconds and tokens.
+
+    A step that compiles a new shape of microbatch is left out.
+    """
+    settings = Settings(
+        model=model, noise_multiplier=1, batch_size=8 if experiment.is_smoke() else None
+    )
+    job = prepare(settings, records(258), seed=0)
+    if padding == "default length":
+        module: Any = UnknownModule(job.model.module.init, job.model.module.apply)
+        job = dataclasses.replace(job, model=dataclasses.replace(job.model, module=module))
+    step, state, batches, *_ = start(job)
     compiled: set[tuple[bool, tuple[int, ...]]] = set()
     for batch in map(list, batches):
         shapes = [array.shape for array in jax.tree.leaves(batch) if array.ndim == 2][::2]

@@ -1,4 +1,5 @@
-"""The trainer's step time and host memory on a folder of .npy files, and on one with ten times the examples.
+"""The trainer's step time and host memory on a folder of .npy files, and on one with ten times the
+examples.
 
 python experiments/benchmarks/streaming.py --size=cpu
 """
@@ -15,30 +16,36 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from jaxdp.cli import experiment
-from jaxdp.data.load import load
-from jaxdp.reports.experiment import over_seeds
-from jaxdp.reports.tables import Row
-from jaxdp.training.job import prepare
-from jaxdp.training.settings import Settings
-from jaxdp.training.trainer import start
+from common import experiment
+from common.results import over_seeds
+from common.tables import Row
+from jaxdp.data import load
+from jaxdp.training import Settings, prepare, start
 
-SIZES = {"smoke": (500, 5, 1), "cpu": (200_000, 1000, 3), "paper": (2_000_000, 5000, 5)}  # examples, steps, turns
+# Examples, steps, turns.
+SIZES = {"smoke": (500, 5, 1), "cpu": (200_000, 1000, 3), "paper": (2_000_000, 5000, 5)}
 WIDTH, BATCH_SIZE, _BLOCK = 784, 256, 10_000
 
 
 def write_data(folder: Path, examples: int) -> None:
     random = np.random.default_rng(0)
     for split, count in ("train", examples), ("test", 100):
-        inputs = np.lib.format.open_memmap(folder / f"x_{split}.npy", "w+", np.uint8, (count, WIDTH))
+        inputs = np.lib.format.open_memmap(
+            folder / f"x_{split}.npy", "w+", np.uint8, (count, WIDTH)
+        )
         for first in range(0, count, _BLOCK):
-            inputs[first : first + _BLOCK] = random.integers(256, size=(min(_BLOCK, count - first), WIDTH), dtype="u1")
+            inputs[first : first + _BLOCK] = random.integers(
+                256, size=(min(_BLOCK, count - first), WIDTH), dtype="u1"
+            )
         inputs.flush()
         np.save(folder / f"y_{split}.npy", random.integers(10, size=count))
 
 
 def own_mib() -> float:
-    """On Linux. It leaves out the file's cached pages, which the system takes back when it needs them."""
+    """On Linux.
+
+    It leaves out the file's cached pages, which the system takes back when it needs them.
+    """
     return int(re.findall(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
@@ -46,7 +53,11 @@ def train(folder: str, steps: int, seed: int) -> Row:
     data = load(folder)
     epochs = steps * BATCH_SIZE / len(data.train.labels)
     step, state, batches = start(
-        prepare(Settings("mlp", noise_multiplier=1, batch_size=BATCH_SIZE, epochs=epochs), data, seed)
+        prepare(
+            Settings(model="mlp", noise_multiplier=1, batch_size=BATCH_SIZE, epochs=epochs),
+            data,
+            seed,
+        )
     )[:3]
     clock, memory = [], []
     for batch in batches:
@@ -78,7 +89,9 @@ def run(scratch: Path) -> Iterator[Row]:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        rows = over_seeds(({"model": "mlp", **row} for row in run(Path(scratch))), "model", "examples", "data_mib")
+        rows = over_seeds(
+            ({"model": "mlp", **row} for row in run(Path(scratch))), "model", "examples", "data_mib"
+        )
     experiment.write("streaming", rows, panels="model", labels=["examples"], bars="median_step_ms")
 
 

@@ -15,11 +15,9 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import csv, parquet
 
-from jaxdp.cli import experiment
-from jaxdp.data.load import load
-from jaxdp.reports.tables import Row
-from jaxdp.training.census import NoisyCensus
-from jaxdp.transforms.keys import Secure
+from common import experiment
+from common.tables import Row
+from jaxdp.training import Settings, read_data
 
 ROWS = {"smoke": 2000, "cpu": 100_000, "paper": 1_000_000}
 
@@ -42,9 +40,10 @@ def peak_mib() -> float:
 
 
 def measure(path: Path) -> Row:
-    census = NoisyCensus(3.0, None, Secure(0))
+    settings = Settings()
+    read_data("digits", settings, seed=0)  # so that starting JAX is not counted
     before, started = peak_mib(), time.perf_counter()
-    load(str(path), census=census)
+    read_data(str(path), settings, seed=0)
     return {"seconds": time.perf_counter() - started, "added_peak_mib": peak_mib() - before}
 
 
@@ -52,14 +51,21 @@ def run(scratch: Path) -> Iterator[Row]:
     for suffix, write in ("csv", csv.write_csv), ("parquet", parquet.write_table):
         for rows in ROWS[experiment.SIZE.value], 10 * ROWS[experiment.SIZE.value]:
             write(make_table(rows), path := scratch / f"{rows}.{suffix}")
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:  # each has its own peak
-                found = measure(path) if experiment.is_smoke() else process.submit(measure, path).result()
+            # Each has its own peak.
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                found = (
+                    measure(path)
+                    if experiment.is_smoke()
+                    else process.submit(measure, path).result()
+                )
             yield {"format": suffix, "rows": rows, "file_mib": path.stat().st_size / 2**20, **found}
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        experiment.write("table_load", list(run(Path(scratch))), panels="format", labels=["rows"], bars="seconds")
+        experiment.write(
+            "table_load", list(run(Path(scratch))), panels="format", labels=["rows"], bars="seconds"
+        )
 
 
 if __name__ == "__main__":

@@ -14,7 +14,9 @@ _CNN_GEOMETRY = {"Conv_0": (2, 2), "Conv_1": (2, 0)}  # stride and padding
 
 
 def contiguous(tensor: torch.Tensor) -> torch.Tensor:
-    """`.contiguous()` leaves a single channel's stride as it is, and Opacus then misreads the patches."""
+    """`.contiguous()` leaves a single channel's stride as it is, and Opacus then misreads the
+    patches.
+    """
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
@@ -36,7 +38,10 @@ class Twin(nn.Module):
             self.head.weight = table if tied else nn.Parameter(table.detach().clone())
 
     def as_flax(self, read: Callable[[nn.Parameter], torch.Tensor]) -> Any:
-        flat = {path: read(leaf).permute(axes).detach().cpu().numpy() for path, (leaf, axes) in self.leaves.items()}
+        flat = {
+            path: read(leaf).permute(axes).detach().cpu().numpy()
+            for path, (leaf, axes) in self.leaves.items()
+        }
         return traverse_util.unflatten_dict(flat)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -54,13 +59,21 @@ class Twin(nn.Module):
 
     def _gpt(self, tokens: torch.Tensor) -> torch.Tensor:
         (size, length), layers, model = tokens.shape, self.layers, self.work.model
-        x = layers["tokens"](tokens) + layers["positions"](torch.arange(length, device=tokens.device).repeat(size, 1))
+        x = layers["tokens"](tokens) + layers["positions"](
+            torch.arange(length, device=tokens.device).repeat(size, 1)
+        )
         for block in (f"Block_{index}/" for index in range(model.layers)):
-            packed = layers[block + "qkv"](layers[block + "LayerNorm_0"](x)).view(size, length, 3 * model.heads, -1)
+            packed = layers[block + "qkv"](layers[block + "LayerNorm_0"](x)).view(
+                size, length, 3 * model.heads, -1
+            )
             queries, keys, values = packed.transpose(1, 2).chunk(3, 1)
-            attended = functional.scaled_dot_product_attention(queries, keys, values, is_causal=True)
+            attended = functional.scaled_dot_product_attention(
+                queries, keys, values, is_causal=True
+            )
             x = x + layers[block + "out"](attended.transpose(1, 2).flatten(2))
-            hidden = functional.gelu(layers[block + "up"](layers[block + "LayerNorm_1"](x)), approximate="tanh")
+            hidden = functional.gelu(
+                layers[block + "up"](layers[block + "LayerNorm_1"](x)), approximate="tanh"
+            )
             x = x + layers[block + "down"](hidden)
         return self.head(layers["LayerNorm_0"](x))
 
@@ -77,7 +90,8 @@ class Twin(nn.Module):
             layer, axes = nn.Linear(*weight.shape), (1, 0)
         else:
             stride, padding = _CNN_GEOMETRY[name] if self.work.name == "cnn" else (1, 1)
-            layer, axes = nn.Conv2d(*weight.shape[2:], weight.shape[:2], stride, padding), (2, 3, 1, 0)
+            layer = nn.Conv2d(*weight.shape[2:], weight.shape[:2], stride, padding)
+            axes = (2, 3, 1, 0)
         layer.weight.data = contiguous(torch.tensor(weight.transpose(np.argsort(axes))))
         self.layers[name], self.leaves[path] = layer, (layer.weight, axes)
         if bias is not None:

@@ -8,7 +8,9 @@ from typing import NamedTuple
 import jax
 
 _COMPUTATION = re.compile(r"^(ENTRY )?%(\S+) \(.*?^\}", re.DOTALL | re.MULTILINE)
-_COLLECTIVE = re.compile(r"= (.*?) (all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(?:-done)?\(")
+_COLLECTIVE = re.compile(
+    r"= (.*?) (all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute)(?:-done)?\("
+)
 _ARRAY = re.compile(r"[a-z]+(\d*)\[([\d,]*)\]")
 
 

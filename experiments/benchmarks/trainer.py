@@ -6,20 +6,21 @@ python experiments/benchmarks/trainer.py --size=cpu --data=MNIST_FOLDER
 import logging
 import time
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 
-from jaxdp.cli import experiment
-from jaxdp.data.load import load
-from jaxdp.reports.tables import Row
-from jaxdp.training.job import prepare
-from jaxdp.training.microbatches import usual_size
-from jaxdp.training.outcome import Progress
-from jaxdp.training.settings import Settings
-from jaxdp.training.trainer import fit, start
+from common import experiment
+from common.tables import Row
+from jaxdp.data import load
+from jaxdp.training import MicrobatchStep, Settings, fit, prepare, start
 
-RUNS = {"smoke": [("linear", 4)], "cpu": [("cnn", 10), ("mlp", 40)], "paper": [("cnn", 40), ("mlp", 40)]}
+RUNS = {
+    "smoke": [("linear", 4)],
+    "cpu": [("cnn", 10), ("mlp", 40)],
+    "paper": [("cnn", 40), ("mlp", 40)],
+}
 PAUSES = 40
 
 
@@ -28,20 +29,26 @@ def run(data: str, model: str, epochs: int) -> Row:
 
     The bare step gets exactly one batch's rows, without padding and already on the device.
     """
-    job, bare = (prepare(Settings(model=model, epochs=epochs), load(data), seed=0) for _ in range(2))
-    logging.getLogger("jaxdp.plan").setLevel(logging.ERROR)  # it would warn that the bare step leaves its own plan
-    step, state, *_ = start(bare)
-    size = job.batch_size
-    batch = jax.device_put((jax.tree.map(lambda rows: rows[:size], job.dataset.train), np.ones(size, bool)))
-    if piece := usual_size(job.settings, job.dataset.train.inputs.shape[1:]):
-        pieces = round(size / piece)
-        batch = [jax.tree.map(lambda rows: rows[: size // pieces], batch)] * pieces
+    job, bare = (
+        prepare(Settings(model=model, epochs=epochs), load(data), seed=0) for _ in range(2)
+    )
+    # It would warn that the bare step leaves its own plan.
+    logging.getLogger("jaxdp").setLevel(logging.ERROR)
+    step, state, batches, *_ = start(bare)
+    size = job.config.optimizer.batch_size
+    batch = jax.device_put(
+        (jax.tree.map(lambda rows: rows[:size], job.dataset.train), np.ones(size, bool))
+    )
+    if isinstance(step, MicrobatchStep):
+        _, mask = next(iter(next(batches)))
+        microbatches = round(size / len(mask))
+        batch = [jax.tree.map(lambda rows: rows[: size // microbatches], batch)] * microbatches
     state, _ = jax.block_until_ready(step(state, *batch))
     stretch = max(1, job.steps // PAUSES)
     trainer_seconds, bare_seconds = [], []
     resumed = time.perf_counter()
 
-    def pause(progress: Progress) -> None:
+    def pause(progress: Any) -> None:
         nonlocal state, resumed
         if progress.step % stretch == 0:
             jax.block_until_ready(jax.live_arrays())
@@ -59,14 +66,19 @@ def run(data: str, model: str, epochs: int) -> Row:
         "model": model,
         "steps": job.steps,
         "bare_steps_per_s": stretch / float(np.mean(bare_seconds)),
-        # Most stretches hold only sampling, reading and steps; the rest also compile, evaluate or account.
+        # Most stretches hold only sampling, reading and steps; the rest also compile, evaluate or
+        # account.
         "loop_share": float(np.median(np.divide(bare_seconds, trainer_seconds))),
         "whole_run_share": float(np.sum(bare_seconds) / np.sum(trainer_seconds)),
     }
 
 
 def main() -> None:
-    rows = [run(data, model, epochs) for data in experiment.DATA.value for model, epochs in RUNS[experiment.SIZE.value]]
+    rows = [
+        run(data, model, epochs)
+        for data in experiment.DATA.value
+        for model, epochs in RUNS[experiment.SIZE.value]
+    ]
     experiment.write("trainer", rows, panels="data", labels=["model"], bars="whole_run_share")
 
 

@@ -8,10 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdp.models.classifiers import CNN, MLP, DeepCNN
-from jaxdp.models.gpt import GPT
-from jaxdp.models.lstm import LSTM
-from jaxdp.tasks.losses import cross_entropy
+from jaxdp.models import CNN, GPT, LSTM, MLP, DeepCNN
+from jaxdp.tasks import cross_entropy
 
 NAMES = ("mlp", "cnn", "deep_cnn", "gpt")
 SCANNED = ("scanned_gpt", "scanned_gpt_remat", "lstm")
@@ -35,7 +33,9 @@ class Workload:
     def loss(self, params: Any, examples: tuple[jax.Array, jax.Array]) -> jax.Array:
         """The mean loss of one example or of a batch."""
         inputs, labels = examples
-        return cross_entropy(jnp.asarray(self.model.apply({"params": params}, inputs)), labels).mean()
+        return cross_entropy(
+            jnp.asarray(self.model.apply({"params": params}, inputs)), labels
+        ).mean()
 
 
 def build(name: str, smoke: bool = False, layers: int | None = None) -> Workload:
@@ -48,7 +48,14 @@ def build(name: str, smoke: bool = False, layers: int | None = None) -> Workload
         if name == "lstm":
             model = LSTM(vocabulary, width, layers=layers)
         else:
-            model = GPT(vocabulary, length, width, layers, scan=name in SCANNED, remat=name.endswith("remat"))
+            model = GPT(
+                vocabulary,
+                length,
+                width,
+                layers,
+                scan=name in SCANNED,
+                remat=name.endswith("remat"),
+            )
         tokens = random.integers(vocabulary, size=(4 if smoke else 16, length + 1))
         batch = jnp.asarray(tokens[:, :-1]), jnp.asarray(tokens[:, 1:])
     else:
@@ -58,5 +65,8 @@ def build(name: str, smoke: bool = False, layers: int | None = None) -> Workload
             "deep_cnn": (DeepCNN(10, widths=(4,)) if smoke else DeepCNN(10), 64, (32, 32, 3)),
         }[name]
         size = 4 if smoke else size
-        batch = jnp.asarray(random.random((size, *shape), np.float32)), jnp.asarray(random.integers(10, size=size))
+        batch = (
+            jnp.asarray(random.random((size, *shape), np.float32)),
+            jnp.asarray(random.integers(10, size=size)),
+        )
     return Workload(name, model, jax.jit(model.init)(jax.random.key(0), batch[0])["params"], batch)

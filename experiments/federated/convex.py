@@ -1,6 +1,7 @@
 """The asynchronous algorithm on logistic regression: its noise, its batch size, and its network.
 
-Ten clients each take five passes over 1,000 rows. Each case gets the rate that is best on validation rows.
+Ten clients each take five passes over 1,000 rows. Each case gets the rate that is best on
+validation rows.
 
 python experiments/federated/convex.py --size=cpu --data=MNIST_FOLDER
 """
@@ -14,17 +15,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxdp.cli import experiment
-from jaxdp.data.dataset import Split
-from jaxdp.data.load import load
-from jaxdp.federated.asynchronous import AsynchronousSimulation
-from jaxdp.federated.settings import Federation, Network
-from jaxdp.models import catalog
-from jaxdp.reports.experiment import over_seeds
-from jaxdp.reports.tables import Row
-from jaxdp.sampling.clients import Clients
-from jaxdp.studies.search import walk_to_least
-from jaxdp.training.evaluation import evaluate
+from common import experiment
+from common.results import over_seeds
+from common.search import walk_to_least
+from common.tables import Row
+from jaxdp.data import Split, load
+from jaxdp.federated import AsynchronousSimulation, Clients, Federation, Network
+from jaxdp.models import build as build_model
+from jaxdp.training import evaluate
 
 CLIENTS, ROWS, EPOCHS = 10, 1000, 5
 RATES = (1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1, 3, 10)
@@ -35,7 +33,12 @@ def cases() -> Iterator[tuple[str, str, dict[str, Any], Network]]:
     for sigma in 0.5, 1, 2, 4, 8:
         yield "σ", f"σ = {sigma}", {"noise_multiplier": 2 * sigma}, Network()
     for size in 10, 50, 250, 1000:
-        yield "batch size, at σ = 2", f"m = {size}", {"noise_multiplier": 4, "batch_size": size}, Network()
+        yield (
+            "batch size, at σ = 2",
+            f"m = {size}",
+            {"noise_multiplier": 4, "batch_size": size},
+            Network(),
+        )
         yield "batch size, at ε = 2", f"m = {size}", {"epsilon": 2, "batch_size": size}, Network()
     slow = Network(latency=1, stragglers=0.3)
     networks = {
@@ -46,23 +49,36 @@ def cases() -> Iterator[tuple[str, str, dict[str, Any], Network]]:
         "3 stragglers": slow,
         "3 stragglers, staleness 3": dataclasses.replace(slow, max_staleness=3),
     }
-    yield from (("network, at σ = 2", name, {"noise_multiplier": 4}, network) for name, network in networks.items())
-    yield "clipping, at σ = 2", "whole batch", {"noise_multiplier": 4, "clipping": "batch"}, Network()
+    yield from (
+        ("network, at σ = 2", name, {"noise_multiplier": 4}, network)
+        for name, network in networks.items()
+    )
+    yield (
+        "clipping, at σ = 2",
+        "whole batch",
+        {"noise_multiplier": 4, "clipping": "batch"},
+        Network(),
+    )
 
 
 def run() -> Iterator[Row]:
     data, smoke = load(experiment.DATA.value[-1]), experiment.is_smoke()
     count = min(CLIENTS * ROWS, len(data.train.labels) * 2 // 3)
-    train, validation = (Split(*(x[part] for x in data.train)) for part in (slice(count), slice(count, count * 3 // 2)))
-    model, clients = (
-        catalog.build("linear", train.inputs.shape[1:], data.num_classes),
-        Clients(train, np.arange(count) % CLIENTS),
+    train, validation = (
+        Split(*(x[part] for x in data.train))
+        for part in (slice(count), slice(count, count * 3 // 2))
     )
+    model = build_model("linear", train.inputs.shape[1:], data.num_classes)
+    clients = Clients(train, np.arange(count) % CLIENTS)
     initial = model.init(jax.random.key(0), train.inputs[:1])
     for study, name, given, network in list(cases())[: 1 if smoke else None]:
         clipping, size = given.pop("clipping", "example"), given.setdefault("batch_size", 50)
-        settings = Federation("local_example", EPOCHS * count // CLIENTS // size, max_norm=1, **given)
-        start = functools.partial(AsynchronousSimulation, model.loss, initial, clients, settings, network, clipping)
+        settings = Federation(
+            "local_example", EPOCHS * count // CLIENTS // size, max_norm=1, **given
+        )
+        start = functools.partial(
+            AsynchronousSimulation, model.loss, initial, clients, settings, network, clipping
+        )
 
         def train_at(rate: float, seed: int, start: Any = start) -> tuple[Any, Any]:
             simulation = start(seed)
@@ -94,7 +110,9 @@ def run() -> Iterator[Row]:
 
 def main() -> None:
     rows = over_seeds(run(), "study", "case", "rate", "sigma", "epsilon")
-    experiment.write("federated_convex", rows, panels="study", labels=["case"], bars="test_accuracy")
+    experiment.write(
+        "federated_convex", rows, panels="study", labels=["case"], bars="test_accuracy"
+    )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,5 @@
-"""Compares the server's rates for each model, on validation rows only, with every other setting at its default.
+"""Compares the server's rates for each model, on validation rows only, with every other setting at
+its default.
 
 python experiments/federated/defaults.py --size=cpu --data=digits,MNIST_FOLDER --shakespeare=FILE
 """
@@ -8,15 +9,13 @@ from pathlib import Path
 
 import plays
 
-from jaxdp.cli import experiment
-from jaxdp.data.dataset import Dataset
-from jaxdp.data.load import load
-from jaxdp.federated.settings import Federation
-from jaxdp.reports.experiment import over_seeds
-from jaxdp.reports.tables import Row
-from jaxdp.studies.clients import make_clients
-from jaxdp.studies.federation import Study
-from jaxdp.training.settings import Settings
+from common import experiment
+from common.results import over_seeds
+from common.tables import Row
+from jaxdp.data import Dataset, load
+from jaxdp.federated import Federation
+from jaxdp.studies import FederatedRun, make_clients
+from jaxdp.training import Settings
 
 SEEDS = {"smoke": 1, "cpu": 2, "paper": 5}
 RATES = {
@@ -40,8 +39,14 @@ def run() -> Iterator[Row]:
     for source, model, data in cases():
         for rate in RATES[model]:
             for seed in range(100, 100 + SEEDS[experiment.SIZE.value]):
-                server = Settings(model, "none", learning_rate=rate)
-                last = Study(data, make_clients(data, None, None, seed), server, Federation(), seed).run().curve[-1]
+                server = Settings(model=model, mechanism="none", learning_rate=rate)
+                last = (
+                    FederatedRun(
+                        data, make_clients(data, None, None, seed), server, Federation(), seed
+                    )
+                    .run()
+                    .curve[-1]
+                )
                 yield {
                     "case": f"{model}, {source}",
                     "rate": rate,
@@ -54,7 +59,9 @@ def run() -> Iterator[Row]:
 
 def main() -> None:
     rows = over_seeds(run(), "case", "rate")
-    experiment.write("federated_defaults", rows, panels="case", labels=["rate"], bars="validation_accuracy")
+    experiment.write(
+        "federated_defaults", rows, panels="case", labels=["rate"], bars="validation_accuracy"
+    )
 
 
 if __name__ == "__main__":

@@ -19,11 +19,9 @@ from matplotlib.figure import Figure
 from sklearn import metrics
 
 import jaxdp
-from jaxdp.cli import experiment
-from jaxdp.federated.rounds import Simulation
-from jaxdp.federated.settings import Federation
-from jaxdp.reports.tables import Row
-from jaxdp.sampling.clients import Clients
+from common import experiment
+from common.tables import Row
+from jaxdp.federated import Clients, Federation, Simulation
 
 CANARIES = {"smoke": 200, "cpu": 3000, "paper": 10_000}
 EPSILON, EPOCHS, STEPS_AN_EPOCH = 8.0, 2, 10
@@ -49,7 +47,10 @@ def canaries(coins: np.ndarray, replaces: bool, copies: int = 1) -> tuple[np.nda
 
 
 def curve_of(guarantee: Any, group_size: int = 1) -> jaxdp.TradeOff:
-    run = {name: getattr(guarantee, name) for name in ("noise_multiplier", "sampling_rate", "steps", "sampling")}
+    run = {
+        name: getattr(guarantee, name)
+        for name in ("noise_multiplier", "sampling_rate", "steps", "sampling")
+    }
     return jaxdp.trade_off(**run, group_size=group_size)
 
 
@@ -58,7 +59,11 @@ def attack(models: list[Any], turns: list[Any], divisor: float, guarantee: Any) 
     sums, rate = divisor * np.diff(models, axis=0, prepend=0), guarantee.sampling_rate
     if guarantee.sampling == "shuffle":
         return np.sum(
-            [np.isin(range(len(total)), turn) * total for total, turn in zip(sums, turns, strict=True)], axis=0
+            [
+                np.isin(range(len(total)), turn) * total
+                for total, turn in zip(sums, turns, strict=True)
+            ],
+            axis=0,
         )
 
     def against_blank(sums: np.ndarray) -> np.ndarray:
@@ -68,10 +73,17 @@ def attack(models: list[Any], turns: list[Any], divisor: float, guarantee: Any) 
 
 
 def central(coins: np.ndarray, sampling: str) -> Measured:
-    run: dict[str, Any] = {"num_examples": len(coins), "batch_size": len(coins) // STEPS_AN_EPOCH, "epochs": EPOCHS}
+    run: dict[str, Any] = {
+        "num_examples": len(coins),
+        "batch_size": len(coins) // STEPS_AN_EPOCH,
+        "epochs": EPOCHS,
+    }
     plan = jaxdp.Plan.calibrate(epsilon=EPSILON, max_norm=1, sampling=sampling, key=0, **run)
     optimizer, params = optax.chain(plan.aggregate(), optax.sgd(1.0)), jnp.zeros(len(coins))
-    step, state, models, turns = jaxdp.make_step(loss, optimizer), (params, optimizer.init(params)), [], []
+    step = jaxdp.make_step(loss, optimizer)
+    state = (params, optimizer.init(params))
+    models = []
+    turns = []
     for batch, mask in plan.batches(canaries(coins, sampling == "fixed")):
         state, _ = step(state, batch, mask)
         models.append(state[0])
@@ -83,12 +95,29 @@ def central(coins: np.ndarray, sampling: str) -> Measured:
 
 def federated(coins: np.ndarray, protection: str, copies: int = 1) -> Iterator[Measured]:
     data, rounds = canaries(coins, False, copies), EPOCHS * STEPS_AN_EPOCH
-    settings = Federation(protection, rounds, len(data[0]) // STEPS_AN_EPOCH, batch_size=1, epsilon=EPSILON, max_norm=1)
-    simulation = Simulation(loss, jnp.zeros(len(coins)), Clients(data, np.arange(len(data[0]))), settings, 0)
-    models, turns = zip(*((found.params, list(found.rows)) for found in simulation.rounds(optax.sgd(1.0))), strict=True)
-    guarantee = simulation.terms.guarantee_after(rounds)
-    seen = coins, attack(list(models), list(turns), simulation.terms.divisor, guarantee), guarantee
-    if copies == 1:  # for Skellam noise, this Gaussian curve is stricter than the one that is proved
+    settings = Federation(
+        protection,
+        rounds,
+        len(data[0]) // STEPS_AN_EPOCH,
+        batch_size=1,
+        epsilon=EPSILON,
+        max_norm=1,
+    )
+    simulation = Simulation(
+        loss, jnp.zeros(len(coins)), Clients(data, np.arange(len(data[0]))), settings, 0
+    )
+    models, turns = zip(
+        *((found.params, list(found.rows)) for found in simulation.rounds(optax.sgd(1.0))),
+        strict=True,
+    )
+    guarantee = simulation.plan.guarantee_after(rounds)
+    seen = (
+        coins,
+        attack(list(models), list(turns), simulation.plan.cohorts.mean_size, guarantee),
+        guarantee,
+    )
+    # For Skellam noise, this Gaussian curve is stricter than the one that is proved.
+    if copies == 1:
         yield Measured(protection, *seen, curve_of(guarantee))
     else:
         yield Measured("twins, against a group's bound", *seen, curve_of(guarantee, copies))
@@ -97,19 +126,30 @@ def federated(coins: np.ndarray, protection: str, copies: int = 1) -> Iterator[M
 
 def local(coins: np.ndarray) -> Measured:
     """The server reads each user's own message."""
-    settings, read = Federation("local_user", 1, len(coins), epsilon=EPSILON, max_norm=1), np.zeros(len(coins))
+    settings = Federation("local_user", 1, len(coins), epsilon=EPSILON, max_norm=1)
+    read = np.zeros(len(coins))
     simulation = Simulation(
-        loss, jnp.zeros(len(coins)), Clients(canaries(coins, True), np.arange(len(coins))), settings, 0
+        loss,
+        jnp.zeros(len(coins)),
+        Clients(canaries(coins, True), np.arange(len(coins))),
+        settings,
+        0,
     )
-    list(simulation.rounds(optax.sgd(1.0), lambda client, message: read.put(client, -message[client])))
-    guarantee = simulation.terms.guarantee_after(1)
+    list(
+        simulation.rounds(
+            optax.sgd(1.0), lambda client, message: read.put(client, -message[client])
+        )
+    )
+    guarantee = simulation.plan.guarantee_after(1)
     return Measured("local_user", coins, read, guarantee, curve_of(guarantee))
 
 
 def compare(found: Measured, axes: Any) -> Row:
     false, true, _ = metrics.roc_curve(found.coins, found.scores)
     # Dvoretzky, Kiefer and Wolfowitz: each rate's error, at all thresholds at once.
-    up, across = (math.sqrt(math.log(2 / RISK) / (2 * side.sum())) for side in (found.coins, ~found.coins))
+    up, across = (
+        math.sqrt(math.log(2 / RISK) / (2 * side.sum())) for side in (found.coins, ~found.coins)
+    )
     band, rates = found.bound.best_tpr(np.minimum(false + across, 1)) + up, np.linspace(0, 1, 200)
     axes.plot(false, true, label="measured")
     axes.plot(rates, found.bound.best_tpr(rates), "--", label="bound")
@@ -117,7 +157,10 @@ def compare(found: Measured, axes: Any) -> Row:
     axes.set(title=found.name, xlabel="false positive rate", ylabel="true positive rate")
     return {
         "mechanism": found.name,
-        **{name: getattr(found.guarantee, name) for name in ("epsilon", "delta", "unit", "neighbouring")},
+        **{
+            name: getattr(found.guarantee, name)
+            for name in ("epsilon", "delta", "unit", "neighbouring")
+        },
         "tpr_at_10%": float(np.interp(0.1, false, true)),
         "bound_at_10%": float(found.bound.best_tpr(0.1)),
         "inside_band": bool((true <= band).all()),
@@ -133,9 +176,13 @@ def main() -> None:
             found += federated(coins, protection)
         found += [local(coins), *federated(coins, "central", copies=2)]
     figure = Figure(figsize=(13, 6.5), layout="constrained")
-    rows = [compare(one, axes) for one, axes in zip(found, figure.subplots(2, 4).flat, strict=False)]
+    rows = [
+        compare(one, axes) for one, axes in zip(found, figure.subplots(2, 4).flat, strict=False)
+    ]
     figure.axes[0].legend()
-    experiment.write("federated_membership", rows, panels="unit", labels=["mechanism"], bars="tpr_at_10%")
+    experiment.write(
+        "federated_membership", rows, panels="unit", labels=["mechanism"], bars="tpr_at_10%"
+    )
     figure.savefig(Path(experiment.OUT.value) / "federated_membership_curves.png")
 
 

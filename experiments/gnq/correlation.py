@@ -1,4 +1,5 @@
-"""How well GNQ and its rivals predict which members LiRA finds, and which gradient inversion rebuilds.
+"""How well GNQ and its rivals predict which members LiRA finds, and which gradient inversion
+rebuilds.
 
 python experiments/gnq/correlation.py --size=cpu --data=MNIST_FOLDER,FASHION_MNIST_FOLDER
 """
@@ -14,23 +15,28 @@ from matplotlib.figure import Figure
 from trials import Trial, spearman
 
 import jaxdp
+from common import experiment
+from common.learner import Trained
+from common.results import over_seeds
+from common.tables import Row
 from jaxdp import attacks
-from jaxdp.cli import experiment
-from jaxdp.reports.experiment import over_seeds
-from jaxdp.reports.tables import Row
-from jaxdp.training.learner import Trained
 
 INVERTED_BATCH = 8
-INVERSIONS = {"smoke": (1, 5), "cpu": (5, 300), "paper": (50, 4000)}  # batches for each seed, and steps for each
+# Batches for each seed, and steps for each.
+INVERSIONS = {"smoke": (1, 5), "cpu": (5, 300), "paper": (50, 4000)}
 Gallery = dict[str, tuple[np.ndarray, np.ndarray]]
 
 
-def invert(trial: Trial, trained: Trained, rows: np.ndarray, random: np.random.Generator) -> tuple[Any, np.ndarray]:
+def invert(
+    trial: Trial, trained: Trained, rows: np.ndarray, random: np.random.Generator
+) -> tuple[Any, np.ndarray]:
     """Attacks one batch's gradient at the final model. Also gives the GNQ of that very step."""
     images, labels = (column[rows] for column in trial.pool)
     gradient, scores = step_of(trial.model.loss, trained.params, (images, labels))
     guess, steps = random.random(images.shape), INVERSIONS[experiment.SIZE.value][1]
-    rebuilt = attacks.invert_gradient(trial.model.loss, trained.params, gradient, guess, labels, steps=steps)
+    rebuilt = attacks.invert_gradient(
+        trial.model.loss, trained.params, gradient, guess, labels, steps=steps
+    )
     return attacks.compare_images(images, rebuilt), scores
 
 
@@ -49,13 +55,21 @@ def run(source: str, model: str, gallery: Gallery) -> Iterator[Row]:
     success = attacks.lira_success(*shadows)
     for members, random in trial.seeds():
         trained = scorer.tracking.train(members, random)
-        batches = random.choice(np.flatnonzero(members), (INVERSIONS[experiment.SIZE.value][0], INVERTED_BATCH), False)
-        found, of_step = zip(*(invert(trial, trained, rows, random) for rows in batches), strict=True)
+        batches = random.choice(
+            np.flatnonzero(members), (INVERSIONS[experiment.SIZE.value][0], INVERTED_BATCH), False
+        )
+        found, of_step = zip(
+            *(invert(trial, trained, rows, random) for rows in batches), strict=True
+        )
         _, mse, ssim = map(np.concatenate, zip(*found, strict=True))
         order = np.argsort(-of_step[0])
-        gallery.setdefault(f"{trial.name}, {model}", (trial.pool.inputs[batches[0][order]], found[0].images[order]))
+        gallery.setdefault(
+            f"{trial.name}, {model}", (trial.pool.inputs[batches[0][order]], found[0].images[order])
+        )
         name = {"data": trial.name, "model": model}
-        for score, values in ({"GNQ": scorer.scores(trained)} | trial.rival_scores(trained)).items():
+        for score, values in (
+            {"GNQ": scorer.scores(trained)} | trial.rival_scores(trained)
+        ).items():
             top = np.argsort(-values[members])[: members.sum() // 10]
             yield name | {
                 "score": score,
@@ -80,9 +94,15 @@ def run(source: str, model: str, gallery: Gallery) -> Iterator[Row]:
 
 def draw(gallery: Gallery) -> Figure:
     figure = Figure(figsize=(5, 0.5 + 1.5 * len(gallery)), layout="constrained")
-    figure.suptitle("Originals over reconstructions, from the step's highest GNQ to its lowest", fontsize=9)
-    for axes, (name, pair) in zip(figure.subplots(len(gallery), squeeze=False)[:, 0], gallery.items(), strict=True):
-        axes.imshow(np.vstack([np.hstack(list(images)) for images in pair]), cmap="gray", vmin=0, vmax=1)
+    figure.suptitle(
+        "Originals over reconstructions, from the step's highest GNQ to its lowest", fontsize=9
+    )
+    for axes, (name, pair) in zip(
+        figure.subplots(len(gallery), squeeze=False)[:, 0], gallery.items(), strict=True
+    ):
+        axes.imshow(
+            np.vstack([np.hstack(list(images)) for images in pair]), cmap="gray", vmin=0, vmax=1
+        )
         axes.set_title(name, loc="left", fontsize=9, parse_math=False)
         axes.set_axis_off()
     return figure
@@ -91,10 +111,17 @@ def draw(gallery: Gallery) -> Figure:
 def main() -> None:
     gallery: Gallery = {}
     models = ["mlp"] if experiment.is_smoke() else ["linear", "mlp", "cnn"]
-    rows = [row for source in experiment.DATA.value for model in models for row in run(source, model, gallery)]
+    rows = [
+        row
+        for source in experiment.DATA.value
+        for model in models
+        for row in run(source, model, gallery)
+    ]
     scores = over_seeds((row for row in rows if "score" in row), "data", "model", "score")
     targets = over_seeds((row for row in rows if "score" not in row), "data", "model")
-    experiment.write("gnq_correlation", scores, panels="data", labels=["model", "score"], bars="spearman_lira")
+    experiment.write(
+        "gnq_correlation", scores, panels="data", labels=["model", "score"], bars="spearman_lira"
+    )
     experiment.write("gnq_targets", targets, panels="data", labels=["model"], bars="auc_lira")
     draw(gallery).savefig(Path(experiment.OUT.value) / "gnq_inversions.png", dpi=120)
 

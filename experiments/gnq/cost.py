@@ -15,11 +15,10 @@ import trials
 from trials import Size, Trial
 
 import jaxdp
-from jaxdp.cli import experiment
-from jaxdp.reports.experiment import over_seeds
-from jaxdp.reports.tables import Row
-from jaxdp.studies.settings import Defence
-from jaxdp.training.learner import Learner
+from common import experiment
+from common.learner import Learner
+from common.results import over_seeds
+from common.tables import Row
 
 WIDTHS: dict[str, list[tuple[int, ...]]] = {
     "smoke": [(256,)],
@@ -30,7 +29,10 @@ SHORT_EPOCHS = 3
 
 
 def timed(trial: Trial, jobs: dict[str, Callable[..., Any]]) -> Iterator[dict[str, float]]:
-    """Each seed's seconds for every `job(members, random)`. The jobs take turns, after compiling."""
+    """Each seed's seconds for every `job(members, random)`.
+
+    The jobs take turns, after compiling.
+    """
     for job in jobs.values():
         job(*next(trial.seeds()))
     for members, random in trial.seeds():
@@ -44,11 +46,20 @@ def timed(trial: Trial, jobs: dict[str, Callable[..., Any]]) -> Iterator[dict[st
 
 def step_mib(learner: Learner) -> float:
     """The step's parameters, optimizer state, batch, results and temporary buffers."""
-    optimizer, params, ids = learner.optimizer(1), learner.init(jax.random.key(0)), np.arange(learner.batch_size)
+    optimizer = learner.optimizer(1)
+    params = learner.init(jax.random.key(0))
+    ids = np.arange(learner.batch_size)
     step: Any = jaxdp.make_step(learner.loss, optimizer, ids_of=lambda _: ids)
     batch = jax.tree.map(lambda column: column[ids], learner.pool)
-    memory = step.lower((params, optimizer.init(params)), batch, ids >= 0).compile().memory_analysis()
-    return float(memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes) / 2**20
+    memory = (
+        step.lower((params, optimizer.init(params)), batch, ids >= 0).compile().memory_analysis()
+    )
+    return (
+        float(
+            memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
+        )
+        / 2**20
+    )
 
 
 def by_model(source: str, size: Size, widths: tuple[int, ...]) -> Iterator[Row]:
@@ -56,12 +67,18 @@ def by_model(source: str, size: Size, widths: tuple[int, ...]) -> Iterator[Row]:
     scorer = trial.scorer()
     # Shuffled batches give DP-SGD the same rows a step as the others, with no padding.
     private = trial.learner_for(
-        noise_multiplier=1, sampling="shuffle", batch_size=size.batch_size, epochs=SHORT_EPOCHS, learning_rate=0.5
+        noise_multiplier=1,
+        sampling="shuffle",
+        batch_size=size.batch_size,
+        epochs=SHORT_EPOCHS,
+        learning_rate=0.5,
     )
     learners = {"plain": trial.learner, "GNQ": scorer.tracking, "DP-SGD": private}
     memory = {name: step_mib(learner) for name, learner in learners.items()}
-    jobs: dict[str, Callable[..., Any]] = {name: learner.train for name, learner in learners.items()}
-    jobs["defence"] = lambda members, random: scorer.defend(members, trial.pool.labels, Defence(), random).model
+    jobs: dict[str, Callable[..., Any]] = {
+        name: learner.train for name, learner in learners.items()
+    }
+    jobs["defence"] = lambda members, random: scorer.defend(members, random)
     memory["defence"] = max(memory["GNQ"], memory["plain"])
     parameters = optax.tree.size(trial.learner.init(jax.random.key(0)))
     for seconds in timed(trial, jobs):
@@ -87,7 +104,12 @@ def by_examples(source: str, size: Size) -> Iterator[Row]:
     for seconds in timed(Trial(source, "mlp", size), small | large):
         for fewer, more in zip(small, large, strict=True):
             ratio = seconds[more] / seconds[fewer]
-            yield {"case": "ten times the examples", "job": more, "seconds": seconds[more], "ratio": ratio}
+            yield {
+                "case": "ten times the examples",
+                "job": more,
+                "seconds": seconds[more],
+                "ratio": ratio,
+            }
 
 
 def against_shadows(source: str, size: Size) -> Iterator[Row]:
@@ -95,18 +117,34 @@ def against_shadows(source: str, size: Size) -> Iterator[Row]:
     trial.shadows(2)
     # Each seed times an eighth of the shadows, so that the machine's drift hits both sides alike.
     part = 2 * max(size.shadows // 16, 1)
-    for seconds in timed(trial, {"GNQ": trial.scorer().tracking.train, "shadows": lambda *_: trial.shadows(part)}):
+    for seconds in timed(
+        trial, {"GNQ": trial.scorer().tracking.train, "shadows": lambda *_: trial.shadows(part)}
+    ):
         ratio = seconds["shadows"] * size.shadows / part / seconds["GNQ"]
         case = f"{size.shadows} shadows over one run with GNQ"
-        yield {"case": case, "job": f"scaled from {part} a seed", "seconds": ratio * seconds["GNQ"], "ratio": ratio}
+        yield {
+            "case": case,
+            "job": f"scaled from {part} a seed",
+            "seconds": ratio * seconds["GNQ"],
+            "ratio": ratio,
+        }
 
 
 def main() -> None:
     source, size = experiment.DATA.value[-1], trials.SIZES[experiment.SIZE.value]
-    rows = [row for widths in WIDTHS[experiment.SIZE.value] for row in by_model(source, size, widths)]
-    rows += [*by_examples(source, size._replace(pool=min(size.pool, 10_000))), *against_shadows(source, size)]
+    rows = [
+        row for widths in WIDTHS[experiment.SIZE.value] for row in by_model(source, size, widths)
+    ]
+    rows += [
+        *by_examples(source, size._replace(pool=min(size.pool, 10_000))),
+        *against_shadows(source, size),
+    ]
     experiment.write(
-        "gnq_cost", over_seeds(rows, "case", "job", "step_mib"), panels="case", labels=["job"], bars="ratio"
+        "gnq_cost",
+        over_seeds(rows, "case", "job", "step_mib"),
+        panels="case",
+        labels=["job"],
+        bars="ratio",
     )
 
 

@@ -13,12 +13,16 @@ import optax
 import trials
 
 import jaxdp
-from jaxdp.cli import experiment
-from jaxdp.reports.experiment import over_seeds
-from jaxdp.reports.tables import Row
+from common import experiment
+from common.results import over_seeds
+from common.tables import Row
 
 RIDGE, STEPS = 1e-2, 20
-SHAPES = {"smoke": [(30, 3)], "cpu": [(200, 2), (200, 50), (100, 100), (50, 200)], "paper": [(2000, 20), (500, 2000)]}
+SHAPES = {
+    "smoke": [(30, 3)],
+    "cpu": [(200, 2), (200, 50), (100, 100), (50, 200)],
+    "paper": [(2000, 20), (500, 2000)],
+}
 
 
 def loss(weights: jax.Array, example: Any) -> jax.Array:
@@ -39,7 +43,9 @@ def run(count: int, features: int, seeds: int) -> Iterator[Row]:
     for random in map(np.random.default_rng, range(seeds)):
         x = random.normal(size=(count, features)).astype(np.float32)
         x[0] *= 3  # far from the other inputs, and off their line
-        y = (x @ random.normal(size=features) / features**0.5 + random.normal(size=count)).astype(np.float32)
+        y = (x @ random.normal(size=features) / features**0.5 + random.normal(size=count)).astype(
+            np.float32
+        )
         y[0] += 10
         state, expected = (jnp.zeros(features), optimizer.init(jnp.zeros(features))), []
         for _ in range(STEPS):
@@ -59,11 +65,17 @@ def run(count: int, features: int, seeds: int) -> Iterator[Row]:
 
 def main() -> None:
     rows = (
-        row for shape in SHAPES[experiment.SIZE.value] for row in run(*shape, trials.SIZES[experiment.SIZE.value].seeds)
+        row
+        for shape in SHAPES[experiment.SIZE.value]
+        for row in run(*shape, trials.SIZES[experiment.SIZE.value].seeds)
     )
     merged = over_seeds(rows, "model", "examples", "features")
     experiment.write(
-        "gnq_regression", merged, panels="model", labels=["examples", "features"], bars="worst_error_of_totals"
+        "gnq_regression",
+        merged,
+        panels="model",
+        labels=["examples", "features"],
+        bars="worst_error_of_totals",
     )
 
 

@@ -1,10 +1,11 @@
-"""No privacy, DP-SGD and DP-BloGS on the small GPT. Each gets the learning rate that is best on validation records.
+"""No privacy, DP-SGD and DP-BloGS on the small GPT.
+
+Each gets the learning rate that is best on validation records.
 
 python experiments/language/compare.py --size=cpu --gsm8k=FOLDER
 python experiments/language/compare.py --size=cpu --gsm8k=FOLDER --shakespeare=FILE --study=beyond
 """
 
-import dataclasses
 import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -17,19 +18,19 @@ from absl import flags
 from corpus import Corpus
 from scipy import stats
 
-from jaxdp.cli import experiment
-from jaxdp.data.dataset import Dataset, Split
-from jaxdp.models.pretrained.language_model import LanguageModel
-from jaxdp.reports.experiment import over_seeds
-from jaxdp.reports.tables import Row
-from jaxdp.studies.learners import build_learner
-from jaxdp.studies.search import walk_to_least
-from jaxdp.tasks.next_token import NEXT_TOKEN
-from jaxdp.training.job import prepare
-from jaxdp.training.learner import Learner
-from jaxdp.training.settings import Settings
+from common import experiment
+from common.learner import Learner, build_learner
+from common.results import over_seeds
+from common.search import walk_to_least
+from common.tables import Row
+from jaxdp.data import Dataset, Split
+from jaxdp.models import LanguageModel
+from jaxdp.tasks import NextToken
+from jaxdp.training import Settings, prepare
 
-STUDY = flags.DEFINE_enum("study", "range", ["range", "beyond"], "range: of ε. beyond: LoRA, more records, other text.")
+STUDY = flags.DEFINE_enum(
+    "study", "range", ["range", "beyond"], "range: of ε. beyond: LoRA, more records, other text."
+)
 
 RATES = (1e-5, 3e-5, 1e-4, 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
 MAX_NORM = 0.05  # low enough that DP-BloGS can claim 1; Adam undoes the scale
@@ -55,43 +56,65 @@ class Tried(NamedTuple):
 
 
 def tune(chosen: Settings, model: LanguageModel, train: Split, validation: Split) -> list[Tried]:
-    """Walks along the rates until the best on the validation records lies between two worse ones."""
+    """Walks along the rates until the best on the validation records lies between two worse
+    ones.
+    """
     count, tried = len(train.labels), dict[float, Tried]()
 
     def perplexity(rate: float) -> float:
-        settings = dataclasses.replace(chosen, learning_rate=rate).resolve(count, True)
+        settings = chosen | {"learning_rate": rate}
         learner = build_learner(model, settings, train, count)
         params = learner.train(np.ones(count, bool), np.random.default_rng(99)).params
         tried[rate] = Tried(leaks.perplexity(model, params, validation), settings, learner)
         return tried[rate].perplexity
 
-    start = 3e-3 if model.lora_rank or chosen.mechanism == "none" else 3e-4
+    start = 3e-3 if model.lora_rank or chosen["mechanism"] == "none" else 3e-4
     walk_to_least(perplexity, (start,) if experiment.is_smoke() else RATES, start)
     return [tried[rate] for rate in sorted(tried)]
 
 
-def contest(case: str, text: Corpus, model: LanguageModel, methods: list[Method], epochs: float) -> Iterator[Row]:
+def contest(
+    case: str, text: Corpus, model: LanguageModel, methods: list[Method], epochs: float
+) -> Iterator[Row]:
     planted, others = np.split(leaks.secrets(np.random.default_rng(0), CANARIES + 511), [CANARIES])
     train, validation, test = (
-        corpus.rows(model.tokenizer, part) for part in ([*text.private, *planted], text.validation, text.test)
+        corpus.rows(model.tokenizer, part)
+        for part in ([*text.private, *planted], text.validation, text.test)
     )
-    everyone, attacker = np.ones(len(train.labels), bool), leaks.Attacker(model, train, test, len(text.test))
+    everyone = np.ones(len(train.labels), bool)
+    attacker = leaks.Attacker(model, train, test, len(text.test))
 
     def examine(params: Any) -> dict[str, float]:
         exposure = leaks.exposure(model, params, planted.tolist(), others.tolist()).mean()
-        return {"perplexity": leaks.perplexity(model, params, test), "exposure": exposure} | attacker.attack(params)
+        return {
+            "perplexity": leaks.perplexity(model, params, test),
+            "exposure": exposure,
+        } | attacker.attack(params)
 
     yield {"case": case, "mechanism": "untuned"} | examine(model.init(jax.random.key(0)))
     for mechanism, target in methods:
-        chosen = Settings("gpt", mechanism, epsilon=target, max_norm=MAX_NORM if target else None, epochs=epochs)
-        batch_size = min(len(everyone) // 8, 256) if chosen.is_private else 32
-        tried = tune(dataclasses.replace(chosen, batch_size=batch_size), model, train, validation)
+        chosen = Settings(
+            model="gpt",
+            mechanism=mechanism,
+            epsilon=target,
+            max_norm=MAX_NORM if target else None,
+            epochs=epochs,
+        )
+        batch_size = min(len(everyone) // 8, 256) if chosen.mechanism.adds_noise else 32
+        tried = tune(chosen | {"batch_size": batch_size}, model, train, validation)
         _, settings, learner = min(tried, key=lambda one: one.perplexity)
-        row: dict[str, Any] = {"case": case, "mechanism": mechanism, "target": target, "rate": settings.learning_rate}
-        row["rates"] = tuple(one.settings.learning_rate for one in tried)
+        row: dict[str, Any] = {
+            "case": case,
+            "mechanism": mechanism,
+            "target": target,
+            "rate": settings["learning_rate"],
+        }
+        row["rates"] = tuple(one.settings["learning_rate"] for one in tried)
         row["validation_by_rate"] = tuple(one.perplexity for one in tried)
         row |= leaks.privacy(
-            prepare(settings, Dataset(train, test, model.tokenizer.size, task=NEXT_TOKEN), model=model)
+            prepare(
+                settings, Dataset(train, test, model.tokenizer.size, task=NextToken()), model=model
+            )
         )
         for seed in range(corpus.size().seeds):
             started = time.perf_counter()
@@ -103,8 +126,12 @@ def paired(rows: list[Row]) -> Iterator[Row]:
     """DP-BloGS less DP-SGD at the same target, paired by seed."""
     found = {(row["case"], row["mechanism"], row.get("target")): row for row in rows}
     for (case, mechanism, target), blogs in found.items():
-        for name in ("perplexity", "membership_auc", "tokens_matched", "exposure", "seconds") * (mechanism == "blogs"):
-            differences = np.subtract(blogs[name]["by_seed"], found[case, "dpsgd", target][name]["by_seed"])
+        if mechanism != "blogs":
+            continue
+        for name in ("perplexity", "membership_auc", "tokens_matched", "exposure", "seconds"):
+            differences = np.subtract(
+                blogs[name]["by_seed"], found[case, "dpsgd", target][name]["by_seed"]
+            )
             p_value = float(stats.ttest_1samp(differences, 0).pvalue) if differences.std() else None
             shared = {"case": case, "target": target, "measure": name, "p_value": p_value}
             yield from (shared | {"blogs_less_dpsgd": difference} for difference in differences)
@@ -126,10 +153,17 @@ def main() -> None:
             (whole.name, whole, model, methods, epochs // 6),
             (plays.name, plays, corpus.pretrain(plays), methods, epochs // 2),
         ]
-    rows, name = over_seeds((row for one in contests for row in contest(*one)), *KEYS), f"language_{STUDY.value}"
+    rows = over_seeds((row for one in contests for row in contest(*one)), *KEYS)
+    name = f"language_{STUDY.value}"
     experiment.write(name, rows, panels="case", labels=["mechanism", "target"], bars="perplexity")
     tests = over_seeds(paired(rows), "case", "target", "measure", "p_value")
-    experiment.write(f"{name}_paired", tests, panels="measure", labels=["case", "target"], bars="blogs_less_dpsgd")
+    experiment.write(
+        f"{name}_paired",
+        tests,
+        panels="measure",
+        labels=["case", "target"],
+        bars="blogs_less_dpsgd",
+    )
 
 
 if __name__ == "__main__":

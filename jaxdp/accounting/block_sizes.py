@@ -14,4 +14,6 @@ def spread_block_sizes(block_sizes: Any, tensors: Any) -> Any:
     try:
         return jax.tree.map(int, jax.tree.broadcast(block_sizes, tensors))
     except ValueError as error:
-        raise InputError("block_sizes is not shaped like the parameters. Give one int, or one for each.") from error
+        raise InputError(
+            "block_sizes is not shaped like the parameters. Give one int, or one for each."
+        ) from error

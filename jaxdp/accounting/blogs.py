@@ -1,4 +1,6 @@
-"""The accountant published with DP-BloGS (Zagardo, arXiv 2407.21347). Its figure is a claim, and the claim is false.
+"""The accountant published with DP-BloGS (Zagardo, arXiv 2407.21347).
+
+Its figure is a claim, and the claim is false.
 
 For tensors of d elements in blocks of β, clipped to norm C, over T steps:
 
@@ -17,7 +19,7 @@ import numpy as np
 from jaxdp.accounting.block_sizes import spread_block_sizes
 from jaxdp.accounting.budget import check_run
 from jaxdp.accounting.guarantee import round_down, round_up
-from jaxdp.errors import InputError, require_count, require_positive
+from jaxdp.errors import InputError, require_count, require_positive, spelt
 
 WHY_NOT_PRIVATE = (
     "DP-BloGS is not differentially private: a shuffle keeps the gradient's values, "
@@ -34,14 +36,19 @@ class Claim:
     delta: float
 
     def __str__(self) -> str:
-        return f"claimed ε = {round_up(self.epsilon)} at δ = {round_up(self.delta)}. {WHY_NOT_PRIVATE}"
+        return (
+            f"claimed ε = {round_up(self.epsilon)} at δ = {round_up(self.delta)}. {WHY_NOT_PRIVATE}"
+        )
 
 
-def blogs_claimed_epsilon(params: Any, block_sizes: Any, *, max_norm: float, steps: int, delta: float) -> float:
+def blogs_claimed_epsilon(
+    params: Any, block_sizes: Any, *, max_norm: float, steps: int, delta: float
+) -> float:
     """The ε that DP-BloGS claims. It is no guarantee: `jaxdp.audit` refutes it.
 
     Args:
-        params: a pytree of arrays, of their shapes as `jax.eval_shape` gives them, or of their sizes.
+        params: a pytree of arrays, of their shapes as `jax.eval_shape` gives them, or of their
+            sizes.
         block_sizes: as for `block_shuffle`.
         max_norm: the norm that each tensor of the batch's gradient is clipped to.
         steps: the number of updates.
@@ -56,10 +63,14 @@ def blogs_claimed_epsilon(params: Any, block_sizes: Any, *, max_norm: float, ste
     """
     sizes = _checked_sizes(params, max_norm, steps, delta)
     blocks = jax.tree.leaves(spread_block_sizes(block_sizes, params))
-    return _compose(_per_tensor(sizes, np.minimum(np.array(blocks, float), sizes), max_norm), steps, delta)
+    return _compose(
+        _per_tensor(sizes, np.minimum(np.array(blocks, float), sizes), max_norm), steps, delta
+    )
 
 
-def blogs_block_sizes(params: Any, *, claimed_epsilon: float, max_norm: float, steps: int, delta: float) -> Any:
+def blogs_block_sizes(
+    params: Any, *, claimed_epsilon: float, max_norm: float, steps: int, delta: float
+) -> Any:
     """The block sizes that DP-BloGS chooses for a claimed ε. The claim is no guarantee.
 
     Each tensor gets its largest block under one common budget.
@@ -84,11 +95,17 @@ def blogs_block_sizes(params: Any, *, claimed_epsilon: float, max_norm: float, s
         while (low < high).any():
             middle = np.ceil((low + high) / 2)
             fits = _per_tensor(sizes, middle, max_norm) <= budget
-            low, high = np.where(fits, middle, low), np.where(fits, high, np.maximum(middle - 1, low))
+            low, high = (
+                np.where(fits, middle, low),
+                np.where(fits, high, np.maximum(middle - 1, low)),
+            )
         return low
 
     def meets(budget: float) -> bool:
-        return _compose(_per_tensor(sizes, blocks_for(budget), max_norm), steps, delta) <= claimed_epsilon
+        return (
+            _compose(_per_tensor(sizes, blocks_for(budget), max_norm), steps, delta)
+            <= claimed_epsilon
+        )
 
     blocks = blocks_for(_largest(meets, 1e3))
     return jax.tree.unflatten(jax.tree.structure(params), blocks.astype(np.int64).tolist())
@@ -98,16 +115,22 @@ def _checked_sizes(params: Any, max_norm: float, steps: int, delta: float) -> np
     require_positive(max_norm=max_norm)
     require_count(1, steps=steps)
     check_run(1, steps, delta, "shuffle")
-    sizes = [leaf if isinstance(leaf, int | np.integer) else math.prod(leaf.shape) for leaf in jax.tree.leaves(params)]
+    sizes = [
+        leaf if isinstance(leaf, int | np.integer) else math.prod(leaf.shape)
+        for leaf in jax.tree.leaves(params)
+    ]
     if not sizes or min(sizes) < 1:
-        raise InputError("params is empty, or holds an empty tensor. Give the tensors that are trained.")
+        raise InputError(
+            "params is empty, or holds an empty tensor. Give the tensors that are trained."
+        )
     return np.array(sizes, float)
 
 
 @np.errstate(over="ignore")
 def _per_tensor(sizes: np.ndarray, blocks: np.ndarray, max_norm: float) -> np.ndarray:
     share = blocks / sizes
-    whole, block = sizes * np.expm1(2 * max_norm / np.sqrt(sizes)), share * np.expm1(2 * max_norm * np.sqrt(share))
+    whole = sizes * np.expm1(2 * max_norm / np.sqrt(sizes))
+    block = share * np.expm1(2 * max_norm * np.sqrt(share))
     return 2 * np.log1p(np.minimum(whole, block))
 
 
@@ -126,7 +149,9 @@ def _largest(holds: Callable[[float], bool], most: float) -> float:
     return math.exp(low)
 
 
-def _check_floor(sizes: np.ndarray, target: float, max_norm: float, steps: int, delta: float) -> None:
+def _check_floor(
+    sizes: np.ndarray, target: float, max_norm: float, steps: int, delta: float
+) -> None:
     def floor(max_norm: float, steps: float) -> float:
         return _compose(_per_tensor(sizes, np.ones_like(sizes), max_norm), steps, delta)
 
@@ -135,6 +160,6 @@ def _check_floor(sizes: np.ndarray, target: float, max_norm: float, steps: int, 
         fewer = math.floor(_largest(lambda count: floor(max_norm, count) <= target, steps))
         raise InputError(
             f"DP-BloGS cannot claim ε = {target:g} here: even blocks of one element claim "
-            f"{round_up(floor(max_norm, steps))}. Use max_norm={round_down(norm, 3)}"
+            f"{round_up(floor(max_norm, steps))}. Use {spelt('max_norm')}={round_down(norm, 3)}"
             + (f", or at most {fewer:,} of the {steps:,} steps." if fewer else ".")
         )

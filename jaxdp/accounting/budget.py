@@ -8,47 +8,63 @@ from collections.abc import Callable
 from scipy import optimize, special
 
 from jaxdp.accounting import accountants, curves, tails
-from jaxdp.accounting.curves import Course
+from jaxdp.accounting.curves import SampledGaussian
 from jaxdp.accounting.guarantee import SAMPLINGS, Guarantee
 from jaxdp.accounting.schedule import MOST_STEPS
 from jaxdp.accounting.trade_off import TradeOff, check_group
-from jaxdp.errors import InputError, require_count, require_non_negative, require_positive, require_share
+from jaxdp.errors import (
+    InputError,
+    require_count,
+    require_non_negative,
+    require_positive,
+    require_share,
+    spelt,
+)
 
 _LEAST_NOISE, _MOST_NOISE = 1e-6, 1e12
 
 
 def account(
-    noise_multiplier: float, sampling_rate: float, steps: int, delta: float, sampling: str, group_size: int = 1
+    noise_multiplier: float,
+    sampling_rate: float,
+    steps: int,
+    delta: float,
+    sampling: str,
+    group_size: int = 1,
 ) -> Guarantee:
     """The tightest guarantee that we can prove for `steps` steps of DP-SGD."""
-    found = account_courses((Course(noise_multiplier, sampling_rate, steps, sampling, group_size),), delta)
+    found = account_gaussians(
+        (SampledGaussian(noise_multiplier, sampling_rate, steps, sampling, group_size),), delta
+    )
     return dataclasses.replace(found, noise_multiplier=noise_multiplier)
 
 
 @functools.lru_cache(maxsize=1024)
-def account_courses(given: tuple[Course, ...], delta: float) -> Guarantee:
-    """For courses that follow one another. Only the first is described."""
-    courses = [_course(*course) for course in given]
+def account_gaussians(given: tuple[SampledGaussian, ...], delta: float) -> Guarantee:
+    """For Gaussian mechanisms that follow one another. Only the first is described."""
+    gaussians = [_checked_gaussian(*gaussian) for gaussian in given]
     _check_delta(delta)
-    first, steps = courses[0], sum(course.steps for course in courses)
-    if steps == 0 or min(course.noise_multiplier for course in courses) < _LEAST_NOISE:
+    first, steps = gaussians[0], sum(gaussian.steps for gaussian in gaussians)
+    if steps == 0 or min(gaussian.noise_multiplier for gaussian in gaussians) < _LEAST_NOISE:
         bounds = {"gdp": 0.0 if steps == 0 else math.inf}
     else:
-        bounds = _bounds(courses, delta)
+        bounds = _bounds(gaussians, delta)
     best = min(bounds, key=bounds.__getitem__)
     run = delta, first.noise_multiplier, first.sampling, first.sampling_rate, first.steps
     relation = SAMPLINGS[first.sampling][0]
-    return Guarantee(max(0.0, float(bounds[best])), *run, "example", relation, best, group_size=first.group_size)
+    return Guarantee(
+        max(0.0, float(bounds[best])), *run, "example", relation, best, group_size=first.group_size
+    )
 
 
-def _bounds(courses: list[Course], delta: float) -> dict[str, float]:
+def _bounds(gaussians: list[SampledGaussian], delta: float) -> dict[str, float]:
     """Each accountant's ε, at what is left of δ once the ends of the noise's range are paid for."""
-    chance = tails.leaving(courses)
+    chance = tails.leaving(gaussians)
     if chance > tails.SHARE * delta:
-        coupled = accountants.bounds(courses, delta * (1 - tails.SHARE))
+        coupled = accountants.bounds(gaussians, delta * (1 - tails.SHARE))
         if chance >= delta or tails.covered(min(coupled.values()), delta) < math.inf:
             return {name: tails.covered(bound, delta) for name, bound in coupled.items()}
-    return accountants.bounds(courses, delta - chance)
+    return accountants.bounds(gaussians, delta - chance)
 
 
 def epsilon(
@@ -62,7 +78,8 @@ def epsilon(
 ) -> float:
     """An upper bound on the ε of DP-SGD.
 
-    δ covers the ends of the noise's range. Where it cannot, as under a multiplier of 0.07, this is infinite.
+    δ covers the ends of the noise's range. Where it cannot, as under a multiplier of 0.07, this is
+    infinite.
 
     Args:
         noise_multiplier: the noise's standard deviation, in units of the clip norm.
@@ -87,7 +104,12 @@ def epsilon(
 
 
 def trade_off(
-    *, noise_multiplier: float, sampling_rate: float, steps: int, sampling: str = "poisson", group_size: int = 1
+    *,
+    noise_multiplier: float,
+    sampling_rate: float,
+    steps: int,
+    sampling: str = "poisson",
+    group_size: int = 1,
 ) -> TradeOff:
     """The whole trade-off curve of DP-SGD, which says more than any one (ε, δ).
 
@@ -102,14 +124,20 @@ def trade_off(
         >>> round(float(curve.best_tpr(0.01)), 2)
         0.09
     """
-    course = _course(noise_multiplier, sampling_rate, steps, sampling, group_size)
+    gaussian = _checked_gaussian(noise_multiplier, sampling_rate, steps, sampling, group_size)
     if steps == 0 or noise_multiplier < _LEAST_NOISE:
         return TradeOff(0, float(steps > 0))
-    return curves.curve(course)
+    return curves.curve(gaussian)
 
 
 def calibrate_noise(
-    *, epsilon: float, sampling_rate: float, steps: int, delta: float, sampling: str = "poisson", group_size: int = 1
+    *,
+    epsilon: float,
+    sampling_rate: float,
+    steps: int,
+    delta: float,
+    sampling: str = "poisson",
+    group_size: int = 1,
 ) -> float:
     """Finds the least noise that keeps DP-SGD within a target ε.
 
@@ -130,11 +158,19 @@ def calibrate_noise(
     require_count(1, steps=steps)
     check_group(group_size)
     run = float(sampling_rate), int(steps), float(delta), sampling, int(group_size)
-    return least_noise(lambda noise: account(noise, *run).epsilon / epsilon, f"epsilon={epsilon}")
+    return least_noise(
+        lambda noise: account(noise, *run).epsilon / epsilon, f"{spelt('epsilon')}={epsilon}"
+    )
 
 
 def calibrate_noise_to_risk(
-    *, tpr: float, fpr: float, sampling_rate: float, steps: int, sampling: str = "poisson", group_size: int = 1
+    *,
+    tpr: float,
+    fpr: float,
+    sampling_rate: float,
+    steps: int,
+    sampling: str = "poisson",
+    group_size: int = 1,
 ) -> float:
     """Finds the least noise that limits how well any membership attack on DP-SGD can do.
 
@@ -155,15 +191,25 @@ def calibrate_noise_to_risk(
     require_share(tpr=tpr, fpr=fpr)
     require_count(1, steps=steps)
     if tpr <= fpr:
-        raise InputError(f"tpr={tpr} is not above fpr={fpr}, which a guess reaches. Raise the first.")
-    run: dict = {"sampling_rate": sampling_rate, "steps": steps, "sampling": sampling, "group_size": group_size}
+        raise InputError(
+            f"{spelt('tpr')}={tpr} is not above {spelt('fpr')}={fpr}, which a guess reaches. "
+            "Raise the first."
+        )
+    run: dict = {
+        "sampling_rate": sampling_rate,
+        "steps": steps,
+        "sampling": sampling,
+        "group_size": group_size,
+    }
 
     def share_of_target(noise: float) -> float:
         # On the normal scale, the attack's lead falls about as 1/z.
-        reached, target, guess = special.ndtri([trade_off(noise_multiplier=noise, **run).best_tpr(fpr), tpr, fpr])
+        reached, target, guess = special.ndtri(
+            [trade_off(noise_multiplier=noise, **run).best_tpr(fpr), tpr, fpr]
+        )
         return float((reached - guess) / (target - guess))
 
-    return least_noise(share_of_target, f"tpr={tpr}")
+    return least_noise(share_of_target, f"{spelt('tpr')}={tpr}")
 
 
 def least_noise(share_of_target: Callable[[float], float], target: str) -> float:
@@ -190,19 +236,24 @@ def least_noise(share_of_target: Callable[[float], float], target: str) -> float
     return min(enough)
 
 
-def _course(noise_multiplier: float, sampling_rate: float, steps: int, sampling: str, group_size: int) -> Course:
+def _checked_gaussian(
+    noise_multiplier: float, sampling_rate: float, steps: int, sampling: str, group_size: int
+) -> SampledGaussian:
     require_non_negative(noise_multiplier=noise_multiplier)
     check_sampling(sampling_rate, steps, sampling)
     check_group(group_size)
     # More noise is post-processing, so the bound for less noise still holds.
     noise = min(float(noise_multiplier), _MOST_NOISE)
-    return Course(noise, float(sampling_rate), int(steps), sampling, int(group_size))
+    return SampledGaussian(noise, float(sampling_rate), int(steps), sampling, int(group_size))
 
 
 def require_noise(noise_multiplier: float) -> None:
     require_positive(noise_multiplier=noise_multiplier)
     if noise_multiplier < _LEAST_NOISE:
-        raise InputError(f"noise_multiplier={noise_multiplier} gives no privacy at all. Use more noise, such as 1.")
+        raise InputError(
+            f"{spelt('noise_multiplier')}={noise_multiplier} gives no privacy at all. "
+            "Use more noise, such as 1."
+        )
 
 
 def choose_delta(delta: float | None, num_examples: int) -> float:
@@ -211,7 +262,8 @@ def choose_delta(delta: float | None, num_examples: int) -> float:
         return 1e-5 if num_examples < 100_000 else 1 / (10 * num_examples)
     if delta >= 1 / num_examples:
         raise InputError(
-            f"delta={delta:g} is not under 1/N for {num_examples:,} examples, so it would allow publishing "
+            f"{spelt('delta')}={delta:g} is not under 1/N for {num_examples:,} examples, so it "
+            "would allow publishing "
             f"one outright. Use {choose_delta(None, num_examples):g}."
         )
     return float(delta)
@@ -224,14 +276,23 @@ def check_run(sampling_rate: float, steps: int, delta: float, sampling: str) -> 
 
 def _check_delta(delta: float) -> None:
     if not 0 < delta < 1:
-        raise InputError(f"delta={delta} is out of range. Use a number between 0 and 1, such as 1e-5.")
+        raise InputError(
+            f"{spelt('delta')}={delta} is out of range. Use a number between 0 and 1, such as 1e-5."
+        )
 
 
 def check_sampling(sampling_rate: float, steps: int, sampling: str) -> None:
     require_count(0, steps=steps)
     if steps > MOST_STEPS:
-        raise InputError(f"steps={steps} is past the accountant's limit. Use at most {MOST_STEPS}.")
+        raise InputError(
+            f"{spelt('steps')}={steps} is past the accountant's limit. Use at most {MOST_STEPS}."
+        )
     if not 1e-12 <= sampling_rate <= 1:
-        raise InputError(f"sampling_rate={sampling_rate} is out of range. Use a number from 1e-12 up to 1.")
+        raise InputError(
+            f"{spelt('sampling_rate')}={sampling_rate} is out of range. "
+            "Use a number from 1e-12 up to 1."
+        )
     if sampling not in SAMPLINGS:
-        raise InputError(f"sampling={sampling} is unknown. Use one of: {', '.join(SAMPLINGS)}.")
+        raise InputError(
+            f"{spelt('sampling')}={sampling} is unknown. Use one of: {', '.join(SAMPLINGS)}."
+        )

@@ -13,8 +13,10 @@ from jaxdp.accounting.trade_off import TradeOff, from_table
 _THRESHOLDS, _DEVIATIONS = 20_001, 11
 
 
-class Course(NamedTuple):
-    """All that a run's privacy depends on."""
+class SampledGaussian(NamedTuple):
+    """Steps of one Gaussian mechanism on sampled batches, with all that their privacy depends
+    on.
+    """
 
     noise_multiplier: float
     sampling_rate: float
@@ -24,7 +26,10 @@ class Course(NamedTuple):
 
     @property
     def sigma(self) -> float:
-        """The noise over the sensitivity. Replacing an example moves the sum by twice the clip norm."""
+        """The noise over the sensitivity.
+
+        Replacing an example moves the sum by twice the clip norm.
+        """
         return self.noise_multiplier / (2 if self.sampling == "fixed" else 1)
 
     @property
@@ -44,58 +49,74 @@ def steps_per_epoch(sampling_rate: float) -> int:
 
 
 @functools.lru_cache(maxsize=4)
-def curve(course: Course) -> TradeOff:
-    if course.sampling == "shuffle" or course.sampling_rate == 1 or course.unamplified_mu < 1e-6:
-        return TradeOff.gaussian(course.unamplified_mu)
-    if course.sampling == "fixed":
-        step = TradeOff.gaussian(1 / course.sigma).subsample(course.sampling_rate)
-        return step.group(course.group_size).repeat(course.steps)
-    return from_table(*profiles.repeat(*_poisson_step(course), course.steps))
+def curve(gaussian: SampledGaussian) -> TradeOff:
+    if (
+        gaussian.sampling == "shuffle"
+        or gaussian.sampling_rate == 1
+        or gaussian.unamplified_mu < 1e-6
+    ):
+        return TradeOff.gaussian(gaussian.unamplified_mu)
+    if gaussian.sampling == "fixed":
+        step = TradeOff.gaussian(1 / gaussian.sigma).subsample(gaussian.sampling_rate)
+        return step.group(gaussian.group_size).repeat(gaussian.steps)
+    return from_table(*profiles.repeat(*_poisson_step(gaussian), gaussian.steps))
 
 
-def greatest_loss(course: Course) -> float:
+def greatest_loss(gaussian: SampledGaussian) -> float:
     """One Poisson step's privacy loss for one example, when the noise is ten deviations out."""
-    return float(np.logaddexp(0, math.log(course.sampling_rate) + 0.5 / course.sigma**2 + 10 / course.sigma))
+    return float(
+        np.logaddexp(
+            0, math.log(gaussian.sampling_rate) + 0.5 / gaussian.sigma**2 + 10 / gaussian.sigma
+        )
+    )
 
 
-def poisson_on_grid(course: Course, interval: float) -> profiles.Stretch:
+def poisson_on_grid(gaussian: SampledGaussian, interval: float) -> profiles.Stretch:
     """The exact profiles of removing one example and of adding it, at the multiples of `interval`.
 
     Each is a multiple of the Gaussian mechanism's at a larger ε (Balle, Barthe and Gaboardi 2018).
     """
-    rate, mu = course.sampling_rate, 1 / min(course.sigma, 1e6)
-    grid = interval * np.arange(math.ceil(greatest_loss(course) / interval) + 2)
+    rate, mu = gaussian.sampling_rate, 1 / min(gaussian.sigma, 1e6)
+    grid = interval * np.arange(math.ceil(greatest_loss(gaussian) / interval) + 2)
 
-    def gaussian(epsilons: np.ndarray) -> np.ndarray:
-        upper, lower = special.log_ndtr(mu / 2 - epsilons / mu), special.log_ndtr(-mu / 2 - epsilons / mu)
+    def gaussian_table(epsilons: np.ndarray) -> np.ndarray:
+        upper = special.log_ndtr(mu / 2 - epsilons / mu)
+        lower = special.log_ndtr(-mu / 2 - epsilons / mu)
         return -np.exp(upper) * np.expm1(np.minimum(epsilons + lower - upper, 0))
 
     odds = (1 - rate) / rate
-    removing = rate * gaussian(grid + np.log1p(-odds * np.expm1(-grid)))
+    removing = rate * gaussian_table(grid + np.log1p(-odds * np.expm1(-grid)))
     # Adding an example loses at most −log(1 − rate), where this share reaches 1.
     share = np.minimum(odds * np.expm1(np.minimum(grid, 100)), 1 - 2**-53)
-    adding = rate * (1 - share) * gaussian(grid - np.log1p(-share)) * (share < 1 - 2**-53)
-    return profiles.Stretch(profiles.ordered(grid, removing), profiles.ordered(grid, adding), course.steps)
+    adding = rate * (1 - share) * gaussian_table(grid - np.log1p(-share)) * (share < 1 - 2**-53)
+    return profiles.Stretch(
+        profiles.ordered(grid, removing), profiles.ordered(grid, adding), gaussian.steps
+    )
 
 
-def _poisson_step(course: Course) -> tuple[profiles.Profile, profiles.Profile]:
+def _poisson_step(gaussian: SampledGaussian) -> tuple[profiles.Profile, profiles.Profile]:
     """The profiles of removing the group and of adding it.
 
     At worst its gradients agree, so the sum moves by a binomial number of clip norms (Ganesh 2024).
     The best tests are thresholds on that sum, and each gives one point of each profile.
     """
-    counts = np.arange(course.group_size + 1)
-    chances = stats.binom.logpmf(counts, course.group_size, course.sampling_rate)
+    counts = np.arange(gaussian.group_size + 1)
+    chances = stats.binom.logpmf(counts, gaussian.group_size, gaussian.sampling_rate)
     likely = (chances > -80) | (counts <= 1)
-    shifts, chances = counts[likely, None] / min(course.sigma, 1e6), chances[likely, None]
-    left_out = float(np.exp(stats.binom.logpmf(counts[~likely], course.group_size, course.sampling_rate)).sum())
+    shifts, chances = counts[likely, None] / min(gaussian.sigma, 1e6), chances[likely, None]
+    left_out = float(
+        np.exp(
+            stats.binom.logpmf(counts[~likely], gaussian.group_size, gaussian.sampling_rate)
+        ).sum()
+    )
     cuts = np.linspace(-_DEVIATIONS, shifts.max() + _DEVIATIONS, _THRESHOLDS)
     losses = special.logsumexp(chances + shifts * (cuts - shifts / 2), axis=0)
 
     def profile(side: int) -> profiles.Profile:
         with_group = special.logsumexp(chances + special.log_ndtr(side * (shifts - cuts)), axis=0)
         upper, lower = (with_group, special.log_ndtr(-side * cuts))[::side]
-        epsilons, deltas = side * losses, -np.exp(upper) * np.expm1(np.minimum(side * losses + lower - upper, 0))
+        epsilons = side * losses
+        deltas = -np.exp(upper) * np.expm1(np.minimum(side * losses + lower - upper, 0))
         return profiles.ordered(epsilons, deltas + left_out)
 
     return profile(1), profile(-1)

@@ -12,12 +12,26 @@ SAMPLINGS = {
 }
 # With the forms that correlated noise takes, and those of examples that are dealt to clients.
 _SAMPLERS = SAMPLINGS | {
-    "cyclic_poisson": (*SAMPLINGS["poisson"][:2], "Poisson sampling from random groups in turn, one to a band,"),
-    "repeated_order": (*SAMPLINGS["shuffle"][:2], "one shuffled order for all epochs, with no amplification,"),
-    "dealt_poisson": (*SAMPLINGS["poisson"][:2], "Poisson sampling of made-up clients, each example dealt by a coin,"),
-    "dealt_turns": (*SAMPLINGS["poisson"][:2], "made-up clients in turns, each example dealt by a coin,"),
+    "cyclic_poisson": (
+        *SAMPLINGS["poisson"][:2],
+        "Poisson sampling from random groups in turn, one to a band,",
+    ),
+    "repeated_order": (
+        *SAMPLINGS["shuffle"][:2],
+        "one shuffled order for all epochs, with no amplification,",
+    ),
+    "dealt_poisson": (
+        *SAMPLINGS["poisson"][:2],
+        "Poisson sampling of made-up clients, each example dealt by a coin,",
+    ),
+    "dealt_turns": (
+        *SAMPLINGS["poisson"][:2],
+        "made-up clients in turns, each example dealt by a coin,",
+    ),
 }
-SEEDED, TUNING, EVALUATION = "anyone who knows or guesses the seed", "hyperparameter tuning", "evaluation data"
+SEEDED = "anyone who knows or guesses the seed"
+TUNING = "hyperparameter tuning"
+EVALUATION = "evaluation data"
 INSECURE = "anyone who attacks the generator, or the noise's last bits"
 _ACCOUNTANTS = {
     "pld": "PLD",
@@ -44,7 +58,8 @@ class Guarantee:
         holds_against: who it protects the data from.
 
     Example:
-        >>> plan = jaxdp.Plan(num_examples=100, batch_size=1, steps=120, noise_multiplier=0.7, max_norm=1)
+        >>> run = dict(num_examples=100, batch_size=1, steps=120)
+        >>> plan = jaxdp.Plan(**run, noise_multiplier=0.7, max_norm=1)
         >>> guarantee = plan.guarantee_after(120)
         >>> round(guarantee.epsilon, 2), guarantee.delta, guarantee.unit
         (2.46, 1e-05, 'example')
@@ -63,18 +78,28 @@ class Guarantee:
     group_size: int = 1
     method: str = "DP-SGD"
     holds_against: str = "anyone who sees the noisy updates"
-    # Each one's steps, rate and noise multiplier, if they differ. The fields above are then the worst of them.
+    # Each one's steps, rate and noise multiplier, if they differ. The fields above are then the
+    # worst of them.
     phases: tuple[tuple[int, float, float], ...] = ()
-    statistics_noise: float | None = None  # the multiplier of one more Gaussian mechanism, on all the examples
-    search: tuple[str, float] | None = None  # the law and mean of the number of runs, of which this is the best
-    facts: tuple[float, float] | None = None  # the part of ε and of δ that noisy facts about the data took
-    evaluation_noise: float | None = None  # the multiplier of one Gaussian mechanism, on the held-out rows alone
-    generator: str | None = None  # of the noise and the samples, with its key. None if no run is described.
+    # The multiplier of one more Gaussian mechanism, on all the examples.
+    statistics_noise: float | None = None
+    # The law and mean of the number of runs, of which this is the best.
+    search: tuple[str, float] | None = None
+    # The part of ε and of δ that noisy facts about the data took.
+    facts: tuple[float, float] | None = None
+    # The multiplier of one Gaussian mechanism, on the held-out rows alone.
+    evaluation_noise: float | None = None
+    # The source of the noise and the samples, and its key. None if no run is described.
+    generator: str | None = None
 
     @property
     def neighbours(self) -> str:
         """The change to the data that is hidden, in words."""
-        who = f"one {self.unit}" if self.group_size == 1 else f"a group of {self.group_size:,} {self.unit}s"
+        who = (
+            f"one {self.unit}"
+            if self.group_size == 1
+            else f"a group of {self.group_size:,} {self.unit}s"
+        )
         return _SAMPLERS[self.sampling][1].format(who)
 
     @property
@@ -88,16 +113,34 @@ class Guarantee:
         return _ACCOUNTANTS[self.accountant]
 
     def __str__(self) -> str:
-        sampler, level = _SAMPLERS[self.sampling][2], "at rate {:.6g} and noise multiplier {:.6g}".format
-        phases = ", then ".join(f"{level(rate, noise)} for {steps:,}" for steps, rate, noise in self.phases)
+        sampler = _SAMPLERS[self.sampling][2]
+        level = "at rate {:.6g} and noise multiplier {:.6g}".format
+        phases = ", then ".join(
+            f"{level(rate, noise)} for {steps:,}" for steps, rate, noise in self.phases
+        )
         levels = phases or level(self.sampling_rate, self.noise_multiplier)
-        levels += f", and other statistics at noise multiplier {self.statistics_noise}" if self.statistics_noise else ""
-        search = "the best of a secret, {} number of runs with mean {:g}: ".format(*self.search) if self.search else ""
-        beside = f"Noisy facts about the data take {round_up(self.facts[0], 3)} of that ε. " if self.facts else ""
-        beside += "The held-out metrics have noise, within the same ε. " if self.evaluation_noise else ""
+        levels += (
+            f", and other statistics at noise multiplier {self.statistics_noise}"
+            if self.statistics_noise
+            else ""
+        )
+        search = (
+            "the best of a secret, {} number of runs with mean {:g}: ".format(*self.search)
+            if self.search
+            else ""
+        )
+        beside = (
+            f"Noisy facts about the data take {round_up(self.facts[0], 3)} of that ε. "
+            if self.facts
+            else ""
+        )
+        beside += (
+            "The held-out metrics have noise, within the same ε. " if self.evaluation_noise else ""
+        )
         generator = f"Its randomness is {self.generator}. " if self.generator else ""
         return (
-            f"({round_up(self.epsilon)}, {round_up(self.delta)})-differential privacy for {self.neighbours}: "
+            f"({round_up(self.epsilon)}, {round_up(self.delta)})-differential privacy for "
+            f"{self.neighbours}: "
             f"{search}{self.steps:,} steps of {self.method} with {sampler} {levels}, "
             f"by the {self.accountant_name} accountant. {beside}{generator}"
             f"It holds against {self.holds_against}. Not covered: {'; '.join(self.not_covered)}."
@@ -117,4 +160,5 @@ def round_down(value: float, digits: int = 4) -> str:
 def _rounded(value: float, digits: int, direction: str) -> str:
     if not math.isfinite(value):
         return str(value)
-    return f"{float(decimal.Context(digits, direction).create_decimal(repr(float(value)))):.{max(digits, 6)}g}"
+    rounded = decimal.Context(digits, direction).create_decimal(repr(float(value)))
+    return f"{float(rounded):.{max(digits, 6)}g}"

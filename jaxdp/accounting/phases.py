@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jaxdp.accounting.curves import Course, steps_per_epoch
+from jaxdp.accounting.curves import SampledGaussian, steps_per_epoch
 from jaxdp.accounting.guarantee import Guarantee
 
 
@@ -15,15 +15,20 @@ class Phase(NamedTuple):
     noise_multiplier: float
 
 
-def courses(phases: Sequence[Phase], sampling: str) -> tuple[Course, ...]:
+def gaussians(phases: Sequence[Phase], sampling: str) -> tuple[SampledGaussian, ...]:
     """For phases that were fixed before the run. Under shuffling they must share one rate."""
     phases = _merged(phases)
     parts = _by_epoch(phases) if sampling == "shuffle" and len(phases) > 1 else phases
-    return tuple(Course(part.noise_multiplier, part.sampling_rate, part.steps, sampling) for part in parts)
+    return tuple(
+        SampledGaussian(part.noise_multiplier, part.sampling_rate, part.steps, sampling)
+        for part in parts
+    )
 
 
 def describe(guarantee: Guarantee, phases: Sequence[Phase]) -> Guarantee:
-    """`guarantee` with the worst of the phases' settings, and the phases themselves if they differ."""
+    """`guarantee` with the worst of the phases' settings, and the phases themselves if they
+    differ.
+    """
     phases = _merged(phases)
     return dataclasses.replace(
         guarantee,

@@ -1,6 +1,7 @@
 """The arithmetic of privacy profiles: tables of δ against ε.
 
-A true profile is convex in e^ε, so its chords lie above it. Every step here moves along chords, and so errs upwards.
+A true profile is convex in e^ε, so its chords lie above it. Every step here moves along chords, and
+so errs upwards.
 """
 
 import functools
@@ -14,7 +15,8 @@ from numpy.typing import ArrayLike
 from jaxdp.accounting import convolution
 from jaxdp.accounting.schedule import MOST_STEPS
 
-# A composition's grid has at most this many points across one part's losses, and across the whole's.
+# A composition's grid has at most this many points across one part's losses, and across the
+# whole's.
 _POINTS_PER_PART, _POINTS_PER_WHOLE = 1e5, 5e5
 
 
@@ -54,9 +56,9 @@ def convex(profile: Profile) -> Profile:
     for epsilon, delta in zip(*profile, strict=True):
         while len(kept) > 1:
             (first, first_delta), (middle, middle_delta) = kept[-2:]
-            if middle_delta < delta + (first_delta - delta) * math.expm1(middle - epsilon) / math.expm1(
-                first - epsilon
-            ):
+            if middle_delta < delta + (first_delta - delta) * math.expm1(
+                middle - epsilon
+            ) / math.expm1(first - epsilon):
                 break
             kept.pop()
         kept.append((epsilon, delta))
@@ -65,7 +67,8 @@ def convex(profile: Profile) -> Profile:
 
 def delta_at(profile: Profile, epsilons: np.ndarray) -> np.ndarray:
     """The chords' heights. Past the last pair, δ stays as it is."""
-    grid, deltas = np.append(profile.epsilons, profile.epsilons[-1] + 1), np.append(profile.deltas, profile.deltas[-1])
+    grid = np.append(profile.epsilons, profile.epsilons[-1] + 1)
+    deltas = np.append(profile.deltas, profile.deltas[-1])
     inside = np.minimum(epsilons, grid[-2])
     left = np.minimum(np.searchsorted(grid, inside, "right"), len(grid) - 1) - 1
     to_go = np.expm1(inside - grid[left + 1]) / np.expm1(grid[left] - grid[left + 1])
@@ -89,7 +92,10 @@ def compose(first: Profile, second: Profile) -> Profile:
 
 
 def repeat(forward: Profile, backward: Profile, times: int) -> Profile:
-    """Composes a mechanism that has a profile for each order of the neighbours. The result covers both orders."""
+    """Composes a mechanism that has a profile for each order of the neighbours.
+
+    The result covers both orders.
+    """
     reach = max(_trimmed(side).epsilons[-1] for side in (forward, backward))
     if max(forward.deltas[-1], backward.deltas[-1]) >= 1:
         return from_pairs(0, 1)
@@ -97,7 +103,9 @@ def repeat(forward: Profile, backward: Profile, times: int) -> Profile:
     for order in (forward, backward), (backward, forward):
         step = _losses(Stretch(*order, times), fine)
         losses = fine * step.places
-        span = max(span, times * (step.masses @ losses) + 10 * math.sqrt(times * (step.masses @ losses**2)))
+        span = max(
+            span, times * (step.masses @ losses) + 10 * math.sqrt(times * (step.masses @ losses**2))
+        )
     return on_grid([Stretch(forward, backward, times)], _interval(reach, span))
 
 
@@ -107,7 +115,11 @@ def on_grid(stretches: Sequence[Stretch], interval: float, least_delta: float = 
     if any(forward is not backward for forward, backward, _ in stretches):
         orders.append([Stretch(backward, forward, times) for forward, backward, times in stretches])
     results = [
-        from_pairs(*convolution.total([_losses(stretch, interval) for stretch in order], interval, least_delta))
+        from_pairs(
+            *convolution.total(
+                [_losses(stretch, interval) for stretch in order], interval, least_delta
+            )
+        )
         for order in orders
     ]
     grid = functools.reduce(np.union1d, (result.epsilons for result in results))
@@ -129,7 +141,9 @@ def _losses(stretch: Stretch, interval: float) -> convolution.Losses:
     forward, backward = _trimmed(stretch.forward), _trimmed(stretch.backward)
 
     def above_zero(profile: Profile) -> np.ndarray:
-        falls = -np.diff(delta_at(profile, interval * np.arange(math.ceil(profile.epsilons[-1] / interval) + 3)))
+        falls = -np.diff(
+            delta_at(profile, interval * np.arange(math.ceil(profile.epsilons[-1] / interval) + 3))
+        )
         return np.maximum(falls[:-1] - math.exp(-interval) * falls[1:], 0) / -math.expm1(-interval)
 
     # A negative loss is a positive one in the other order, whose small δ keep their digits.

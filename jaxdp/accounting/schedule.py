@@ -2,13 +2,15 @@
 
 import math
 
-from jaxdp.errors import InputError, require_count, require_positive
+from jaxdp.errors import InputError, require_count, require_positive, spelt
 
 MOST_STEPS, MOST_WEIGHTS = 10**8, 10**12
 SCHEDULES = ("noise_schedule", "batch_schedule", "norm_schedule")
 
 
-def count_steps(num_examples: int, batch_size: float, epochs: float | None, steps: int | None, sampling: str) -> int:
+def count_steps(
+    num_examples: int, batch_size: float, epochs: float | None, steps: int | None, sampling: str
+) -> int:
     """`steps`, or else the whole number of steps nearest to `epochs`. Exactly one must be given."""
     require_count(1, num_examples=num_examples)
     require_positive(batch_size=batch_size)
@@ -16,7 +18,8 @@ def count_steps(num_examples: int, batch_size: float, epochs: float | None, step
         require_count(1, batch_size=batch_size)
     if batch_size > num_examples:
         raise InputError(
-            f"batch_size={batch_size} exceeds the {num_examples:,} training examples. Use at most {num_examples}."
+            f"{spelt('batch_size')}={batch_size} exceeds the {num_examples:,} training examples. "
+            f"Use at most {num_examples}."
         )
     if steps is not None and epochs is None:
         require_count(1, steps=steps)
@@ -27,5 +30,7 @@ def count_steps(num_examples: int, batch_size: float, epochs: float | None, step
     per_epoch = num_examples / batch_size
     exact = epochs * (math.ceil(per_epoch) if sampling == "shuffle" else per_epoch)
     if exact > MOST_STEPS:
-        raise InputError(f"epochs={epochs} makes {exact:.3g} steps. Use at most {MOST_STEPS:,} steps.")
+        raise InputError(
+            f"{spelt('epochs')}={epochs} makes {exact:.3g} steps. Use at most {MOST_STEPS:,} steps."
+        )
     return max(1, round(exact))

@@ -1,6 +1,7 @@
 """The privacy of the best of a secret, random number of runs (Papernot and Steinke 2022).
 
-The bound is taken on privacy profiles (Koskela, Redberg and Wang 2024), which is tighter than on Rényi divergences.
+The bound is taken on privacy profiles (Koskela, Redberg and Wang 2024), which is tighter than on
+Rényi divergences.
 """
 
 import dataclasses
@@ -13,7 +14,7 @@ from scipy import optimize
 
 from jaxdp.accounting import tails
 from jaxdp.accounting.trade_off import TradeOff
-from jaxdp.errors import InputError
+from jaxdp.errors import InputError, spelt
 
 DISTRIBUTIONS = ("geometric", "logarithmic")
 MOST_RUNS = 1000
@@ -28,19 +29,30 @@ class RunCount:
 
     def __post_init__(self) -> None:
         if not 1.1 <= self.mean <= MOST_RUNS:
-            raise InputError(f"mean_runs={self.mean} is out of range. Use 1.1 to {MOST_RUNS}.")
+            raise InputError(
+                f"{spelt('mean_runs')}={self.mean} is out of range. Use 1.1 to {MOST_RUNS}."
+            )
         if self.distribution not in DISTRIBUTIONS:
-            raise InputError(f"distribution={self.distribution} is unknown. Use {' or '.join(DISTRIBUTIONS)}.")
+            raise InputError(
+                f"{spelt('distribution')}={self.distribution} is unknown. "
+                f"Use {' or '.join(DISTRIBUTIONS)}."
+            )
 
     @functools.cached_property
     def gamma(self) -> float:
         if self.distribution == "geometric":
             return 1 / self.mean
-        return float(optimize.brentq(lambda g: (1 - 1 / g) / math.log(g) - self.mean, 1e-9, 0.99, xtol=1e-300))
+        return float(
+            optimize.brentq(
+                lambda g: (1 - 1 / g) / math.log(g) - self.mean, 1e-9, 0.99, xtol=1e-300
+            )
+        )
 
     def draw(self, random: np.random.Generator) -> int:
         is_geometric = self.distribution == "geometric"
-        return int(random.geometric(self.gamma) if is_geometric else random.logseries(1 - self.gamma))
+        return int(
+            random.geometric(self.gamma) if is_geometric else random.logseries(1 - self.gamma)
+        )
 
     def epsilon(self, curves: Sequence[TradeOff], delta: float) -> float:
         """Of the best run, when each has one of `curves`, chosen evenly."""

@@ -34,10 +34,14 @@ def sensitivity(column: np.ndarray, separation: int) -> float:
 
 @functools.lru_cache(maxsize=16)
 def banded(steps: int, bands: int) -> Strategy:
-    """With `bands` diagonals (Choquette-Choo et al. 2023; McKenna 2025). One band is independent noise."""
+    """With `bands` diagonals (Choquette-Choo et al. 2023; McKenna 2025).
+
+    One band is independent noise.
+    """
 
     def log_error(coefficients: np.ndarray) -> tuple[float, np.ndarray]:
-        sums, square = signal.lfilter([1], coefficients, np.ones(steps)), coefficients @ coefficients
+        sums = signal.lfilter([1], coefficients, np.ones(steps))
+        square = coefficients @ coefficients
         error, again = _mean_square(sums), signal.lfilter([1], coefficients, sums)
         if not error < 1e100:  # a trial step whose noise grows without bound
             return 1e3, np.zeros(bands)
@@ -60,12 +64,16 @@ def buffered(steps: int, buffers: int, separation: int) -> Strategy:
 
     def build(weights: np.ndarray, decays: np.ndarray) -> Strategy:
         column = np.append(1, decays**powers @ weights)
-        # The inverse is of the same kind, with the eigenvalues of the buffers' recurrence as its decays.
+        # The inverse is of the same kind, with the eigenvalues of the buffers' recurrence as its
+        # decays.
         roots = np.sqrt(weights)
         values, vectors = np.linalg.eigh(np.diag(decays) - np.outer(roots, roots))
-        inverse, norm = np.append(1, -(values**powers) @ np.square(roots @ vectors)), np.linalg.norm(column)
+        inverse = np.append(1, -(values**powers) @ np.square(roots @ vectors))
+        norm = np.linalg.norm(column)
         return Strategy(
-            column / norm, _mean_square(norm * inverse.cumsum()), *map(tuple, (weights.tolist(), decays.tolist()))
+            column / norm,
+            _mean_square(norm * inverse.cumsum()),
+            *map(tuple, (weights.tolist(), decays.tolist())),
         )
 
     def unpack(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,8 +1,9 @@
-"""A whole run has three parts: noisy facts about the data, training, and noisy metrics of the held-out rows.
+"""A whole run has three parts: noisy facts about the data, training, and noisy metrics of the
+held-out rows.
 
-Everyone is in the facts, and then in training or in the metrics, never in both. Training's settings follow from the
-facts, which a fixed composition would not cover. So the facts' ε and δ are added to the larger of the other two's,
-and such sums hold however each part was chosen (Rogers et al. 2016).
+Everyone is in the facts, and then in training or in the metrics, never in both. Training's settings
+follow from the facts, which a fixed composition would not cover. So the facts' ε and δ are added to
+the larger of the other two's, and such sums hold however each part was chosen (Rogers et al. 2016).
 """
 
 import dataclasses
@@ -19,7 +20,9 @@ from jaxdp.accounting.trade_off import TradeOff
 
 
 class Facts(NamedTuple):
-    """Counts of the units, under geometric noise, and then tallies that together are one Gaussian mechanism."""
+    """Counts of the units, under geometric noise, and then tallies that together are one Gaussian
+    mechanism.
+    """
 
     count_epsilon: float
     noise_multiplier: float | None
@@ -45,7 +48,10 @@ class Facts(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class WholeRun:
-    """What a run spends beside training. `epsilon` and `delta` are the limits that the facts were taken from."""
+    """What a run spends beside training.
+
+    `epsilon` and `delta` are the limits that the facts were taken from.
+    """
 
     facts: Facts | None = None
     evaluation_noise: float | None = None  # all the metrics together are one Gaussian mechanism
@@ -62,11 +68,14 @@ class WholeRun:
     def with_evaluation(self, training: Guarantee) -> "WholeRun":
         """With the least noise on the metrics that adds nothing to ε."""
         spent = functools.partial(_evaluation_epsilon, training)
-        noise = budget.least_noise(lambda noise: spent(noise) / training.epsilon, "the metrics' share of ε")
+        noise = budget.least_noise(
+            lambda noise: spent(noise) / training.epsilon, "the metrics' share of ε"
+        )
         return dataclasses.replace(self, evaluation_noise=noise)
 
     def guarantee(self, training: Guarantee) -> Guarantee:
-        epsilon, delta = self.spent(training), training.delta + (self.facts.delta if self.facts else 0)
+        epsilon = self.spent(training)
+        delta = training.delta + (self.facts.delta if self.facts else 0)
         if self.facts:
             # What a part spends depends on the noisy facts. Only the limit holds whatever they are.
             epsilon, delta = max(epsilon, self.epsilon or 0), max(delta, self.delta or 0)
@@ -74,7 +83,11 @@ class WholeRun:
             training,
             epsilon=epsilon,
             delta=delta,
-            not_covered=tuple(item for item in training.not_covered if item != EVALUATION or not self.evaluation_noise),
+            not_covered=tuple(
+                item
+                for item in training.not_covered
+                if item != EVALUATION or not self.evaluation_noise
+            ),
             facts=self.facts and (self.facts.epsilon, self.facts.delta),
             evaluation_noise=self.evaluation_noise,
         )
@@ -91,21 +104,30 @@ class WholeRun:
             return TradeOff(whole.epsilon, whole.delta)
         if self.evaluation_noise is None:
             return curve
-        held_out, epsilons = _gaussian_curve(training, self.evaluation_noise), np.linspace(0, 2 * whole.epsilon, 2001)
+        held_out = _gaussian_curve(training, self.evaluation_noise)
+        epsilons = np.linspace(0, 2 * whole.epsilon, 2001)
         return TradeOff(epsilons, np.maximum(curve.delta(epsilons), held_out.delta(epsilons)))
 
 
 def gaussian_epsilon(noise_multiplier: float, delta: float, replaces: bool) -> float:
-    return budget.account(noise_multiplier, 1.0, 1, delta, "fixed" if replaces else "poisson").epsilon
+    return budget.account(
+        noise_multiplier, 1.0, 1, delta, "fixed" if replaces else "poisson"
+    ).epsilon
 
 
 def _gaussian_curve(training: Guarantee, noise_multiplier: float) -> TradeOff:
-    return TradeOff.gaussian((2 if training.neighbouring == "replace_one" else 1) / noise_multiplier)
+    return TradeOff.gaussian(
+        (2 if training.neighbouring == "replace_one" else 1) / noise_multiplier
+    )
 
 
 def _evaluation_epsilon(training: Guarantee, noise_multiplier: float) -> float:
     """In a search, each run has its own metrics, and only the best run's are released."""
     if training.search is None:
-        return gaussian_epsilon(noise_multiplier, training.delta, training.neighbouring == "replace_one")
+        return gaussian_epsilon(
+            noise_multiplier, training.delta, training.neighbouring == "replace_one"
+        )
     distribution, mean = training.search
-    return RunCount(mean, distribution).epsilon([_gaussian_curve(training, noise_multiplier)], training.delta)
+    return RunCount(mean, distribution).epsilon(
+        [_gaussian_curve(training, noise_multiplier)], training.delta
+    )

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 from scipy import stats
 
 from jaxdp.attacks.metrics import checked_scores
-from jaxdp.errors import InputError, require_share
+from jaxdp.errors import InputError, require_share, spelt
 
 _CHOOSING_SHARE = 0.2
 
@@ -20,9 +20,11 @@ def epsilon_lower_bound(
     confidence: float = 0.95,
     threshold: float | None = None,
 ) -> float:
-    """An empirical lower bound: ε ≥ ln((1 − δ − FNR) / FPR) or its mirror image, at Clopper-Pearson's bounds.
+    """An empirical lower bound: ε ≥ ln((1 − δ − FNR) / FPR) or its mirror image, at
+    Clopper-Pearson's bounds.
 
-    Guarantee: for an (ε, δ)-private mechanism, the result exceeds ε with probability at most 1 − confidence.
+    Guarantee: for an (ε, δ)-private mechanism, the result exceeds ε with probability at most 1 −
+    confidence.
 
     Args:
         scores_in, scores_out: an attack's score in each independent trial, with and without the
@@ -47,7 +49,8 @@ def epsilon_lower_bound(
         # The trials may come sorted. Any order that ignores their scores will do.
         random = np.random.default_rng(0)
         (some_in, inside), (some_out, outside) = (
-            np.split(random.permutation(side), [math.ceil(_CHOOSING_SHARE * len(side))]) for side in (inside, outside)
+            np.split(random.permutation(side), [math.ceil(_CHOOSING_SHARE * len(side))])
+            for side in (inside, outside)
         )
         threshold = best_threshold(np.sort(some_in), np.sort(some_out), delta, tail)
     elif math.isnan(threshold):
@@ -61,7 +64,10 @@ def epsilon_lower_bound(
 
 def check_delta(delta: float) -> None:
     if not 0 <= delta < 1:
-        raise InputError(f"delta={delta} is out of range. Use a number from 0 to under 1, such as 1e-5.")
+        raise InputError(
+            f"{spelt('delta')}={delta} is out of range. "
+            "Use a number from 0 to under 1, such as 1e-5."
+        )
 
 
 def _epsilon(fnr: np.ndarray | float, fpr: np.ndarray | float, delta: float) -> np.ndarray:
@@ -75,8 +81,11 @@ def best_threshold(inside: np.ndarray, outside: np.ndarray, delta: float, tail: 
     z = stats.norm.isf(tail)
 
     def upper(errors: np.ndarray, count: int) -> np.ndarray:
-        return (errors + z**2 / 2 + z * np.sqrt(errors * (1 - errors / count) + z**2 / 4)) / (count + z**2)
+        return (errors + z**2 / 2 + z * np.sqrt(errors * (1 - errors / count) + z**2 / 4)) / (
+            count + z**2
+        )
 
-    missed, accused = np.searchsorted(inside, gaps, "right"), len(outside) - np.searchsorted(outside, gaps, "right")
+    missed = np.searchsorted(inside, gaps, "right")
+    accused = len(outside) - np.searchsorted(outside, gaps, "right")
     fnr, fpr = upper(missed, len(inside)), upper(accused, len(outside))
     return float(gaps[np.lexsort((-fnr - fpr, _epsilon(fnr, fpr, delta)))[-1]])

@@ -29,14 +29,20 @@ def recover_words(embedding_update: ArrayLike, *, noisy: bool = False) -> np.nda
     """
     change = np.asarray(embedding_update, float)
     if change.ndim != 2 or not change.size:
-        raise InputError(f"The update has shape {change.shape}. Give the embedding's, with a row for each word.")
+        raise InputError(
+            f"The update has shape {change.shape}. Give the embedding's, with a row for each word."
+        )
     norms = np.sqrt(np.square(change).sum(axis=1))
     if not noisy:
         return norms > 0
-    return norms > np.median(norms) + _DEVIATIONS * stats.median_abs_deviation(norms, scale="normal")
+    return norms > np.median(norms) + _DEVIATIONS * stats.median_abs_deviation(
+        norms, scale="normal"
+    )
 
 
-def infer_property(seen: ArrayLike, with_property: ArrayLike, without_property: ArrayLike) -> np.ndarray:
+def infer_property(
+    seen: ArrayLike, with_property: ArrayLike, without_property: ArrayLike
+) -> np.ndarray:
     """Guesses whether the data behind an update or a model has a property, by the nearer mean.
 
     Args:
@@ -51,8 +57,13 @@ def infer_property(seen: ArrayLike, with_property: ArrayLike, without_property: 
         >>> jaxdp.attacks.infer_property([[0.9], [0.2]], [[1.0]], [[0.0]]).round(1).tolist()
         [0.4, -0.3]
     """
-    seen, having, lacking = (np.atleast_2d(np.asarray(rows, float)) for rows in (seen, with_property, without_property))
+    seen, having, lacking = (
+        np.atleast_2d(np.asarray(rows, float)) for rows in (seen, with_property, without_property)
+    )
     if not seen.shape[1:] == having.shape[1:] == lacking.shape[1:] == seen.shape[-1:]:
-        raise InputError(f"The shapes {seen.shape}, {having.shape} and {lacking.shape} differ. Flatten each to a row.")
+        raise InputError(
+            f"The shapes {seen.shape}, {having.shape} and {lacking.shape} differ. "
+            "Flatten each to a row."
+        )
     having, lacking = having.mean(axis=0), lacking.mean(axis=0)
     return (seen - (having + lacking) / 2) @ (having - lacking)

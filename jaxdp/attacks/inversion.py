@@ -54,25 +54,42 @@ def invert_gradient(
     Example:
         >>> loss = lambda w, example: jnp.dot(w, example[0])
         >>> gradient, guess = jnp.array([1.0, 0.0]), jnp.full((1, 2), 0.5)
-        >>> found = jaxdp.attacks.invert_gradient(loss, jnp.ones(2), gradient, guess, jnp.zeros(1), smoothness=0)
+        >>> params, labels = jnp.ones(2), jnp.zeros(1)
+        >>> found = invert_gradient(loss, params, gradient, guess, labels, smoothness=0)
         >>> bool(found[0, 0] > 0.4), bool(found[0, 1] < 0.05)
         (True, True)
     """
     require_count(1, steps=steps)
-    require_positive(learning_rate=learning_rate, **{"bounds[1] − bounds[0]": bounds[1] - bounds[0]})
+    require_positive(
+        learning_rate=learning_rate, **{"bounds[1] − bounds[0]": bounds[1] - bounds[0]}
+    )
     require_non_negative(smoothness=smoothness)
     if jax.tree.map(jnp.shape, gradient) != jax.tree.map(jnp.shape, params):
-        raise InputError("gradient is not shaped like params. Give the batch's mean gradient, not one per example.")
+        raise InputError(
+            "gradient is not shaped like params. "
+            "Give the batch's mean gradient, not one per example."
+        )
     largest = optax.tree.norm(gradient, ord="inf")
     if not 0 < largest < np.inf:
-        raise InputError("gradient is zero or not finite, so it has no direction to match. Use another batch.")
+        raise InputError(
+            "gradient is zero or not finite, so it has no direction to match. Use another batch."
+        )
     target, inputs = optax.tree.scale(1 / largest, gradient), jnp.asarray(guess, jnp.float32)
     if {jnp.shape(leaf)[:1] for leaf in jax.tree.leaves(labels)} != {inputs.shape[:1]}:
-        raise InputError(f"guess has shape {inputs.shape}, which labels does not match. Give each a row per example.")
+        raise InputError(
+            f"guess has shape {inputs.shape}, which labels does not match. "
+            "Give each a row per example."
+        )
     state = optax.scale_by_adam().init(inputs)
     for step in range(steps):  # on the host, since a CPU runs convolutions slowly inside a loop
-        rate = learning_rate * (bounds[1] - bounds[0]) * 0.1 ** sum(8 * step >= part * steps for part in (3, 5, 7))
-        inputs, state = _improve(loss, params, target, inputs, labels, state, rate, smoothness, bounds)
+        rate = (
+            learning_rate
+            * (bounds[1] - bounds[0])
+            * 0.1 ** sum(8 * step >= part * steps for part in (3, 5, 7))
+        )
+        inputs, state = _improve(
+            loss, params, target, inputs, labels, state, rate, smoothness, bounds
+        )
     return inputs
 
 
@@ -89,16 +106,26 @@ def _improve(
     bounds: tuple[float, float],
 ) -> tuple[jax.Array, Any]:
     def mismatch(inputs: jax.Array) -> jax.Array:
-        gradient = jax.grad(lambda params: jax.vmap(loss, (None, 0))(params, (inputs, labels)).sum())(params)
+        gradient = jax.grad(
+            lambda params: jax.vmap(loss, (None, 0))(params, (inputs, labels)).sum()
+        )(params)
         squares = optax.tree.vdot(gradient, gradient) * optax.tree.vdot(target, target)
-        variation = sum(jnp.abs(jnp.diff(inputs, axis=axis)).mean() for axis in range(1, min(inputs.ndim, 3)))
-        return smoothness * variation - optax.tree.vdot(gradient, target) / jnp.sqrt(squares + 1e-24)
+        variation = sum(
+            jnp.abs(jnp.diff(inputs, axis=axis)).mean() for axis in range(1, min(inputs.ndim, 3))
+        )
+        return smoothness * variation - optax.tree.vdot(gradient, target) / jnp.sqrt(
+            squares + 1e-24
+        )
 
-    direction, state = optax.scale_by_adam().update(jnp.sign(jnp.nan_to_num(jax.grad(mismatch)(inputs))), state)
+    direction, state = optax.scale_by_adam().update(
+        jnp.sign(jnp.nan_to_num(jax.grad(mismatch)(inputs))), state
+    )
     return jnp.clip(inputs - rate * jnp.asarray(direction), *bounds), state
 
 
-def compare_images(originals: ArrayLike, reconstructions: ArrayLike, *, data_range: float = 1.0) -> Comparison:
+def compare_images(
+    originals: ArrayLike, reconstructions: ArrayLike, *, data_range: float = 1.0
+) -> Comparison:
     """Measures how closely an inversion attack has rebuilt a batch of images.
 
     A gradient does not fix the batch's order, so images are first paired for the least total error.
@@ -119,15 +146,27 @@ def compare_images(originals: ArrayLike, reconstructions: ArrayLike, *, data_ran
         ([0.0, 0.0], [1.0, 1.0])
     """
     originals, images = np.asarray(originals, np.float64), np.asarray(reconstructions, np.float64)
-    if originals.shape != images.shape or originals.ndim not in (3, 4) or min(originals.shape[1:3]) < 7:
+    if (
+        originals.shape != images.shape
+        or originals.ndim not in (3, 4)
+        or min(originals.shape[1:3]) < 7
+    ):
         raise InputError(
             f"The batches have shapes {originals.shape} and {images.shape}. "
             "Give two of one shape, (B, height, width[, channels]), at least 7×7."
         )
-    errors = spatial.distance.cdist(*(batch.reshape(len(batch), -1) for batch in (originals, images)), "sqeuclidean")
+    errors = spatial.distance.cdist(
+        *(batch.reshape(len(batch), -1) for batch in (originals, images)), "sqeuclidean"
+    )
     rows, partners = optimize.linear_sum_assignment(errors)
     ssim = functools.partial(
-        metrics.structural_similarity, data_range=data_range, channel_axis=2 if originals.ndim == 4 else None
+        metrics.structural_similarity,
+        data_range=data_range,
+        channel_axis=2 if originals.ndim == 4 else None,
     )
     images = images[partners]
-    return Comparison(images, errors[rows, partners] / images[0].size, np.array(list(map(ssim, originals, images))))
+    return Comparison(
+        images,
+        errors[rows, partners] / images[0].size,
+        np.array(list(map(ssim, originals, images))),
+    )

@@ -11,7 +11,9 @@ from jaxdp.errors import InputError, require_count
 
 
 class Extraction(NamedTuple):
-    """For each record: the share of its hidden tokens that the model gave back in place, and whether that is enough."""
+    """For each record: the share of its hidden tokens that the model gave back in place, and
+    whether that is enough.
+    """
 
     matched: np.ndarray
     extracted: np.ndarray
@@ -24,7 +26,8 @@ def extract(
     *,
     threshold: float = 0.98,
 ) -> Extraction:
-    """Prefix extraction: shows the model the start of each record, and compares what follows with the rest.
+    """Prefix extraction: shows the model the start of each record, and compares what follows with
+    the rest.
 
     Args:
         complete: `complete(prefixes, count)` gives the next `count` tokens of each prefix.
@@ -37,7 +40,7 @@ def extract(
         threshold.
 
     Example:
-        >>> count_on = lambda prefixes, count: [range(p[-1] + 1, p[-1] + 1 + count) for p in prefixes]
+        >>> count_on = lambda prefixes, n: [range(p[-1] + 1, p[-1] + 1 + n) for p in prefixes]
         >>> extract(count_on, [[1, 2, 3, 4], [5, 6, 7, 0]], 2).matched.tolist()
         [1.0, 0.5]
     """
@@ -46,17 +49,28 @@ def extract(
         raise InputError(f"threshold={threshold} is out of range. Use a share above 0, up to 1.")
     hidden = [np.asarray(record[prefix_length:]) for record in records]
     if not hidden or not all(map(len, hidden)):
-        raise InputError(f"prefix_length={prefix_length} leaves a record nothing to extract. Give only longer records.")
+        raise InputError(
+            f"prefix_length={prefix_length} leaves a record nothing to extract. "
+            "Give only longer records."
+        )
     count = max(map(len, hidden))
     completions = np.asarray(complete([list(record[:prefix_length]) for record in records], count))
     if completions.shape != (len(hidden), count):
-        raise InputError(f"complete gave shape {completions.shape}. Give {count} new tokens for each prefix.")
-    matched = np.array([(found[: len(rest)] == rest).mean() for found, rest in zip(completions, hidden, strict=True)])
+        raise InputError(
+            f"complete gave shape {completions.shape}. Give {count} new tokens for each prefix."
+        )
+    matched = np.array(
+        [
+            (found[: len(rest)] == rest).mean()
+            for found, rest in zip(completions, hidden, strict=True)
+        ]
+    )
     return Extraction(matched, matched >= threshold)
 
 
 def exposure(canary_losses: ArrayLike, other_losses: ArrayLike) -> np.ndarray:
-    """Each canary's exposure in bits: log₂(n + 1) less the log₂ of its rank among n secrets that were not planted.
+    """Each canary's exposure in bits: log₂(n + 1) less the log₂ of its rank among n secrets that
+    were not planted.
 
     Draw the others as the canaries were drawn. A secret that the model never saw scores 1.4 on
     average, and one that it prefers to all others scores log₂(n + 1), however much it does.
@@ -77,7 +91,8 @@ def exposure(canary_losses: ArrayLike, other_losses: ArrayLike) -> np.ndarray:
 
 
 def loss_against_reference(losses: ArrayLike, reference_losses: ArrayLike) -> np.ndarray:
-    """Scores membership by how far each loss fell below that of a model which saw none of the records.
+    """Scores membership by how far each loss fell below that of a model which saw none of the
+    records.
 
     Args:
         losses: the attacked model's loss on each record.
@@ -91,5 +106,8 @@ def loss_against_reference(losses: ArrayLike, reference_losses: ArrayLike) -> np
         [3.0, 0.0]
     """
     if np.shape(losses) != np.shape(reference_losses):
-        raise InputError("losses and reference_losses differ in shape. Give both models' losses on the same records.")
+        raise InputError(
+            "losses and reference_losses differ in shape. "
+            "Give both models' losses on the same records."
+        )
     return np.asarray(reference_losses, np.float64) - np.asarray(losses, np.float64)

@@ -59,16 +59,23 @@ def loss_threshold(losses: ArrayLike) -> np.ndarray:
 
 
 def lira(
-    target: ArrayLike, shadows: ArrayLike, members: ArrayLike, *, online: bool = True, pooled: bool | None = None
+    target: ArrayLike,
+    shadows: ArrayLike,
+    members: ArrayLike,
+    *,
+    online: bool = True,
+    pooled: bool | None = None,
 ) -> np.ndarray:
-    """The likelihood ratio attack (Carlini et al. 2022), on a roughly normal statistic such as `log_odds`.
+    """The likelihood ratio attack (Carlini et al. 2022), on a roughly normal statistic such as
+    `log_odds`.
 
     Args:
         target: the attacked model's statistic for each example, (N,).
         shadows: the same for each of S shadow models, (S, N).
         members: which examples each shadow model was trained on, (S, N).
         online: if True, the log of the ratio of two normals, fitted to the shadows that did and did
-            not train on the example. If False, its distance above the latter, in standard deviations.
+            not train on the example. If False, its distance above the latter, in standard
+            deviations.
         pooled: whether all examples share one spread. By default they do under 64 shadows.
 
     Returns:
@@ -90,7 +97,9 @@ def lira(
     return (above**2 - ((target - mean_in) / spread_in) ** 2) / 2 + np.log(spread_out / spread_in)
 
 
-def lira_success(shadows: ArrayLike, members: ArrayLike, *, pooled: bool | None = None) -> np.ndarray:
+def lira_success(
+    shadows: ArrayLike, members: ArrayLike, *, pooled: bool | None = None
+) -> np.ndarray:
     """Estimates each example's risk, by attacking each shadow model in turn with the others.
 
     Args:
@@ -109,7 +118,8 @@ def lira_success(shadows: ArrayLike, members: ArrayLike, *, pooled: bool | None 
     pooled = len(shadows) < _ENOUGH_FOR_OWN_SPREAD if pooled is None else pooled
     guesses = np.array(
         [
-            lira(target, np.delete(shadows, index, 0), np.delete(members, index, 0), pooled=pooled) > 0
+            lira(target, np.delete(shadows, index, 0), np.delete(members, index, 0), pooled=pooled)
+            > 0
             for index, target in enumerate(shadows)
         ]
     )
@@ -154,15 +164,24 @@ def rmia(
         raise InputError(f"slope={slope} is out of range. Use a number from 0 to 1.")
     population = np.ones(len(target), bool) if population is None else np.asarray(population)
     if population.shape != target.shape or population.dtype != bool or not population.any():
-        raise InputError(f"population must be {len(target):,} booleans, one per example, and at least one True.")
+        raise InputError(
+            f"population must be {len(target):,} booleans, one per example, and at least one True."
+        )
     probabilities = special.expit(shadows)
     outside = probabilities.mean(axis=0, where=~members)
     inside = probabilities.mean(axis=0, where=members) if online else slope * outside + 1 - slope
-    ratios = special.log_expit(target) - np.log(np.maximum((inside + outside) / 2, np.finfo(float).tiny))
-    return np.searchsorted(np.sort(ratios[population]), ratios - np.log(gamma), "right") / population.sum()
+    ratios = special.log_expit(target) - np.log(
+        np.maximum((inside + outside) / 2, np.finfo(float).tiny)
+    )
+    return (
+        np.searchsorted(np.sort(ratios[population]), ratios - np.log(gamma), "right")
+        / population.sum()
+    )
 
 
-def _fit_normal(shadows: np.ndarray, chosen: np.ndarray, pooled: bool) -> tuple[np.ndarray, np.ndarray]:
+def _fit_normal(
+    shadows: np.ndarray, chosen: np.ndarray, pooled: bool
+) -> tuple[np.ndarray, np.ndarray]:
     mean = shadows.mean(axis=0, where=chosen)
     squares, freedom = np.square(shadows - mean).sum(axis=0, where=chosen), chosen.sum(axis=0) - 1
     variance = squares.sum() / freedom.sum() if pooled else squares / freedom
@@ -172,14 +191,19 @@ def _fit_normal(shadows: np.ndarray, chosen: np.ndarray, pooled: bool) -> tuple[
 def _checked(
     target: ArrayLike, shadows: ArrayLike, members: ArrayLike, least: int, online: bool
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    target, shadows, members = np.asarray(target, float), np.asarray(shadows, float), np.asarray(members, bool)
+    target = np.asarray(target, float)
+    shadows = np.asarray(shadows, float)
+    members = np.asarray(members, bool)
     if shadows.ndim != 2 or members.shape != shadows.shape or target.shape != shadows.shape[1:]:
         raise InputError(
-            f"target, shadows and members have shapes {target.shape}, {shadows.shape} and {members.shape}. "
+            f"target, shadows and members have shapes {target.shape}, {shadows.shape} and "
+            f"{members.shape}. "
             "Give (N,), (M, N) and (M, N), for N examples and M shadow models."
         )
     if not (np.isfinite(target).all() and np.isfinite(shadows).all()):
-        raise InputError("Some statistics are not finite. Use log_odds, and leave out models that diverged.")
+        raise InputError(
+            "Some statistics are not finite. Use log_odds, and leave out models that diverged."
+        )
     for side, word in ((~members, "left out of"), (members, "used by"))[: 1 + online]:
         if (short := side.sum(axis=0) < least).any():
             raise InputError(

@@ -22,7 +22,10 @@ class Estimate(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class ROC:
-    """An attack's true and false positive rates. Intervals treat the examples as independent draws."""
+    """An attack's true and false positive rates.
+
+    Intervals treat the examples as independent draws.
+    """
 
     _inside: np.ndarray  # sorted, like the next
     _outside: np.ndarray
@@ -30,35 +33,49 @@ class ROC:
 
     @property
     def auc(self) -> Estimate:
-        """The chance that a member outscores a non-member, with Wilson's interval at DeLong's variance."""
-        places = _share_below(self._outside, self._inside), _share_below(self._inside, self._outside)
+        """The chance that a member outscores a non-member, with Wilson's interval at DeLong's
+        variance.
+        """
+        places = (
+            _share_below(self._outside, self._inside),
+            _share_below(self._inside, self._outside),
+        )
         value = float(places[0].mean())
         variance = sum(side.var() / max(len(side) - 1, 1) for side in places)
         # Without overlap the variance is 0, though a larger sample could still show some.
         size = value * (1 - value) / variance if variance > 1e-30 else min(map(len, places))
         excess = stats.norm.isf((1 - self.confidence) / 2) ** 2 / size
         centre, radius = value + excess / 2, math.sqrt(excess * value * (1 - value) + excess**2 / 4)
-        low, high = np.clip(np.array([centre - radius, centre + radius]) / (1 + excess), 0, 1).tolist()
+        low, high = np.clip(
+            np.array([centre - radius, centre + radius]) / (1 + excess), 0, 1
+        ).tolist()
         return Estimate(value, low, high)
 
     def tpr_at(self, fpr: float) -> Estimate:
         """The share of members found while accusing at most `fpr` of the non-members.
 
-        The interval allows for doubt about the threshold too, so with too few non-members it starts at 0.
+        The interval allows for doubt about the threshold too, so with too few non-members it starts
+        at 0.
         """
         require_share(fpr=fpr)
         members, others, tail = len(self._inside), len(self._outside), (1 - self.confidence) / 4
         fewest, most = stats.binom.ppf([tail, 1 - tail], others, fpr).astype(int)
         # Order statistics bracket the true threshold, and Clopper-Pearson bounds the rate at each.
         low, high = (
-            stats.binomtest(self._found(allowed), members).proportion_ci(1 - 2 * tail) for allowed in (fewest - 1, most)
+            stats.binomtest(self._found(allowed), members).proportion_ci(1 - 2 * tail)
+            for allowed in (fewest - 1, most)
         )
-        return Estimate(self._found(math.floor(fpr * others + 1e-9)) / members, float(low.low), float(high.high))
+        return Estimate(
+            self._found(math.floor(fpr * others + 1e-9)) / members, float(low.low), float(high.high)
+        )
 
     def curve(self) -> tuple[np.ndarray, np.ndarray]:
         """The false and the true positive rate at every threshold, from (0, 0) to (1, 1)."""
         thresholds = np.unique(np.concatenate([self._inside, self._outside]))[::-1]
-        fpr, tpr = (1 - np.searchsorted(side, thresholds) / len(side) for side in (self._outside, self._inside))
+        fpr, tpr = (
+            1 - np.searchsorted(side, thresholds) / len(side)
+            for side in (self._outside, self._inside)
+        )
         return np.append(0, fpr), np.append(0, tpr)
 
     def __repr__(self) -> str:
@@ -95,10 +112,14 @@ def checked_scores(**given: ArrayLike) -> list[np.ndarray]:
     arrays = [np.asarray(scores, np.float64).ravel() for scores in given.values()]
     for name, scores in zip(given, arrays, strict=True):
         if not scores.size or np.isnan(scores).any():
-            raise InputError(f"{name} is empty or holds NaN. Give a number for each of one or more examples.")
+            raise InputError(
+                f"{name} is empty or holds NaN. Give a number for each of one or more examples."
+            )
     return arrays
 
 
 def _share_below(ordered: np.ndarray, values: np.ndarray) -> np.ndarray:
     """For each value, the share of `ordered` below it. Ties count half."""
-    return (np.searchsorted(ordered, values, "left") + np.searchsorted(ordered, values, "right")) / (2 * len(ordered))
+    return (
+        np.searchsorted(ordered, values, "left") + np.searchsorted(ordered, values, "right")
+    ) / (2 * len(ordered))

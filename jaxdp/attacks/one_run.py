@@ -1,4 +1,6 @@
-"""Audits of one run, in which each of many canaries was included on the toss of its own fair coin."""
+"""Audits of one run, in which each of many canaries was included on the toss of its own fair
+coin.
+"""
 
 import math
 from collections.abc import Callable
@@ -16,14 +18,18 @@ _MOST_EPSILON, _MOST_MU, _BISECTIONS = 64.0, 32.0, 24
 
 
 class Guesses(NamedTuple):
-    """How many canaries there were, how many the attacker made a guess about, and how many guesses were right."""
+    """How many canaries there were, how many the attacker made a guess about, and how many guesses
+    were right.
+    """
 
     canaries: int
     made: int
     correct: int
 
 
-def guess_canaries(scores: ArrayLike, included: ArrayLike, *, num_in: int, num_out: int = 0) -> Guesses:
+def guess_canaries(
+    scores: ArrayLike, included: ArrayLike, *, num_in: int, num_out: int = 0
+) -> Guesses:
     """Guesses which canaries were trained on, and counts the right guesses.
 
     Fix both counts before the run. The order of the canaries breaks ties, so it must not depend
@@ -46,19 +52,24 @@ def guess_canaries(scores: ArrayLike, included: ArrayLike, *, num_in: int, num_o
     require_count(0, num_in=num_in, num_out=num_out)
     if values.shape != flags.shape or not 0 < num_in + num_out <= len(flags):
         raise InputError(
-            f"There are {len(values):,} scores, {len(flags):,} canaries and {num_in + num_out:,} guesses. "
+            f"There are {len(values):,} scores, {len(flags):,} canaries and "
+            f"{num_in + num_out:,} guesses. "
             "Give one score for each canary, and from one guess up to one for each."
         )
-    mixed = np.random.default_rng(0).permutation(len(flags))  # in case the included ones come first all the same
+    # In case the included ones come first all the same.
+    mixed = np.random.default_rng(0).permutation(len(flags))
     ranked = flags[mixed][np.argsort(-values[mixed], kind="stable")]
     correct = ranked[: int(num_in)].sum() + (~ranked[len(flags) - int(num_out) :]).sum()
     return Guesses(len(flags), int(num_in + num_out), int(correct))
 
 
 def one_run_lower_bound(guesses: Guesses, *, delta: float, confidence: float = 0.95) -> float:
-    """An empirical lower bound on ε (Steinke, Nasr and Jagielski 2023). It assumes nothing of the mechanism.
+    """An empirical lower bound on ε (Steinke, Nasr and Jagielski 2023).
 
-    Guarantee: for an (ε, δ)-private run, the result exceeds ε with probability at most 1 − confidence.
+    It assumes nothing of the mechanism.
+
+    Guarantee: for an (ε, δ)-private run, the result exceeds ε with probability at most 1 −
+    confidence.
 
     Args:
         guesses: from `guess_canaries`. Each canary must have been included by a fair coin of its
@@ -77,7 +88,8 @@ def one_run_lower_bound(guesses: Guesses, *, delta: float, confidence: float = 0
     shortfalls = np.arange(1, correct + 1)
 
     def rejects(epsilon: float) -> bool:
-        # No attack beats randomised response, but for δ's share, which can lift a count that fell short.
+        # No attack beats randomised response, but for δ's share, which can lift a count that fell
+        # short.
         count = stats.binom(made, special.expit(epsilon))
         lift = (np.cumsum(count.pmf(correct - shortfalls)) / shortfalls).max(initial=0)
         return bool(count.sf(correct - 1) + 2 * canaries * delta * lift <= 1 - confidence)
@@ -86,7 +98,8 @@ def one_run_lower_bound(guesses: Guesses, *, delta: float, confidence: float = 0
 
 
 def one_run_gaussian_estimate(guesses: Guesses, *, delta: float, confidence: float = 0.95) -> float:
-    """The f-DP test (Mahloujifar, Melis and Chaudhuri 2024): the ε of the weakest Gaussian curve that it rejects.
+    """The f-DP test (Mahloujifar, Melis and Chaudhuri 2024): the ε of the weakest Gaussian curve
+    that it rejects.
 
     It is tighter than `one_run_lower_bound`, but refutes only a claim of Gaussian DP, such as
     full-batch DP-SGD's. For any other mechanism it is an estimate, and can exceed the true ε.
@@ -99,7 +112,8 @@ def one_run_gaussian_estimate(guesses: Guesses, *, delta: float, confidence: flo
 
     Example:
         >>> guesses = Guesses(canaries=1000, made=100, correct=90)
-        >>> one_run_gaussian_estimate(guesses, delta=1e-5) > one_run_lower_bound(guesses, delta=1e-5)
+        >>> bound = one_run_lower_bound(guesses, delta=1e-5)
+        >>> one_run_gaussian_estimate(guesses, delta=1e-5) > bound
         True
     """
     canaries, made, correct = _checked(guesses, delta, confidence)
@@ -107,19 +121,24 @@ def one_run_gaussian_estimate(guesses: Guesses, *, delta: float, confidence: flo
 
     def rejects(mu: float) -> bool:
         # Lower bounds on the mass of right and of wrong guesses, if `correct` were likely enough.
-        right, wrong = (1 - confidence) * correct / canaries, (1 - confidence) * (made - correct) / canaries
+        right = (1 - confidence) * correct / canaries
+        wrong = (1 - confidence) * (made - correct) / canaries
         for count in range(correct - 1, -1, -1):
             least_wrong = float(special.ndtr(special.ndtri(right) - mu))
             if least_wrong <= wrong or right + wrong > made / canaries:
                 break
-            right, wrong = min(right + count / (made - count) * (least_wrong - wrong), 1), least_wrong
+            right = min(right + count / (made - count) * (least_wrong - wrong), 1)
+            wrong = least_wrong
         return right + wrong > made / canaries
 
     mu = _largest_rejected(rejects, _MOST_MU)
 
     def too_small(epsilon: float) -> bool:
         shift = epsilon / mu
-        return special.ndtr(mu / 2 - shift) - math.exp(epsilon + special.log_ndtr(-mu / 2 - shift)) > delta
+        return (
+            special.ndtr(mu / 2 - shift) - math.exp(epsilon + special.log_ndtr(-mu / 2 - shift))
+            > delta
+        )
 
     return _largest_rejected(too_small, _MOST_MU**2) if mu else 0.0
 
@@ -130,7 +149,10 @@ def _checked(guesses: Guesses, delta: float, confidence: float) -> tuple[int, in
     canaries, made, correct = guesses
     require_count(0, canaries=canaries, made=made, correct=correct)
     if not correct <= made <= canaries or not made:
-        raise InputError(f"guesses={tuple(guesses)} cannot be. Give (canaries, made, correct), from most to fewest.")
+        raise InputError(
+            f"guesses={tuple(guesses)} cannot be. "
+            "Give (canaries, made, correct), from most to fewest."
+        )
     return int(canaries), int(made), int(correct)
 
 

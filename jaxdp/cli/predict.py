@@ -7,38 +7,51 @@ from pathlib import Path
 
 from absl import flags
 
-from jaxdp.cli.common import Definer, from_flags
-from jaxdp.cli.data import define_layout_flags
-from jaxdp.data.form import Form
+from jaxdp.cli.common import from_flags
+from jaxdp.cli.definer import Definer
+from jaxdp.data.options import DataOptions
 from jaxdp.errors import InputError
 
 
 def define_flags(define: Definer) -> None:
-    define.text("run", None, "The folder that train wrote. Default: the newest under runs/ that keeps a model.")
-    define.text("data", None, "New data like the run's, with or without labels. Default: for digits, its test rows.")
-    define.text("model", None, "FILE.py:FUNCTION, for a run of your own model. A run's folder never runs code itself.")
+    define.text(
+        "run",
+        None,
+        "The folder that train wrote. Default: the newest under runs/ that keeps a model.",
+    )
+    define.text(
+        "data",
+        None,
+        "New data like the run's, with or without labels. Default: for digits, its test rows.",
+    )
+    define.text(
+        "model",
+        None,
+        "FILE.py:FUNCTION, for a run of your own model. A run's folder never runs code itself.",
+    )
     define.count("num_tokens", 32, "For text, the most tokens to add to each prompt.")
-    define_layout_flags(define)
     define.text("out", None, "A new CSV file for the predictions. Default: standard output.")
     define.switch("json", False, "Print the predictions as JSON, with a list for each column.")
+    define.groups(DataOptions, only=("header", "decimal"))
 
 
 def run(values: flags.FlagValues) -> None:
     out = None if values.out is None else Path(os.path.expanduser(values.out))
     if out and (out.exists() or not out.parent.is_dir()):
-        raise InputError(f"out={out} exists already, or its folder does not. Name a new file in a folder.")
+        raise InputError(
+            f"--out={out} exists already, or its folder does not. Name a new file in a folder."
+        )
     source = _newest() if values.run is None else values.run
 
     import numpy as np
 
     from jaxdp.reports.folders import replacing
     from jaxdp.reports.sheets import write_csv
-    from jaxdp.training.prediction import FinishedRun
+    from jaxdp.serving.finished import load_run
 
-    finished = FinishedRun(source, values.model)
-    if values.data is None and finished.data_name != "digits":
-        raise InputError(f"There is nothing to apply run={source} to. Give data=FILE.")
-    columns, notes = finished.predict(values.data or "digits", from_flags(Form, values), values.num_tokens)
+    columns, notes = load_run(source, values.model).predict_file(
+        values.data, from_flags(DataOptions, values), values.num_tokens
+    )
     print(*notes, f"Applied {source} to {len(columns['index']):,} rows.", sep="\n", file=sys.stderr)
     if out:
         with (
@@ -57,8 +70,12 @@ def run(values: flags.FlagValues) -> None:
 
 
 def _newest() -> str:
-    kept = [path for name in ("weights.safetensors", "model") for path in Path("runs").glob(f"*/{name}")]
+    kept = [
+        path for name in ("weights.safetensors", "model") for path in Path("runs").glob(f"*/{name}")
+    ]
     finished = [result for path in kept if (result := path.parent / "result.json").exists()]
     if not finished:
-        raise InputError("There is no finished run under runs/. Run `jaxdp train` first, or give run=FOLDER.")
+        raise InputError(
+            "There is no finished run under runs/. Run `jaxdp train` first, or give --run=FOLDER."
+        )
     return str(max(finished, key=lambda result: result.stat().st_mtime).parent)

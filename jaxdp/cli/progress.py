@@ -34,28 +34,36 @@ class RunsBar(tqdm):
     def advance(self, share: float) -> None:
         with self._turn:
             left = self.total - self.n
-            self.update(left if share > left - 1e-9 else share)  # the shares' sum rounds to either side of the total
+            # The shares' sum rounds to either side of the total.
+            self.update(left if share > left - 1e-9 else share)
 
 
 class ProgressBar(tqdm):
     """Shows the steps done, a bound on the ε spent, and the latest accuracy."""
 
     def __init__(self, steps: int, dataset: "Dataset", done: int = 0) -> None:
-        super().__init__(total=steps, initial=done, unit="step", file=sys.stderr, mininterval=_interval())
+        super().__init__(
+            total=steps, initial=done, unit="step", file=sys.stderr, mininterval=_interval()
+        )
         self._dataset = dataset
 
     def show(self, progress: "Progress") -> None:
         status = f"{self._dataset.metric} {self._dataset.metric.show(progress.latest.accuracy)}"
         if guarantee := progress.guarantee:
-            status += " (not private)" * bool(guarantee.evaluation_noise)
-            status = f"ε ≤ {round_up(guarantee.epsilon, 3)} at δ = {round_up(guarantee.delta)}, {status}"
+            if guarantee.evaluation_noise:
+                status += " (not private)"
+            status = (
+                f"ε ≤ {round_up(guarantee.epsilon, 3)} at δ = {round_up(guarantee.delta)}, {status}"
+            )
         self.set_postfix_str(status, refresh=False)
         self.update(progress.step - self.n)
 
 
 @contextlib.contextmanager
 def profiling(folder: Path | None, steps: int) -> Iterator[Callable[[int], None]]:
-    """Gives a function to call with the steps done, which traces a few of them, after the first have compiled."""
+    """Gives a function to call with the steps done, which traces a few of them, after the first
+    have compiled.
+    """
     import jax
 
     first = max(1, min(_FIRST_PROFILED, steps - 1))

@@ -7,10 +7,11 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from absl import flags, logging
+from absl import flags
 
 from jaxdp.cli import devices
-from jaxdp.cli.common import Definer
+from jaxdp.cli.common import settings_from
+from jaxdp.cli.definer import Definer
 from jaxdp.errors import InputError, require_count
 from jaxdp.user_code import file_of, names_code
 
@@ -20,38 +21,57 @@ if TYPE_CHECKING:
     from jaxdp.training.settings import Settings
     from jaxdp.transforms.keys import Key
 
-_OF_THIS_CALL = ("resume", "out", "json", "profile", "compilation_cache", "distributed", *devices.PLACE)
-_MAY_CHANGE = ("checkpoint_every", "tensorboard", "data", "test_data", "schema")  # the data's fingerprint guards these
+_OF_THIS_CALL = (
+    "resume",
+    "out",
+    "json",
+    "profile",
+    "compilation_cache",
+    "distributed",
+    *devices.PLACE,
+)
+# The data's fingerprint guards these.
+_MAY_CHANGE = ("checkpoint_every", "tensorboard", "data", "test_data", "schema")
 
 
 def define_flags(define: Definer) -> None:
-    define.count("checkpoint_every", None, "Save the whole run under private/ after each so many steps.")
-    define.switch("resume", False, "Go on from the last checkpoint in --out, with its flags; or start, if it has none.")
+    define.title = "The run"
+    define.count(
+        "checkpoint_every", None, "Save the whole run under private/ after each so many steps."
+    )
+    define.switch(
+        "resume",
+        False,
+        "Go on from the last checkpoint in --out, with its flags; or start, if it has none.",
+    )
 
 
-def finished_result(values: flags.FlagValues) -> Path | None:
-    """Under `--resume`, the result.json of a run that needs nothing more."""
-    if not values.resume or values.out is None:
-        return None
+def has_finished(values: flags.FlagValues) -> bool:
+    """Whether `--resume` names a run that needs nothing more. If so, it tells the user."""
     from jaxdp.reports import folders
 
+    if not values.resume or values.out is None:
+        return False
     folder = Path(values.out).expanduser()
     if folders.is_publishing(folder) and devices.is_writer():
         folders.finish_publishing(folder)
-    return folder / "result.json" if folders.is_finished(folder) else None
+    if not folders.is_finished(folder):
+        return False
+    print(f"The run in {folder} has finished already.", file=sys.stderr)
+    if values.json:
+        print((folder / "result.json").read_text("utf-8"), end="")
+    return True
 
 
-def last_checkpoint(values: flags.FlagValues) -> "Checkpoint | None":
-    """The one to go on from. `--resume` fills in the flags that were not given again; without it, all must be."""
+def last_checkpoint(command: str, values: flags.FlagValues) -> "Checkpoint | None":
+    """The one to go on from.
+
+    `--resume` fills in the flags that were not given again; without it, all must be.
+    """
     if values.checkpoint_every is not None:
         require_count(1, checkpoint_every=values.checkpoint_every)
-    if values.tune and (values.resume or values.checkpoint_every):
-        raise InputError("A search keeps no checkpoints. Drop --tune, or --checkpoint_every and --resume.")
-    if values.resume or values.checkpoint_every:
-        logging.get_absl_logger().addFilter(_is_not_orbaxs)
-        sys.unraisablehook = _ignore_late_writes
     if values.resume and values.out is None:
-        raise InputError("--resume needs the run to go on with. Give out=FOLDER.")
+        raise InputError("--resume needs the run to go on with. Give --out=FOLDER.")
     if not values.resume and not (values.checkpoint_every and values.out):
         return None
     from jaxdp.devices.hosts import require_same
@@ -63,32 +83,59 @@ def last_checkpoint(values: flags.FlagValues) -> "Checkpoint | None":
         has_flags = any(values[name].present for name in values if name not in _OF_THIS_CALL)
         if _folder(values).exists() and not has_flags:
             raise InputError(
-                f"The run in {values.out} stopped before its first checkpoint. Give its whole command again."
+                f"The run in {values.out} stopped before its first checkpoint. "
+                "Give its whole command again."
             )
         print(f"{values.out} has no checkpoint, so a new run starts.", file=sys.stderr)
-    require_same(str(found and found.record["step"]), "The processes see different checkpoints. Share one --out.")
-    stored = {name: values[name].default for name in values} | found.record["job"]["flags"] if found else {}
+    require_same(
+        str(found and found.record["step"]),
+        "The processes see different checkpoints. Share one --out.",
+    )
+    if found and (began := found.record["job"].get("command", "train")) != command:
+        raise InputError(
+            f"The run in {values.out} was begun by `jaxdp {began}`. Resume it with that command."
+        )
+    stored = (
+        {name: values[name].default for name in values} | found.record["job"]["flags"]
+        if found
+        else {}
+    )
     for name in stored.keys() & set(values) - set(_OF_THIS_CALL):
         was = _from_json(stored[name])
         if not values.resume and values[name].value != was:
             return None  # another command, which may not have the folder
-        if not values[name].present and name != "mesh":  # which is set before a checkpoint can be read
+        # The mesh is set before a checkpoint can be read.
+        if not values[name].present and name != "mesh":
             values[name].value = was
         elif values[name].value != was and name not in _MAY_CHANGE:
-            before = "another seed, or none" if name == "seed" else f"no --{name}" if was is None else f"{name}={was}"
-            raise InputError(f"The run had {before}, and a change would void its ledger. Resume it as it was started.")
+            before = (
+                "another seed, or none"
+                if name == "seed"
+                else f"no --{name}"
+                if was is None
+                else f"--{name}={was}"
+            )
+            raise InputError(
+                f"The run had {before}, and a change would void its ledger. "
+                "Resume it as it was started."
+            )
     return found
 
 
-def settings_of(checkpoint: "Checkpoint") -> "Settings":
-    """With the defaults of the release that began the run."""
+def settings_of(values: flags.FlagValues, last: "Checkpoint | None") -> "Settings":
+    """A resumed run keeps the defaults of the release that began it."""
     from jaxdp.training.settings import Settings
 
-    return Settings(**{name: _from_json(value) for name, value in checkpoint.record["settings"].items()})
+    if last is None:
+        return settings_from(values)
+    stored = {"recalibrate": False} | last.record["settings"]  # formats 1 and 2 lack it
+    return Settings(**{name: _from_json(value) for name, value in stored.items()})
 
 
 def key_of(values: flags.FlagValues, last: "Checkpoint | None") -> "Key":
-    """All of a run's randomness comes from it, so a resumed run reads its data as it did the first time."""
+    """All of a run's randomness comes from it, so a resumed run reads its data as it did the first
+    time.
+    """
     from jaxdp.transforms.keys import Secret
 
     if values.seed is not None:
@@ -97,7 +144,11 @@ def key_of(values: flags.FlagValues, last: "Checkpoint | None") -> "Key":
 
 
 def open_checkpoints(
-    values: flags.FlagValues, dataset: "Dataset", key: "Key", last: "Checkpoint | None"
+    command: str,
+    values: flags.FlagValues,
+    dataset: "Dataset",
+    key: "Key",
+    last: "Checkpoint | None",
 ) -> "Checkpoints | None":
     """Where the run saves, if it does."""
     from jaxdp.training.checkpoints import FORMAT_VERSION, Checkpoints
@@ -105,33 +156,32 @@ def open_checkpoints(
 
     if last is None and values.checkpoint_every is None:
         return None
-    given = {name: value for name, value in values.flag_values_dict().items() if name not in _OF_THIS_CALL}
+    given = {
+        name: value
+        for name, value in values.flag_values_dict().items()
+        if name not in _OF_THIS_CALL
+    }
     job: dict[str, Any] = {
+        "command": command,
         "flags": json.loads(json.dumps(given)),
         "began_in": last.began_in if last else FORMAT_VERSION,
     }
     job["secret"] = key.material.hex() if isinstance(key, Secret) else None
     job["data"] = dataset.fingerprint()
-    job["code"] = names_code(values.model) and hashlib.sha256(file_of("model", values.model).read_bytes()).hexdigest()
-    for part, name in ("data", f"data={values.data}, or its test rows,"), ("code", f"model={values.model}"):
+    job["code"] = (
+        names_code(values.model)
+        and hashlib.sha256(file_of("model", values.model).read_bytes()).hexdigest()
+    )
+    for part, name in (
+        ("data", f"--data={values.data}, or its test rows,"),
+        ("code", f"--model={values.model}"),
+    ):
         if last and last.record["job"][part] != job[part]:
             raise InputError(
-                f"{name} has changed since the checkpoint. Restore it, or start a new run in another --out."
+                f"{name} has changed since the checkpoint. "
+                "Restore it, or start a new run in another --out."
             )
-    if last:
-        print(f"Resuming from step {last.record['step']:,}.", file=sys.stderr)
     return Checkpoints(_folder(values), values.checkpoint_every, job, devices.is_writer())
-
-
-def _is_not_orbaxs(record: Any) -> bool:
-    """Orbax's threads log a traceback for each failure, which it also raises."""
-    return "orbax" not in Path(record.pathname).parts
-
-
-def _ignore_late_writes(unraisable: Any) -> None:
-    """After one write has failed, the others report to an event loop that orbax has closed."""
-    if str(unraisable.exc_value) != "Event loop is closed":
-        sys.__unraisablehook__(unraisable)
 
 
 def _from_json(value: Any) -> Any:

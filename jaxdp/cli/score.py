@@ -2,48 +2,68 @@
 
 import json
 import sys
+from pathlib import Path
 
 from absl import flags
 
-from jaxdp.cli.common import Definer, define_run_flags, from_flags, new_folder, settings_from
+from jaxdp.cli import resume
+from jaxdp.cli.common import define_run_flags, from_flags, new_folder
 from jaxdp.cli.data import define_data_flags, open_data, tell_how_read
+from jaxdp.cli.definer import Definer
 from jaxdp.cli.devices import tell_devices
 from jaxdp.cli.progress import RunsBar
-from jaxdp.studies.settings import AGGREGATIONS, Defence, Scoring
+from jaxdp.options import fields_by_flag
+from jaxdp.studies.settings import Defence, Scoring
+from jaxdp.training.config import DEFAULTS, GROUPS, GANConfig
 
-# A study trains many models, and keeps no ledger. So each step must be like the last.
-_SETTINGS = (
-    *("model", "mechanism", "epsilon", "delta", "noise_multiplier", "max_norm", "sampling", "clip_rule"),
-    *("clip_quantile", "block_size", "padded_blocks", "batch_size", "epochs", "optimizer", "learning_rate"),
-    *("schedule", "lora_rank", "dtype", "scan_layers", "remat"),
+FIRST_FLAGS = (
+    "data",
+    "label",
+    "users",
+    "model",
+    "epochs",
+    "batch_size",
+    "learning_rate",
+    "mechanism",
+    "out",
+    "json",
 )
+# A study publishes nothing under a guarantee, and has no use for a generator.
+_SETTINGS = DEFAULTS.keys() - {"private_evaluation", *fields_by_flag(GANConfig)}
 
 
 def define_flags(define: Definer) -> None:
+    define.groups(Scoring)
     define_data_flags(define)
-    define.settings(_SETTINGS, mechanism="none")
+    define.groups(*GROUPS, only=_SETTINGS, mechanism="none")
     define_run_flags(define)
-    define.title = "Scores"
-    define.number("ridge", Scoring.ridge, "GNQ's λ.")
-    aggregation = "How an example's scores over the run become one. log_sum adds up log(1 + GNQ)."
-    define.choice("aggregation", Scoring.aggregation, list(AGGREGATIONS), aggregation)
+    resume.define_flags(define)
 
 
-def run(values: flags.FlagValues, defence: Defence | None = None) -> None:
-    settings = settings_from(values)
-    folder, dataset = new_folder(values), open_data(values)
+def run(values: flags.FlagValues, defends: bool = False) -> None:
+    if resume.has_finished(values):
+        return
+    command = "defend" if defends else "score"
+    last = resume.last_checkpoint(command, values)
+    settings = resume.settings_of(values, last)
+    defence = from_flags(Defence, values) if defends else None
+    folder = Path(values.out).expanduser() if last else new_folder(values)
+    dataset, key = open_data(values, settings), resume.key_of(values, last)
 
     from jaxdp.reports import exposure_folder, folders
     from jaxdp.studies.exposure import Study
 
-    study = Study(settings, dataset, from_flags(Scoring, values), defence, values.seed)
+    checkpoints = resume.open_checkpoints(command, values, dataset, key, last)
+    study = Study(settings, dataset, from_flags(Scoring, values), defence, key, checkpoints)
     tell_devices()
     tell_how_read(dataset)
-    with folders.claimed(folder):
+    with folders.claimed(folder, resumes=last is not None):
         with RunsBar(study.num_runs) as bar:
             exposure = study.run(bar.advance)
         result = exposure_folder.write(folder, values.data, dataset, exposure, values.seed)
-    print(f"Wrote {folder}. Everything in it is as sensitive as the training data.", file=sys.stderr)
+    print(
+        f"Wrote {folder}. Everything in it is as sensitive as the training data.", file=sys.stderr
+    )
     if values.json:
         print(json.dumps(result))
         return

@@ -9,40 +9,56 @@ from typing import TYPE_CHECKING, Any
 from absl import flags
 
 from jaxdp.cli import devices, resume
-from jaxdp.cli.common import Definer, define_run_flags, new_folder, settings_from
+from jaxdp.cli.common import define_run_flags, new_folder
 from jaxdp.cli.data import define_data_flags, open_data, tell_how_read
+from jaxdp.cli.definer import Definer
 from jaxdp.cli.progress import ProgressBar, profiling
 from jaxdp.errors import InputError
-from jaxdp.training.options import ALL_NAMES
+from jaxdp.training.config import GROUPS
 
 if TYPE_CHECKING:
     from jaxdp.data.dataset import Dataset
     from jaxdp.training.checkpoints import Checkpoint, Checkpoints
     from jaxdp.training.job import Job
     from jaxdp.training.outcome import Outcome, Progress
-    from jaxdp.training.settings import Settings
 
 FIRST_FLAGS = (
     *("data", "label", "test_data", "users", "model", "epsilon"),
     *("epochs", "batch_size", "learning_rate", "mechanism", "out", "json"),
 )
 _TUNABLE = (
-    *("learning_rate", "max_norm", "batch_size", "epochs", "clip_rule", "clip_quantile", "optimizer"),
+    *(
+        "learning_rate",
+        "max_norm",
+        "batch_size",
+        "epochs",
+        "clip_rule",
+        "clip_quantile",
+        "optimizer",
+    ),
     *("ema_decay", "views", "statistics_share", "discriminator_steps"),
 )
 
 
 def define_flags(define: Definer) -> None:
     define_data_flags(define)
-    define.settings(ALL_NAMES)
+    define.groups(*GROUPS)
     define.title = "Searching for settings"
     search = "NAME=A,B,…: search these values of a flag, all within --epsilon. It may be repeated."
     define.texts("tune", None, f"{search} NAME is one of: {', '.join(_TUNABLE)}.")
-    define.number("mean_runs", 10, "For --tune, the expected number of runs. Their actual number is random and secret.")
-    define.choice("distribution", "geometric", ["geometric", "logarithmic"], "For --tune, the law of that number.")
+    define.number(
+        "mean_runs",
+        10,
+        "For --tune, the expected number of runs. Their actual number is random and secret.",
+    )
+    define.choice(
+        "distribution",
+        "geometric",
+        ["geometric", "logarithmic"],
+        "For --tune, the law of that number.",
+    )
     define_run_flags(define)
     devices.define_host_flags(define)
-    define.title = "The run"
     resume.define_flags(define)
     define.switch("tensorboard", False, "Stream the metrics to TensorBoard, in the run's folder.")
     define.switch("profile", False, "Trace five steps into private/profile, for Perfetto or XProf.")
@@ -54,41 +70,42 @@ def _grid(values: flags.FlagValues) -> dict[str, list[Any]]:
         name, _, listed = entry.partition("=")
         name = name.strip().lower().lstrip("-")
         if name not in _TUNABLE or not listed.strip():
-            raise InputError(f"tune={entry} is not NAME=A,B,… Use one of: {', '.join(_TUNABLE)}.")
+            raise InputError(f"--tune={entry} is not NAME=A,B,… Use one of: {', '.join(_TUNABLE)}.")
         if values[name].present or name in grid:
-            raise InputError(f"tune={entry} searches a flag that is also given. Drop one of them.")
+            raise InputError(
+                f"--tune={entry} searches a flag that is also given. Drop one of them."
+            )
         try:
-            grid[name] = list(dict.fromkeys(values[name].parser.parse(item.strip()) for item in listed.split(",")))
+            grid[name] = list(
+                dict.fromkeys(values[name].parser.parse(item.strip()) for item in listed.split(","))
+            )
         except ValueError as error:
-            raise InputError(f"tune={entry} has a bad value: {error}. Put commas between the values.") from error
+            raise InputError(
+                f"--tune={entry} has a bad value: {error}. Put commas between the values."
+            ) from error
     if not grid and (values["mean_runs"].present or values["distribution"].present):
-        raise InputError("--mean_runs and --distribution are for a search. Give tune=learning_rate=1,2,4.")
+        raise InputError(
+            "--mean_runs and --distribution are for a search. Give --tune=learning_rate=1,2,4."
+        )
     return grid
 
 
-def _census(settings: "Settings", key: Any) -> Any:
-    from jaxdp.sampling.samplers import needs_true_count
-    from jaxdp.training.census import NoisyCensus
-    from jaxdp.transforms.keys import secured
-
-    return NoisyCensus(
-        settings.epsilon or settings.USUAL_EPSILON,
-        settings.delta,
-        secured(key, settings.secure),
-        is_count_public=needs_true_count(settings.usual_sampling),
-        holds_out_public_rows=settings.private_evaluation is False,
-    )
-
-
 def _fit_with_progress(
-    job: "Job", folder: Path, values: flags.FlagValues, checkpoints: "Checkpoints | None", last: "Checkpoint | None"
+    job: "Job",
+    folder: Path,
+    values: flags.FlagValues,
+    checkpoints: "Checkpoints | None",
+    last: "Checkpoint | None",
 ) -> "Outcome":
     from jaxdp.reports.events import streaming
     from jaxdp.training.trainer import fit
 
-    done, profile = last.record["step"] if last else 0, folder / "private" / "profile" if values.profile else None
+    done = last.record["step"] if last else 0
+    profile = folder / "private" / "profile" if values.profile else None
     with (
-        streaming(folder, job.dataset.metric, done) if values.tensorboard else contextlib.nullcontext(id) as log,
+        streaming(folder, job.dataset.metric, done)
+        if values.tensorboard
+        else contextlib.nullcontext(id) as log,
         ProgressBar(job.steps, job.dataset, done) as bar,
         profiling(profile, job.steps - done) as after,
     ):
@@ -103,33 +120,46 @@ def _fit_with_progress(
 
 def run(values: flags.FlagValues) -> None:
     grid = _grid(values)
-    if result_file := resume.finished_result(values):
-        print(f"The run in {result_file.parent} has finished already.", file=sys.stderr)
-        if values.json:
-            print(result_file.read_text("utf-8"), end="")
+    if resume.has_finished(values):
         return
-    last = resume.last_checkpoint(values)
-    settings = resume.settings_of(last) if last else settings_from(values)
+    if grid and (values.resume or values.checkpoint_every):
+        raise InputError(
+            "A search keeps no checkpoints. Drop --tune, or --checkpoint_every and --resume."
+        )
+    last = resume.last_checkpoint("train", values)
+    settings = resume.settings_of(values, last)
     if grid and (values.profile or values.tensorboard):
-        raise InputError("--profile and --tensorboard follow one run, and a search has many. Drop them, or --tune.")
-    folder = Path(values.out).expanduser() if last else new_folder(values) if devices.is_writer() else None
-    key = resume.key_of(values, last)
-    reads_exactly = not settings.is_private or (last is not None and last.began_in == 1)
-    dataset = open_data(values, streams=True, census=None if reads_exactly else _census(settings, key))
-    devices.require_same_job(values, dataset)
+        raise InputError(
+            "--profile and --tensorboard follow one run, and a search has many. "
+            "Drop them, or --tune."
+        )
+    folder = (
+        Path(values.out).expanduser()
+        if last
+        else new_folder(values)
+        if devices.is_writer()
+        else None
+    )
 
-    from jaxdp.accounting.selection import RunCount
     from jaxdp.reports import events, folders, run_folder
     from jaxdp.studies.tuning import Tuning
     from jaxdp.training.job import prepare
+    from jaxdp.training.reading import make_census
     from jaxdp.training.trainer import fit
 
-    checkpoints = resume.open_checkpoints(values, dataset, key, last)
+    key = resume.key_of(values, last)
+    census = None if last and last.began_in == 1 else make_census(settings, key)
+    is_old_run = last is not None and last.began_in < 3
+    dataset = open_data(values, settings, census, streams=True, is_old_run=is_old_run)
+    devices.require_same_job(values, dataset)
+    checkpoints = resume.open_checkpoints("train", values, dataset, key, last)
+    if last:
+        print(f"Resuming from step {last.record['step']:,}.", file=sys.stderr)
     if values.tensorboard:
         events.writer_class()
     work: Tuning | Job
     if grid:
-        work = Tuning(settings, grid, RunCount(values.mean_runs, values.distribution), dataset, values.seed)
+        work = Tuning(settings, grid, dataset, values.seed, values.mean_runs, values.distribution)
     else:
         work = prepare(settings, dataset, key)
     if folder is None or not devices.is_writer():
@@ -142,13 +172,20 @@ def run(values: flags.FlagValues) -> None:
         devices.tell_devices()
         tell_how_read(dataset)
         if isinstance(work, Tuning):
-            print("Searching. The number of runs is secret, so no progress is shown.", file=sys.stderr)
+            print(
+                "Searching. The number of runs is secret, so no progress is shown.", file=sys.stderr
+            )
             outcome = work.train()
         else:
             outcome = _fit_with_progress(work, folder, values, checkpoints, last)
-        result = run_folder.write(folder, values.data, dataset.outline(), outcome, values.tensorboard)
+        result = run_folder.write(
+            folder, values.data, dataset.outline(), outcome, values.tensorboard
+        )
     if outcome.private["nonfinite_gradients"]:
-        print(f"Some gradients were not finite and were dropped: see {folder / 'private'}.", file=sys.stderr)
+        print(
+            f"Some gradients were not finite and were dropped: see {folder / 'private'}.",
+            file=sys.stderr,
+        )
     if outcome.guarantee and outcome.guarantee.evaluation_noise:
         exact = dataset.metric.show(outcome.exact_curve[-1].accuracy, 2)
         print(f"Not private: the exact {dataset.metric} is {exact}.", file=sys.stderr)
@@ -157,15 +194,29 @@ def run(values: flags.FlagValues) -> None:
 
 
 def _summary(dataset: "Dataset", outcome: "Outcome", result: dict[str, Any]) -> str:
+    from jaxdp.reports import quality
+
     metric, lines, how = dataset.metric, [], ""
     if outcome.grid:
-        lines.append(" ".join(["Best run:", *(f"--{name}={vars(outcome.settings)[name]}" for name in outcome.grid)]))
+        lines.append(
+            " ".join(
+                ["Best run:", *(f"--{name}={outcome.settings[name]}" for name in outcome.grid)]
+            )
+        )
     if outcome.samples:
         how += " of a classifier trained on samples alone"
-    if outcome.settings.private_evaluation:
+    if outcome.settings["private_evaluation"]:
         how += f", with noise{dataset.task.noise_note}"
     margin = f" ± {metric.show(2 * outcome.metric_noise, 2)}" if outcome.metric_noise else ""
     lines.append(f"{metric}{how}: {metric.show(outcome.curve[-1].accuracy, 2)}{margin}")
+    if outcome.quality:
+        lines[-1] += f" (a constant has {metric.show(max(outcome.quality.shares), 2)})"
+        lines += [
+            f"{metric.split} {title}{how}: {figure} (a constant has {baseline})"
+            for title, figure, baseline in quality.comparisons(outcome.quality)
+        ]
+    if verdict := quality.verdict(dataset.outline(), outcome):
+        lines.append(verdict)
     lines += dataset.task.summary(metric.split, how, result)
     if outcome.guarantee:
         lines.append(f"Privacy: {outcome.guarantee}")

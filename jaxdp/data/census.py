@@ -1,9 +1,10 @@
-"""How a reader of private rows learns what nobody declared: from noisy counts, and from nothing else.
+"""How a reader of private rows learns what nobody declared: from noisy counts, and from nothing
+else.
 
 A reader that is given no census reads its facts exactly, and they are then public.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -24,15 +25,22 @@ class Tally(NamedTuple):
 
 
 class Census(Protocol):
-    """A unit is what the guarantee hides: a row, a row with its copies, or a user. A `share` is of the budget."""
+    """A unit is what the guarantee hides: a row, a row with its copies, or a user.
+
+    A `share` is of the budget.
+    """
 
     count: int  # of the units
     is_count_public: bool
     holds_out_public_rows: bool  # whether the user has declared the held-out rows public
     random: np.random.Generator
 
-    def open(self, units: int, precision: float) -> None:
-        """Counts the units. Then it sets aside a budget that would give one tally a noise of `count / precision`."""
+    def open(self, units: int, precision: float, finer: Sequence[float] = ()) -> None:
+        """Counts the units.
+
+        Then it sets aside a budget that would give one tally a noise of `count / precision`.
+        It aims at the first of the `finer` precisions that its largest budget `reaches`.
+        """
 
     def stddev(self, share: float, norm: float = 1) -> float:
         """The noise of such a tally."""
@@ -41,18 +49,29 @@ class Census(Protocol):
         """`counts` with noise. What one unit adds to them has at most this L2 `norm`."""
 
     def select(self, weights: Mapping[str, float], share: float, most: int = 1) -> list[str]:
-        """The names that many units hold, the commonest first. A unit with k ≤ `most` names adds 1/√k to each."""
+        """The names that many units hold, the commonest first.
+
+        A unit with k ≤ `most` names adds 1/√k to each.
+        """
 
     def coins(self, units: int, share: float) -> np.ndarray:
         """Marks about that share of the units, in secret, whatever they hold."""
 
 
 class UnlearntError(InputError):
-    """A table has too few rows to learn a fact from. `draft` is a schema from its exact cells, for the owner."""
+    """A table has too few rows to learn a fact from.
+
+    `draft` is a schema from its exact cells, for the owner.
+    """
 
     def __init__(self, cause: str, draft: dict[str, Any]) -> None:
-        super().__init__(f"{cause} Declare the columns with schema=FILE.")
+        super().__init__(f"{cause} Declare the columns with --schema=FILE.")
         self.cause, self.draft = cause, draft
+
+
+def reaches(count: int, stddev: float, precision: float) -> bool:
+    """Whether that noise is near enough to what the precision asks for."""
+    return count / stddev >= 0.8 * precision
 
 
 def number_units(owners: np.ndarray) -> np.ndarray:
@@ -72,5 +91,8 @@ def speakers(census: Census, units: np.ndarray) -> np.ndarray:
 def hold_out_by_coins(source: str, census: Census, units: np.ndarray, share: float) -> np.ndarray:
     unseen = census.coins(int(units.max()) + 1, share)[units]
     if unseen.all() or not unseen.any():
-        raise InputError(f"{source} has too few rows or users to hold some out. Give more, or give test_data=FILE.")
+        raise InputError(
+            f"{source} has too few rows or users to hold some out. "
+            "Give more, or give --test_data=FILE."
+        )
     return unseen

@@ -1,4 +1,6 @@
-"""A private data set's classes: those that many rows hold, and one "other" for the rest if they too are many."""
+"""A private data set's classes: those that many rows hold, and one "other" for the rest if they too
+are many.
+"""
 
 import collections
 import re
@@ -26,12 +28,18 @@ class Found(NamedTuple):
     @property
     def classes(self) -> tuple[str, ...] | None:
         """None if they would make no useful task."""
-        classes = self.names + (OTHER,) * (self.has_rest and OTHER not in map(fold, self.names))
+        needs_other = self.has_rest and OTHER not in map(fold, self.names)
+        classes = (*self.names, OTHER) if needs_other else self.names
         return classes if self.is_complete and len(classes) > 1 else None
 
 
-def find_classes(census: Census, labels: Iterable[str], key: Callable[[str], str], share: float) -> Found:
-    """`labels` has one for each unit. Those with one `key` are one class, in the spelling that most of them use."""
+def find_classes(
+    census: Census, labels: Iterable[str], key: Callable[[str], str], share: float
+) -> Found:
+    """`labels` has one for each unit.
+
+    Those with one `key` are one class, in the spelling that most of them use.
+    """
     counts = collections.Counter(labels)
     names: dict[str, str] = {}
     for spelling in census.select(counts, share * (1 - _REST_SHARE)):
@@ -49,17 +57,26 @@ def count_rest(census: Census, rest: int, share: float) -> tuple[bool, bool]:
 
 def in_order(keys: Iterable[str]) -> list[str]:
     """Whole numbers by their value, and then words."""
-    return sorted(keys, key=lambda key: (0, int(key), "") if re.fullmatch(r"-?\d{1,18}", key) else (1, 0, key))
+    return sorted(
+        keys, key=lambda key: (0, int(key), "") if re.fullmatch(r"-?\d{1,18}", key) else (1, 0, key)
+    )
 
 
 def declared_classes(listed: str) -> tuple[str, ...]:
     names = tuple(name.strip() for name in listed.split(","))
     if not all(names) or not 2 <= len({*map(fold, names)}) == len(names):
-        raise InputError(f"classes={listed} is no list of two or more distinct classes. Write it like classes=cat,dog.")
+        raise InputError(
+            f"--classes={listed} is no list of two or more distinct classes. "
+            "Write it like --classes=cat,dog."
+        )
     return names
 
 
 def note_on_rare(rare: int, classes: Sequence[str] | None, fix: str) -> tuple[str, ...]:
     """For the owner."""
-    fate = f"share the class '{OTHER}'" if OTHER in map(fold, classes or ()) else "are not learnt from"
-    return (f"Rows whose label is too rare to publish ({rare:,} here) {fate}. {fix}",) * bool(rare)
+    fate = (
+        f"share the class '{OTHER}'" if OTHER in map(fold, classes or ()) else "are not learnt from"
+    )
+    return (
+        (f"Rows whose label is too rare to publish ({rare:,} here) {fate}. {fix}",) if rare else ()
+    )

@@ -9,8 +9,8 @@ import numpy as np
 
 from jaxdp.data.census import Census, hold_out_by_coins, number_units
 from jaxdp.data.disk import DiskColumn, select
-from jaxdp.data.form import Form
 from jaxdp.data.identity import row_digests
+from jaxdp.data.options import DataOptions
 from jaxdp.data.outline import Metric, Outline
 from jaxdp.data.tables.schema import Schema
 from jaxdp.errors import InputError
@@ -24,14 +24,26 @@ _PROBED_ROWS, _VALUES_AT_ONCE = 16, 2**20
 
 
 class Split(NamedTuple):
-    """Inputs are uint8 pixels, other numbers or tokens. Labels are per row or per token, or else floats to predict."""
+    """Some rows of a data set.
+
+    Attributes:
+        inputs: uint8 pixels, other numbers, or tokens, with a row for each example.
+        labels: a class or a number for each row, or for text, a token for each input token.
+
+    Example:
+        >>> inputs, labels = Split(np.zeros((4, 2)), np.arange(4))
+        >>> labels.tolist()
+        [0, 1, 2, 3]
+    """
 
     inputs: np.ndarray
     labels: np.ndarray
 
 
 class Text(NamedTuple):
-    """For a data set read from text: how to read its tokens, and which training records were cut."""
+    """For a data set read from text: how to read its tokens, and which training records were
+    cut.
+    """
 
     decode: Callable[[Sequence[int]], str]
     truncated: np.ndarray
@@ -39,38 +51,77 @@ class Text(NamedTuple):
 
 
 class Table(NamedTuple):
-    """For a data set read from a table, whose inputs are positions on rulers of these `lengths`."""
+    """For a data set read from a table, whose inputs are positions among bins.
+
+    `lengths` has their number for each input, and `heights` the size of its features.
+    """
 
     schema: Schema
     lengths: tuple[int, ...]
-    cells: Callable[[int], list[str]]  # the inputs as they were written, by the row's number in the file
+    heights: tuple[float, ...]
+    # The inputs as they were written, by the row's number in the file.
+    cells: Callable[[int], list[str]]
     hides_names: bool = False  # whether its columns' names might be a private row
 
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
+    """Training rows and held-out rows.
+
+    `load` reads one from files, and `checked` makes one from arrays.
+
+    Attributes:
+        train, held_out: the rows to train on, and those to evaluate on.
+        num_classes: how many classes or tokens there are.
+        users: each training row's user, if the rows have any.
+        classes: the classes' names, if they have any.
+        task: what the labels are for.
+
+    Example:
+        >>> rows = Split(np.zeros((10, 2)), np.arange(10) % 3)
+        >>> dataset = Dataset.checked("mine", rows, rows).with_validation(4)
+        >>> dataset.num_classes, len(dataset.train.labels)
+        (3, 6)
+    """
+
     train: Split
     held_out: Split
     num_classes: int
     held_out_name: str = "test"
-    source_rows: np.ndarray | None = None  # where the training rows were, if some have been left out
+    # Where the training rows were, if some have been left out.
+    source_rows: np.ndarray | None = None
     text: Text | None = None
     users: np.ndarray | None = None  # each training row's
     validation_size: int | None = None
     table: Table | None = None
     classes: tuple[str, ...] | None = None  # their names, if they have any
-    form: Form = dataclasses.field(default_factory=Form)
+    options: DataOptions = dataclasses.field(default_factory=DataOptions)
     notes: tuple[str, ...] = ()  # on how it was read. They may quote rows.
     is_split_off: bool = False  # whether the held-out rows come from the training file
-    contents: np.ndarray | None = None  # a digest of each training row, where its inputs do not hold all of it
+    # A digest of each training row, where its inputs do not hold all of it.
+    contents: np.ndarray | None = None
     census: Census | None = None  # the source of its facts, if they are not exact
-    training_share: float = 1  # the share of the census's units that was meant to be kept for training
+    # The share of the census's units that was meant to be kept for training.
+    training_share: float = 1
     held_out_users: np.ndarray | None = None
     task: Task = CLASSIFICATION
+    # A regression's centre and spread, if they are known beforehand.
+    label_scale: tuple[float, float] | None = None
 
     @property
     def is_regression(self) -> bool:
         return self.task.label_kind == "number"
+
+    @property
+    def known_scale(self) -> tuple[float, float] | None:
+        """A regression's `label_scale`, or else the one that its public bounds give."""
+        if bounds := self.table and self.table.schema.target.bounds:
+            return (bounds[0] + bounds[1]) / 2, (bounds[1] - bounds[0]) / 4
+        return self.label_scale
+
+    @property
+    def needs_label_scale(self) -> bool:
+        return self.is_regression and self.known_scale is None
 
     @property
     def is_text(self) -> bool:
@@ -78,45 +129,71 @@ class Dataset:
 
     @classmethod
     def checked(cls, source: str, train: Split, test: Split) -> "Dataset":
+        """Returns a data set of these arrays, or refuses them. `source` names them in errors."""
         train, test = _check(f"{source}: the training", train), _check(f"{source}: the test", test)
         if (train.inputs.shape[1:], train.labels.ndim) != (test.inputs.shape[1:], test.labels.ndim):
             raise InputError(
-                f"{source}: training examples have shape {train.inputs.shape[1:]} and test examples "
-                f"{test.inputs.shape[1:]}, or their labels differ in kind. Save both splits the same way."
+                f"{source}: training examples have shape {train.inputs.shape[1:]} "
+                "and test examples "
+                f"{test.inputs.shape[1:]}, or their labels differ in kind. "
+                "Save both splits the same way."
             )
         if (train.inputs.dtype == np.uint8) != (test.inputs.dtype == np.uint8):
-            raise InputError(f"{source}: only one split is uint8, which is divided by 255. Save both as one type.")
+            raise InputError(
+                f"{source}: only one split is uint8, which is divided by 255. "
+                "Save both as one type."
+            )
         has_tokens = train.labels.ndim == 2  # which is how a file of arrays says so
         indexed = [*train, *test] if has_tokens else [train.labels, test.labels]
         num_classes = max(2, 1 + max(int(array.max()) for array in indexed))
         return cls(train, test, num_classes, task=NEXT_TOKEN if has_tokens else CLASSIFICATION)
 
     @classmethod
-    def streamed(cls, source: str, train: Split, test: Split, num_classes: int | None = None) -> "Dataset":
-        """The training rows stay on disk, where `train` reads them. Without `num_classes`, all labels are read once."""
+    def streamed(
+        cls, source: str, train: Split, test: Split, num_classes: int | None = None
+    ) -> "Dataset":
+        """The training rows stay on disk, where `train` reads them.
+
+        Without `num_classes`, all labels are read once.
+        """
         name = f"{source}: the training"
         _check_lengths(name, train)
-        probe, count = cls.checked(source, Split(*(column[:_PROBED_ROWS] for column in train)), test), len(train.labels)
+        probe = cls.checked(source, Split(*(column[:_PROBED_ROWS] for column in train)), test)
+        count = len(train.labels)
         one_hot = train.labels.ndim == 2 and train.labels.shape[1] > 1 and not probe.is_text
 
         def labels(rows: np.ndarray) -> np.ndarray:
             found = train.labels[rows]
             if one_hot and not _is_one_hot(found):
                 raise InputError(f"{name} labels are one-hot only in part. Give one class per row.")
-            return found.argmax(axis=1) if one_hot else _indices(f"{name} labels", found, -100 * probe.is_text, rows)
+            return (
+                found.argmax(axis=1)
+                if one_hot
+                else _indices(f"{name} labels", found, -100 * probe.is_text, rows)
+            )
 
         def inputs(rows: np.ndarray) -> np.ndarray:
-            return _indices(f"{name} tokens", train.inputs[rows], 0, rows) if probe.is_text else train.inputs[rows]
+            return (
+                _indices(f"{name} tokens", train.inputs[rows], 0, rows)
+                if probe.is_text
+                else train.inputs[rows]
+            )
 
         readers, step = (inputs, labels), max(1, _VALUES_AT_ONCE // train.labels[0].size)
         if num_classes is None:
             parts = (np.arange(start, min(start + step, count)) for start in range(0, count, step))
-            num_classes = 1 + max(int(read(rows).max()) for rows in parts for read in readers[not probe.is_text :])
+            num_classes = 1 + max(
+                int(read(rows).max())
+                for rows in parts
+                for read in (readers if probe.is_text else [labels])
+            )
         columns: list[Any] = [
             DiskColumn(read, (count, *like.shape[1:]), like.dtype)
             for read, like in zip(readers, probe.train, strict=True)
         ]
-        return cls(Split(*columns), probe.held_out, max(num_classes, probe.num_classes), task=probe.task)
+        return cls(
+            Split(*columns), probe.held_out, max(num_classes, probe.num_classes), task=probe.task
+        )
 
     @property
     def is_streamed(self) -> bool:
@@ -134,10 +211,16 @@ class Dataset:
         return np.arange(len(self.train.labels)) if self.source_rows is None else self.source_rows
 
     def units(self) -> np.ndarray:
-        """What the guarantee hides of each training row, numbered from 0: its user, its copies, or itself."""
+        """What the guarantee hides of each training row, numbered from 0: its user, its copies, or
+        itself.
+        """
         if self.users is not None:
             return number_units(self.users)
-        return number_units(self.digests()) if self.form.drop_duplicates else np.arange(len(self.train.labels))
+        return (
+            number_units(self.digests())
+            if self.options.drop_duplicates
+            else np.arange(len(self.train.labels))
+        )
 
     @property
     def exact_count(self) -> int:
@@ -155,6 +238,17 @@ class Dataset:
             return self.exact_count
         return max(1, round(self.census.count * self.training_share))
 
+    def count_for(self, batch_size: int) -> int:
+        """`count`, for a plan.
+
+        A batch of about all the rows is no mistake, though a noisy count may fall short of it.
+        """
+        return (
+            batch_size
+            if self.is_count_noisy and self.count < batch_size <= 2 * self.count
+            else self.count
+        )
+
     def with_validation(self, size: int) -> "Dataset":
         """Holds out `size` training rows, or whole users, in place of the test split.
 
@@ -162,9 +256,12 @@ class Dataset:
         """
         count, kind = self.count, "examples" if self.users is None else "users"
         if not 0 < size < count:
-            raise InputError(f"validation_size={size} does not fit {count:,} training {kind}. Use 1 to {count - 1}.")
+            raise InputError(
+                f"--validation_size={size} does not fit {count:,} training {kind}. "
+                f"Use 1 to {count - 1}."
+            )
         if self.census:
-            split = self.holding_out_share(f"With validation_size={size}, the data", size / count)
+            split = self.holding_out_share(f"With --validation_size={size}, the data", size / count)
         elif self.users is None:
             unseen, kept = np.split(np.random.default_rng(0).permutation(count), [size])
             split = self._split(kept, unseen)
@@ -175,11 +272,17 @@ class Dataset:
     def holding_out(self, unseen: np.ndarray) -> "Dataset":
         return self._split(np.flatnonzero(~unseen), np.flatnonzero(unseen))
 
-    def holding_out_share(self, source: str, share: float, units: np.ndarray | None = None) -> "Dataset":
+    def holding_out_share(
+        self, source: str, share: float, units: np.ndarray | None = None
+    ) -> "Dataset":
         """By the census's coins."""
         assert self.census
-        unseen = hold_out_by_coins(source, self.census, self.units() if units is None else units, share)
-        return dataclasses.replace(self.holding_out(unseen), training_share=self.training_share * (1 - share))
+        unseen = hold_out_by_coins(
+            source, self.census, self.units() if units is None else units, share
+        )
+        return dataclasses.replace(
+            self.holding_out(unseen), training_share=self.training_share * (1 - share)
+        )
 
     def digests(self) -> np.ndarray:
         """Of each training row. Only copies share one."""
@@ -188,24 +291,35 @@ class Dataset:
     def without_duplicates(self) -> "Dataset":
         """In both splits, since noisy evaluation takes each held-out row as a unit too."""
         kept, shown = (
-            np.sort(np.unique(x, return_index=True)[1]) for x in (self.digests(), row_digests(*self.held_out))
+            np.sort(np.unique(x, return_index=True)[1])
+            for x in (self.digests(), row_digests(*self.held_out))
         )
-        return dataclasses.replace(self._keeping(kept), held_out=Split(*(column[shown] for column in self.held_out)))
+        return dataclasses.replace(
+            self._keeping(kept), held_out=Split(*(column[shown] for column in self.held_out))
+        )
 
     def public_facts(self) -> tuple[str, ...]:
         """What was read from the data without noise, beside the number of rows or users."""
         if self.census:
             return ()
-        if self.text and self.text.has_words and self.form.vocabulary is None:
+        if self.text and self.text.has_words and self.options.vocabulary is None:
             return ("the vocabulary, which comes from the held-out rows",)
         if self.table:
-            return ("the columns' names, types and notation", *["the set of labels"] * (not self.is_regression))
-        return (f"{'the set of labels' if self.classes else 'the number of classes'} and the inputs' shape",)
+            columns = "the columns' names, types and notation"
+            if self.table.schema.encoding > 1:
+                columns = "the columns' names, types, scales and notation"
+            return (columns,) if self.is_regression else (columns, "the set of labels")
+        return (
+            f"{'the set of labels' if self.classes else 'the number of classes'} and "
+            "the inputs' shape",
+        )
 
     def not_covered(self, has_noisy_metrics: bool) -> tuple[str, ...]:
         """What a run's guarantee leaves out because of how this was read."""
         lacks_users = has_noisy_metrics and self.users is not None and self.held_out_users is None
-        return self.public_facts() + ("a person's other test rows, since those name no users",) * lacks_users
+        if lacks_users:
+            return *self.public_facts(), "a person's other test rows, since those name no users"
+        return self.public_facts()
 
     def exact_facts(self) -> dict[str, Any]:
         """For `private/`."""
@@ -219,7 +333,10 @@ class Dataset:
 
     def outline(self) -> Outline:
         unit = "examples" if self.users is None else "users"
-        schema = self.table and (self.table.schema.by_position() if self.table.hides_names else self.table.schema)
+        schema = self.table and (
+            self.table.schema.by_position() if self.table.hides_names else self.table.schema
+        )
+        public_count = () if self.is_count_noisy else (f"the number of training {unit}",)
         words = None
         if self.text and self.text.has_words:
             words = tuple(self.text.decode([token]) for token in range(self.num_classes))
@@ -233,21 +350,25 @@ class Dataset:
             input_shape=self.train.inputs.shape[1:],
             input_dtype=self.train.inputs.dtype.name,
             schema=schema,
-            form=self.form,
+            options=self.options,
             metric=self.metric,
             validation_size=self.validation_size,
             is_split_off=self.is_split_off,
-            treated_as_public=(f"the number of training {unit}",) * (not self.is_count_noisy) + self.public_facts(),
+            treated_as_public=public_count + self.public_facts(),
             words=words,
         )
 
     def fingerprint(self) -> str:
         """Of all that a run reads. It is not private."""
-        bounds = self.table and self.table.schema.target.bounds  # the rest of a schema shows in the rows
+        # The rest of a schema shows in the rows.
+        bounds = self.table and self.table.schema.target.bounds
         digest = hashlib.sha256(
-            repr((self.num_classes, self.classes, bounds, self.table and self.table.lengths)).encode()
+            repr(
+                (self.num_classes, self.classes, bounds, self.table and self.table.lengths)
+            ).encode()
         )
-        digest.update(str(self.count).encode() * self.is_count_noisy)
+        if self.is_count_noisy:
+            digest.update(str(self.count).encode())
         for column in (*self.train, *self.held_out, *([] if self.users is None else [self.users])):
             digest.update(repr((column.shape, column.dtype.str)).encode())
             step = max(1, _VALUES_AT_ONCE // column[:1].size)
@@ -265,7 +386,9 @@ class Dataset:
     def _split(self, kept: np.ndarray, unseen: np.ndarray) -> "Dataset":
         held_out = Split(*(np.asarray(select(column, unseen)) for column in self.train))
         users = None if self.users is None else self.users[unseen]
-        return dataclasses.replace(self._keeping(kept), held_out=held_out, held_out_users=users, is_split_off=True)
+        return dataclasses.replace(
+            self._keeping(kept), held_out=held_out, held_out_users=users, is_split_off=True
+        )
 
     def _keeping(self, kept: np.ndarray) -> "Dataset":
         return dataclasses.replace(
@@ -282,7 +405,10 @@ class Dataset:
         if self.text is None:
             return {}
         emptied = (self.train.labels < 0).all(axis=1)
-        return {"truncated_records": int(self.text.truncated.sum()), "records_cut_to_their_prompt": int(emptied.sum())}
+        return {
+            "truncated_records": int(self.text.truncated.sum()),
+            "records_cut_to_their_prompt": int(emptied.sum()),
+        }
 
 
 def _check_lengths(name: str, split: Split) -> None:
@@ -291,9 +417,14 @@ def _check_lengths(name: str, split: Split) -> None:
         if array.dtype.kind not in "biuf":
             raise InputError(f"{name} {part} are of type {array.dtype}. Encode them as numbers.")
         if array.ndim == 0 or 0 in array.shape:
-            raise InputError(f"{name} {part} have shape {array.shape}. Give at least one example, one per row.")
+            raise InputError(
+                f"{name} {part} have shape {array.shape}. Give at least one example, one per row."
+            )
     if len(inputs) != len(labels):
-        raise InputError(f"{name} split has {len(inputs):,} inputs and {len(labels):,} labels. Give one label each.")
+        raise InputError(
+            f"{name} split has {len(inputs):,} inputs and {len(labels):,} labels. "
+            "Give one label each."
+        )
 
 
 def _is_one_hot(labels: np.ndarray) -> bool:
@@ -311,13 +442,18 @@ def _check(name: str, split: Split) -> Split:
         labels = labels[:, 0]
     elif labels.ndim == 2 and _is_one_hot(labels):
         labels = labels.argmax(axis=1)
-    elif labels.ndim == 2 and _one_hot_rows(labels).mean() > 0.5:  # or one row would turn classes into tokens
+    # Otherwise one row would turn classes into tokens.
+    elif labels.ndim == 2 and _one_hot_rows(labels).mean() > 0.5:
         raise InputError(f"{name} labels are one-hot only in part. Give one class per row.")
     if labels.ndim == 1:
         return Split(as_inputs(f"{name} inputs", inputs), _indices(f"{name} labels", labels, 0))
     if labels.ndim == 2 and labels.shape == inputs.shape:
-        return Split(_indices(f"{name} tokens", inputs, 0), _indices(f"{name} labels", labels, -100))
-    raise InputError(f"{name} labels have shape {labels.shape}. Give one class per row, or one per input token.")
+        return Split(
+            _indices(f"{name} tokens", inputs, 0), _indices(f"{name} labels", labels, -100)
+        )
+    raise InputError(
+        f"{name} labels have shape {labels.shape}. Give one class per row, or one per input token."
+    )
 
 
 def as_inputs(name: str, inputs: np.ndarray) -> np.ndarray:
@@ -328,15 +464,21 @@ def as_inputs(name: str, inputs: np.ndarray) -> np.ndarray:
         inputs = np.ascontiguousarray(inputs, np.float32)
     finite = np.isfinite(inputs).reshape(len(inputs), -1).all(axis=1)
     if not finite.all():
-        raise InputError(f"{name} are not finite in row {finite.argmin()}. Fill in or drop the missing values.")
+        raise InputError(
+            f"{name} are not finite in row {finite.argmin()}. Fill in or drop the missing values."
+        )
     return inputs
 
 
-def _indices(name: str, values: np.ndarray, least: int, rows: np.ndarray | None = None) -> np.ndarray:
+def _indices(
+    name: str, values: np.ndarray, least: int, rows: np.ndarray | None = None
+) -> np.ndarray:
     wide = values.astype(np.float64)
     valid = (wide >= least) & (wide < MOST_CLASSES) & (np.floor(wide) == wide)
     if not valid.all():
         place = np.unravel_index(valid.argmin(), valid.shape)
         row = place[0] if rows is None else rows[place[0]]
-        raise InputError(f"{name} hold {values[place]} in row {row}. Number them from 0, below {MOST_CLASSES:,}.")
+        raise InputError(
+            f"{name} hold {values[place]} in row {row}. Number them from 0, below {MOST_CLASSES:,}."
+        )
     return values.astype(np.int32)

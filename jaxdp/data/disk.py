@@ -12,7 +12,10 @@ from jaxdp.data.limits import check_size
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class DiskColumn:
-    """Indexing its first axis gives an array. `np.asarray` reads all of it, if that fits the limit."""
+    """Indexing its first axis gives an array.
+
+    `np.asarray` reads all of it, if that fits the limit.
+    """
 
     read: Callable[[np.ndarray], np.ndarray]  # of one or more row numbers
     shape: tuple[int, ...]
@@ -31,7 +34,10 @@ class DiskColumn:
         return values.astype(self.dtype, copy=False).reshape(rows.shape + self.shape[1:])
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        check_size("The data, which this command must hold in memory,", math.prod(self.shape) * self.dtype.itemsize)
+        check_size(
+            "The data, which this command must hold in memory,",
+            math.prod(self.shape) * self.dtype.itemsize,
+        )
         return np.asarray(self[:], dtype)
 
 
@@ -39,4 +45,6 @@ def select(column: Any, rows: np.ndarray) -> Any:
     """`column[rows]`, which stays on disk if `column` does."""
     if not isinstance(column, DiskColumn):
         return column[rows]
-    return DiskColumn(lambda chosen: column.read(rows[chosen]), (len(rows), *column.shape[1:]), column.dtype)
+    return DiskColumn(
+        lambda chosen: column.read(rows[chosen]), (len(rows), *column.shape[1:]), column.dtype
+    )

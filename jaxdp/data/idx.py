@@ -29,13 +29,26 @@ def load_idx(folder: Path) -> Dataset:
 
 
 def _find(folder: Path, splits: list[str], part: str, rank: int) -> Path:
-    pattern = re.compile(rf"([^.].*[-_])?({'|'.join(splits)})[-_]{part}[-_.]idx\d[-_.]\w+(\.gz)?", re.IGNORECASE)
-    found = sorted(path for path in folder.iterdir() if pattern.fullmatch(path.name) and path.is_file())
+    pattern = re.compile(
+        rf"([^.].*[-_])?({'|'.join(splits)})[-_]{part}[-_.]idx\d[-_.]\w+(\.gz)?", re.IGNORECASE
+    )
+    found = sorted(
+        path for path in folder.iterdir() if pattern.fullmatch(path.name) and path.is_file()
+    )
     if not found:
-        raise InputError(f"{folder} has no {splits[0]}-{part}-idx{rank}-ubyte[.gz]. Put all four IDX files there.")
+        raise InputError(
+            f"{folder} has no {splits[0]}-{part}-idx{rank}-ubyte[.gz]. "
+            "Put all four IDX files there."
+        )
     # A file beside its own archive is no ambiguity.
-    if len({re.sub(r"[-_.]|\.gz$", "", path.name.lower().removesuffix(".gz")) for path in found}) > 1:
-        raise InputError(f"{folder} holds both {found[0].name} and {found[-1].name}. Keep one data set to a folder.")
+    if (
+        len({re.sub(r"[-_.]|\.gz$", "", path.name.lower().removesuffix(".gz")) for path in found})
+        > 1
+    ):
+        raise InputError(
+            f"{folder} holds both {found[0].name} and {found[-1].name}. "
+            "Keep one data set to a folder."
+        )
     return found[0]
 
 
@@ -44,7 +57,9 @@ def _read(path: Path) -> np.ndarray:
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
             zeros, code, rank = struct.unpack(">HBB", file.read(4))
             if zeros or code not in _DTYPES or not 1 <= rank <= 4:
-                raise InputError(f"{path} is not an IDX file. If it is compressed, end its name in .gz.")
+                raise InputError(
+                    f"{path} is not an IDX file. If it is compressed, end its name in .gz."
+                )
             shape = struct.unpack(f">{rank}I", file.read(4 * rank))
             size = math.prod(shape) * np.dtype(_DTYPES[code]).itemsize
             check_size(str(path), size, fix=OR_STREAM)
@@ -53,5 +68,7 @@ def _read(path: Path) -> np.ndarray:
         raise InputError(f"{path} is truncated or damaged ({error}). Download it again.") from error
     if len(content) != size:
         fault = "truncated" if len(content) < size else "too long"
-        raise InputError(f"{path} is {fault}: its header promises {size:,} bytes. Download it again.")
+        raise InputError(
+            f"{path} is {fault}: its header promises {size:,} bytes. Download it again."
+        )
     return np.frombuffer(content, _DTYPES[code]).reshape(shape)

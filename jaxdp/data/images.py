@@ -10,9 +10,9 @@ from PIL import Image, ImageOps
 from jaxdp.data import classes
 from jaxdp.data.census import Census, number_units, speakers
 from jaxdp.data.dataset import Dataset, Split
-from jaxdp.data.form import Form
 from jaxdp.data.identity import HELD_OUT_SHARE, digests, fold, hold_out, row_digests
 from jaxdp.data.limits import OR_STREAM, check_size
+from jaxdp.data.options import DataOptions
 from jaxdp.errors import InputError, require_count
 
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
@@ -23,44 +23,78 @@ _COLOUR_SHARE, _COLOUR_PRECISION = 0.2, 40
 
 
 def holds_images(folder: Path) -> bool:
-    return any(path.suffix.lower() in IMAGE_SUFFIXES for depth in ("*/*", "*/*/*") for path in folder.glob(depth))
+    return any(
+        path.suffix.lower() in IMAGE_SUFFIXES
+        for depth in ("*/*", "*/*/*")
+        for path in folder.glob(depth)
+    )
 
 
-def load_images(folder: Path, form: Form, census: Census | None = None) -> Dataset:
+def load_images(folder: Path, options: DataOptions, census: Census | None = None) -> Dataset:
     """`folder` holds the classes, or else `train` and perhaps `test`, which hold them."""
     parts = {path.name.lower(): path for path in _listed(folder) if path.is_dir()}
-    parts = parts if "train" in parts and any(path.is_dir() for path in _listed(parts["train"])) else {}  # or a class
-    test = next((parts[name] for name in ("test", "val", "valid", "validation") if name in parts), None)
-    test = Path(os.path.expanduser(form.test_data)) if form.test_data else test
+    # A folder named train may also be a class.
+    parts = (
+        parts if "train" in parts and any(path.is_dir() for path in _listed(parts["train"])) else {}
+    )
+    test = next(
+        (parts[name] for name in ("test", "val", "valid", "validation") if name in parts), None
+    )
+    test = Path(os.path.expanduser(options.test_data)) if options.test_data else test
     roots = [parts.get("train", folder), *([test] if test else [])]
     if test and test.resolve() == roots[0].resolve():
         raise InputError(f"{test} holds the training images. Give other images.")
-    names = tuple({fold(path.name): path.name for path in _listed(roots[0]) if path.is_dir()}.values())
+    names = tuple(
+        {fold(path.name): path.name for path in _listed(roots[0]) if path.is_dir()}.values()
+    )
     if len(names) < 2:
-        raise InputError(f"{roots[0]} has fewer than two classes. Put each class's images in a folder of its own.")
+        raise InputError(
+            f"{roots[0]} has fewer than two classes. "
+            "Put each class's images in a folder of its own."
+        )
     found = [find_images(root) for root in roots]
     paths = [path for images, _ in found for path in images]
-    folders = [[_folder_of(root, path) for path in images] for root, (images, _) in zip(roots, found, strict=True)]
-    sides, colour = _sides(paths, form.image_size), form.colour
-    names = names if form.classes is None else classes.declared_classes(form.classes)
+    folders = [
+        [_folder_of(root, path) for path in images]
+        for root, (images, _) in zip(roots, found, strict=True)
+    ]
+    sides, colour = _sides(paths, options.image_size), options.colour
+    names = names if options.classes is None else classes.declared_classes(options.classes)
     notes = tuple(note for _, skipped in found for note in skipped)
     notes += tuple(f"{path} is not used." for path in parts.values() if path not in roots)
     if census:
-        units = _units(found[0][0], folders[0], form)
-        census.open(int(units.max()) + 1, classes.PRECISION if form.classes is None else _COLOUR_PRECISION)
+        units = _units(found[0][0], folders[0], options)
+        census.open(
+            int(units.max()) + 1,
+            classes.PRECISION if options.classes is None else _COLOUR_PRECISION,
+        )
         voters = speakers(census, units)
-        colour = _vote_on_colour(folder, [found[0][0][row] for row in voters], census) if colour is None else colour
-        if form.classes is None:
+        colour = (
+            _vote_on_colour(folder, [found[0][0][row] for row in voters], census)
+            if colour is None
+            else colour
+        )
+        if options.classes is None:
             names = _noisy_classes(folder, [folders[0][row] for row in voters], census)
             rare = int(np.isin([*map(fold, folders[0])], [*map(fold, names)], invert=True).sum())
-            notes += classes.note_on_rare(rare, names, "If those labels are public, list all with --classes.")
+            notes += classes.note_on_rare(
+                rare, names, "If those labels are public, list all with --classes."
+            )
     shape = (*sides, 3) if (any(map(_is_colour, paths)) if colour is None else colour) else sides
-    is_open = census is not None and form.classes is None
+    is_open = census is not None and options.classes is None
     splits = [
-        Split(read_images(images, shape, form.image_size), _labels(images, own, names, is_open))
+        Split(read_images(images, shape, options.image_size), _labels(images, own, names, is_open))
         for (images, _), own in zip(found, folders, strict=True)
     ]
-    dataset = Dataset(splits[0], splits[-1], len(names), classes=names, form=form, notes=notes, census=census)
+    dataset = Dataset(
+        splits[0],
+        splits[-1],
+        len(names),
+        classes=names,
+        options=options,
+        notes=notes,
+        census=census,
+    )
     if test:
         return dataset
     if census:
@@ -68,11 +102,13 @@ def load_images(folder: Path, form: Form, census: Census | None = None) -> Datas
     return dataset.holding_out(hold_out(str(folder), row_digests(*splits[0]), True))
 
 
-def _units(paths: list[Path], folders: list[str], form: Form) -> np.ndarray:
+def _units(paths: list[Path], folders: list[str], options: DataOptions) -> np.ndarray:
     """Copies are told by their files, since how those become pixels is not settled yet."""
-    if not form.drop_duplicates:
+    if not options.drop_duplicates:
         return np.arange(len(paths))
-    contents = (os.fsencode(name) + b"/" + x.read_bytes() for x, name in zip(paths, folders, strict=True))
+    contents = (
+        os.fsencode(name) + b"/" + x.read_bytes() for x, name in zip(paths, folders, strict=True)
+    )
     return number_units(digests(contents))
 
 
@@ -80,7 +116,7 @@ def _vote_on_colour(folder: Path, paths: list[Path], census: Census) -> bool:
     if census.count < 8 * census.stddev(_COLOUR_SHARE):
         raise InputError(
             f"{folder} has too few images to learn privately whether they have colour. "
-            "Give --colour or --nocolour, and the classes as classes=cat,dog."
+            "Give --colour or --nocolour, and the classes as --classes=cat,dog."
         )
     return bool(census.tally(np.array(sum(map(_is_colour, paths))), _COLOUR_SHARE).is_clear)
 
@@ -88,7 +124,10 @@ def _vote_on_colour(folder: Path, paths: list[Path], census: Census) -> bool:
 def _noisy_classes(folder: Path, folders: list[str], census: Census) -> tuple[str, ...]:
     if names := classes.find_classes(census, folders, fold, 1 - _COLOUR_SHARE).classes:
         return names
-    raise InputError(f"{folder} has too few images to learn its classes privately. List them, as classes=cat,dog.")
+    raise InputError(
+        f"{folder} has too few images to learn its classes privately. "
+        "List them, as --classes=cat,dog."
+    )
 
 
 def find_images(folder: Path) -> tuple[list[Path], tuple[str, ...]]:
@@ -99,11 +138,14 @@ def find_images(folder: Path) -> tuple[list[Path], tuple[str, ...]]:
 
     found = files(folder)
     images, others = (
-        [path for path in found if (path.suffix.lower() in IMAGE_SUFFIXES) == kept] for kept in (True, False)
+        [path for path in found if (path.suffix.lower() in IMAGE_SUFFIXES) == kept]
+        for kept in (True, False)
     )
     if not images:
         raise InputError(f"{folder} holds no images. Use {', '.join(IMAGE_SUFFIXES)}.")
-    return images, (f"Skipped {len(others):,} files that are not images, such as {others[0]}.",) if others else ()
+    return images, (
+        f"Skipped {len(others):,} files that are not images, such as {others[0]}.",
+    ) if others else ()
 
 
 def read_images(paths: list[Path], shape: tuple[int, ...], image_size: int | None) -> np.ndarray:
@@ -112,41 +154,69 @@ def read_images(paths: list[Path], shape: tuple[int, ...], image_size: int | Non
     pixels = np.empty((len(paths), *shape), np.uint8)
     for row, path in enumerate(paths):
         image = _open(path, decode=True)
-        if image.mode.startswith("I"):  # 16 bits, which a conversion would clip
-            image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
+        if image.mode.startswith(("I", "F")):  # a conversion would clip these
+            image = Image.fromarray(_as_bytes(path, np.asarray(image)))
         if image.has_transparency_data:  # on white, as a viewer shows it
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+            image = Image.alpha_composite(
+                Image.new("RGBA", image.size, "white"), image.convert("RGBA")
+            )
         image = image.convert("L" if len(shape) == 2 else "RGB")
         image = ImageOps.fit(image, (image_size, image_size)) if image_size else image
         if image.size[::-1] != shape[:2]:
             raise InputError(
-                f"{path} is {image.width}×{image.height}, and not {shape[1]}×{shape[0]} like the others. "
-                "Train with image_size=PIXELS, which scales them all."
+                f"{path} is {image.width}×{image.height}, and not {shape[1]}×{shape[0]} "
+                "like the others. "
+                "Train with --image_size=PIXELS, which scales them all."
             )
         pixels[row] = np.asarray(image)
     return pixels
 
 
+def _as_bytes(path: Path, values: np.ndarray) -> np.ndarray:
+    """No file says what range its wide pixels have, so each image's own largest value tells."""
+    largest, is_16_bit = values.max(), values.dtype.itemsize == 2
+    if np.isfinite(values).all() and values.min() >= 0:
+        if values.dtype.kind == "f" and largest <= 1:
+            return np.round(255 * values).astype(np.uint8)
+        if largest <= (0 if is_16_bit else 255):
+            return np.round(values).astype(np.uint8)
+        if 2**12 <= largest < 2**16 and values.dtype.kind != "f":
+            return (values >> 8).astype(np.uint8)
+    raise InputError(
+        f"{path} has pixels from {values.min():g} to {largest:g}, and which value is white is "
+        "unclear. Save it with 8 bits, with all 16, or as floats from 0 to 1."
+    )
+
+
 def _listed(folder: Path) -> list[Path]:
-    shown = (path for path in folder.iterdir() if not path.name.startswith(".") and path.name.lower() not in _CLUTTER)
+    shown = (
+        path
+        for path in folder.iterdir()
+        if not path.name.startswith(".") and path.name.lower() not in _CLUTTER
+    )
     return sorted(shown, key=lambda path: (fold(path.name), path.name))
 
 
 def _folder_of(root: Path, path: Path) -> str:
     name, *rest = path.relative_to(root).parts
     if not rest:
-        raise InputError(f"{path} is in the folder of no training class. Move it to one, or remove it.")
+        raise InputError(
+            f"{path} is in the folder of no training class. Move it to one, or remove it."
+        )
     return name
 
 
-def _labels(paths: list[Path], folders: list[str], names: tuple[str, ...], is_open: bool) -> np.ndarray:
+def _labels(
+    paths: list[Path], folders: list[str], names: tuple[str, ...], is_open: bool
+) -> np.ndarray:
     """If the classes are open, an image outside them is "other", or else blank."""
     numbers = {fold(name): number for number, name in enumerate(names)}
     unknown = numbers.get(classes.OTHER, -1) if is_open else -1
     labels = np.array([numbers.get(fold(name), unknown) for name in folders], np.int32)
     if not is_open and labels.min() < 0:
         raise InputError(
-            f"{paths[labels.argmin()]} is in the folder of no training class. Move it to one, or remove it."
+            f"{paths[labels.argmin()]} is in the folder of no training class. "
+            "Move it to one, or remove it."
         )
     return labels
 
@@ -154,9 +224,13 @@ def _labels(paths: list[Path], folders: list[str], names: tuple[str, ...], is_op
 def _sides(paths: list[Path], image_size: int | None) -> tuple[int, int]:
     """Every image must have the first one's, so no single image decides them."""
     require_count(1, image_size=1 if image_size is None else image_size)
-    height, width = (image_size, image_size) if image_size else _open(paths[0], decode=True).size[::-1]
+    height, width = (
+        (image_size, image_size) if image_size else _open(paths[0], decode=True).size[::-1]
+    )
     if max(height, width) > _LONGEST_SIDE:
-        raise InputError(f"Images of {width}×{height} are too large. Give image_size={_LONGEST_SIDE} or less.")
+        raise InputError(
+            f"Images of {width}×{height} are too large. Give --image_size={_LONGEST_SIDE} or less."
+        )
     check_size("The data, as pixels,", len(paths) * height * width)
     return height, width
 
@@ -167,10 +241,14 @@ def _is_colour(path: Path) -> bool:
 
 def _open(path: Path, decode: bool = False) -> Image.Image:
     try:
-        refusing_bombs = warnings.catch_warnings(action="error", category=Image.DecompressionBombWarning)
+        refusing_bombs = warnings.catch_warnings(
+            action="error", category=Image.DecompressionBombWarning
+        )
         with refusing_bombs, Image.open(path, formats=_FORMATS) as image:
             return ImageOps.exif_transpose(image) if decode else image
     except PermissionError:
         raise
     except Exception as error:  # each decoder has its own kinds
-        raise InputError(f"{path} is damaged, too large or no image ({error}). Replace or remove it.") from error
+        raise InputError(
+            f"{path} is damaged, too large or no image ({error}). Replace or remove it."
+        ) from error

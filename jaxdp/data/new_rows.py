@@ -8,14 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxdp.data.dataset import as_inputs
-from jaxdp.data.form import Form
 from jaxdp.data.identity import fold
 from jaxdp.data.idx import holds_idx
 from jaxdp.data.images import IMAGE_SUFFIXES, find_images, read_images
 from jaxdp.data.limits import check_size
-from jaxdp.data.load import load
 from jaxdp.data.npy import holds_npy
-from jaxdp.data.records import JSON_LINES, open_lines, read_objects, read_records
+from jaxdp.data.options import DataOptions
+from jaxdp.data.records import JSON_LINES, open_lines, read_objects, read_records, suffix_of
+from jaxdp.data.sources import load
 from jaxdp.errors import InputError
 
 _PROMPT_FIELDS = ("prompt", "question", "text")
@@ -27,35 +27,54 @@ class NewRows(NamedTuple):
     notes: tuple[str, ...] = ()
 
 
-def read_inputs(data: str, shape: tuple[int, ...], are_pixels: bool, image_size: int | None) -> NewRows:
+def read_inputs(
+    data: str, shape: tuple[int, ...], are_pixels: bool, image_size: int | None
+) -> NewRows:
     """An array, images, or the test split of a data set."""
     path = Path(os.path.expanduser(data))
     is_array = path.suffix.lower() in (".npy", ".npz")
-    if path.suffix.lower() in IMAGE_SUFFIXES or (path.is_dir() and not holds_npy(path) and not holds_idx(path)):
+    if path.suffix.lower() in IMAGE_SUFFIXES or (
+        path.is_dir() and not holds_npy(path) and not holds_idx(path)
+    ):
         if not are_pixels or len(shape) < 2 or shape[2:] not in ((), (3,)):
-            raise InputError(f"The run was not trained on 8-bit pictures like data={data}. Give arrays like its own.")
+            raise InputError(
+                f"The run was not trained on 8-bit pictures like --data={data}. "
+                "Give arrays like its own."
+            )
         paths, notes = find_images(path)
         return NewRows(read_images(paths, shape, image_size), list(map(str, paths)), notes)
-    inputs = as_inputs(f"{path}: the inputs", _read_array(path)) if is_array else load(data).held_out.inputs
-    if inputs.shape[1:] != shape or (inputs.dtype == np.uint8) != are_pixels:
-        raise InputError(
-            f"data={data} has {inputs.dtype} rows of shape {inputs.shape[1:]}, and the run took "
-            f"{'uint8' if are_pixels else 'float'} rows of shape {shape}. Save them the same way."
-        )
+    inputs = (
+        as_inputs(f"{path}: the inputs", _read_array(path))
+        if is_array
+        else load(data).held_out.inputs
+    )
+    check_like(f"--data={data}", inputs, shape, are_pixels)
     return NewRows(inputs)
 
 
-def read_prompts(data: str, form: Form) -> list[str]:
+def check_like(source: str, inputs: np.ndarray, shape: tuple[int, ...], are_pixels: bool) -> None:
+    if inputs.shape[1:] != shape or (inputs.dtype == np.uint8) != are_pixels:
+        raise InputError(
+            f"{source} has {inputs.dtype} rows of shape {inputs.shape[1:]}, and the run took "
+            f"{'uint8' if are_pixels else 'float'} rows of shape {shape}. Give them the same way."
+        )
+
+
+def read_prompts(data: str, options: DataOptions) -> list[str]:
     """A prompt ends in a line break, as it did in training. Other text is simply continued."""
     path = Path(os.path.expanduser(data))
-    if path.suffix.lower() not in JSON_LINES or not path.is_file():
-        return list(map(str, read_records(path, Form(records=form.records))))
+    if suffix_of(path) not in JSON_LINES or not path.is_file():
+        return list(map(str, read_records(path, DataOptions(records=options.records))))
     with open_lines(path) as lines:
         fields = [fold(name) for name in next(read_objects(path, lines), (0, {}))[1]]
-    wanted = [form.prompt_field or form.response_field] if form.response_field else _PROMPT_FIELDS
+    wanted = (
+        [options.prompt_field or options.response_field]
+        if options.response_field
+        else _PROMPT_FIELDS
+    )
     name = next((name for name in wanted if fold(str(name)) in fields), wanted[0])
-    is_prompt = name != (form.response_field or "text")
-    return [str(record) + "\n" * is_prompt for record in read_records(path, Form(response_field=name))]
+    ending = "" if name == (options.response_field or "text") else "\n"  # after a prompt
+    return [str(record) + ending for record in read_records(path, DataOptions(response_field=name))]
 
 
 def _read_array(path: Path) -> np.ndarray:
@@ -64,15 +83,25 @@ def _read_array(path: Path) -> np.ndarray:
         found = np.load(path, allow_pickle=False)
         if not isinstance(found, np.ndarray):
             with found:
-                names = [name for name in found.files if name.lower() in ("x", "x_test")] or found.files
+                names = [
+                    name for name in found.files if name.lower() in ("x", "x_test")
+                ] or found.files
                 if len(names) != 1:
-                    raise InputError(f"{path} holds {len(names)} arrays that could be the inputs. Save them as x.")
-                check_size(str(path), sum(member.file_size for member in zipfile.ZipFile(path).infolist()))
+                    raise InputError(
+                        f"{path} holds {len(names)} arrays that could be the inputs. "
+                        "Save them as x."
+                    )
+                check_size(
+                    str(path), sum(member.file_size for member in zipfile.ZipFile(path).infolist())
+                )
                 found = found[names[0]]
         if found.dtype.kind not in "biuf" or not found.ndim or not found.size:
             raise ValueError(f"it holds {found.dtype} of shape {found.shape}")
     except (InputError, PermissionError):
         raise
-    except Exception as error:  # zipfile, zlib and numpy's header parser raise a dozen kinds between them
-        raise InputError(f"{path} is truncated, or holds no rows of numbers ({error}). Save it again.") from error
+    # Zipfile, zlib and numpy's header parser raise a dozen kinds between them.
+    except Exception as error:
+        raise InputError(
+            f"{path} is truncated, or holds no rows of numbers ({error}). Save it again."
+        ) from error
     return found

@@ -1,4 +1,7 @@
-"""A folder of x_train.npy, y_train.npy, x_test.npy and y_test.npy. The training rows stay on disk."""
+"""A folder of x_train.npy, y_train.npy, x_test.npy and y_test.npy.
+
+The training rows stay on disk.
+"""
 
 from pathlib import Path
 
@@ -25,12 +28,16 @@ def _named(folder: Path, name: str) -> list[Path]:
 
 def _map(folder: Path, name: str) -> np.ndarray:
     if len(found := _named(folder, name)) != 1:
-        raise InputError(f"{folder} needs one {name}.npy, and has {len(found)}. Save each of {', '.join(ARRAY_NAMES)}.")
+        raise InputError(
+            f"{folder} needs one {name}.npy, and has {len(found)}. "
+            f"Save each of {', '.join(ARRAY_NAMES)}."
+        )
     try:
         return np.asarray(np.lib.format.open_memmap(found[0], "r"))
     except PermissionError:
         raise
     except Exception as error:  # numpy's header parser raises several kinds
         raise InputError(
-            f"{found[0]} is truncated, or is not a numeric array ({error}). Save it again with numpy.save."
+            f"{found[0]} is truncated, or is not a numeric array ({error}). "
+            "Save it again with numpy.save."
         ) from error

@@ -22,27 +22,40 @@ def load_npz(path: Path, users: str | None = None) -> Dataset:
             check_size(str(path), sum(member.file_size for member in members), fix=OR_STREAM)
             arrays = [_read(archive, member) for member in members[:4]]
             # A name that only looks like users must not spoil the file.
-            with contextlib.suppress(*[ValueError] * (users is None)):
+            with contextlib.suppress(ValueError) if users is None else contextlib.nullcontext():
                 arrays += [_read(archive, member) for member in members[4:]]
     except (InputError, PermissionError):
         raise
-    except Exception as error:  # zipfile, zlib and numpy's header parser raise a dozen kinds between them
+    # Zipfile, zlib and numpy's header parser raise a dozen kinds between them.
+    except Exception as error:
         raise InputError(
-            f"{path} is truncated, or is not an archive of numeric arrays ({error}). Save it again with numpy.savez."
+            f"{path} is truncated, or is not an archive of numeric arrays ({error}). "
+            "Save it again with numpy.savez."
         ) from error
     dataset = Dataset.checked(str(path), Split(*arrays[:2]), Split(*arrays[2:4]))
     if users is None:
-        return dataclasses.replace(dataset, notes=note_on_users(owners[0], arrays[4])) if arrays[4:] else dataset
+        return (
+            dataclasses.replace(dataset, notes=note_on_users(owners[0], arrays[4]))
+            if arrays[4:]
+            else dataset
+        )
     return dataclasses.replace(dataset, users=_users(path, arrays[4], len(arrays[0])))
 
 
 def _users(path: Path, users: np.ndarray, count: int) -> np.ndarray:
-    if users.shape not in ((count,), (count, 1)) or (users.dtype.kind == "f" and np.isnan(users).any()):
-        raise InputError(f"{path} has users of shape {users.shape}, or NaN. Give {count:,}: one per training row.")
+    if users.shape not in ((count,), (count, 1)) or (
+        users.dtype.kind == "f" and np.isnan(users).any()
+    ):
+        raise InputError(
+            f"{path} has users of shape {users.shape}, or NaN. "
+            f"Give {count:,}: one per training row."
+        )
     if users.dtype.kind not in "US":
         return users.ravel()
     names, places = np.unique(users.ravel(), return_inverse=True)
-    names = np.strings.decode(names, "utf-8", "surrogateescape") if users.dtype.kind == "S" else names
+    names = (
+        np.strings.decode(names, "utf-8", "surrogateescape") if users.dtype.kind == "S" else names
+    )
     return np.array([fold(name) for name in names.tolist()])[places]
 
 
@@ -57,7 +70,12 @@ def _read(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray:
 def _member(path: Path, archive: zipfile.ZipFile, name: str) -> zipfile.ZipInfo:
     found = [member for member in archive.infolist() if member.filename.lower() == f"{name}.npy"]
     if len(found) != 1:
-        held = ", ".join(filename.removesuffix(".npy") for filename in archive.namelist()[:8]) or "nothing"
+        held = (
+            ", ".join(filename.removesuffix(".npy") for filename in archive.namelist()[:8])
+            or "nothing"
+        )
         wanted = ", ".join(dict.fromkeys((*ARRAY_NAMES, name)))
-        raise InputError(f"{path} needs one {name}, but holds {held}. Save it with the names {wanted}.")
+        raise InputError(
+            f"{path} needs one {name}, but holds {held}. Save it with the names {wanted}."
+        )
     return found[0]

@@ -1,8 +1,11 @@
-"""What may be published of a data set. It holds no row, so whatever takes only this cannot leak one."""
+"""What may be published of a data set.
+
+It holds no row, so whatever takes only this cannot leak one.
+"""
 
 import dataclasses
 
-from jaxdp.data.form import Form
+from jaxdp.data.options import DataOptions
 from jaxdp.data.tables.schema import Schema
 from jaxdp.tasks.task import Task
 
@@ -31,7 +34,9 @@ class Metric:
 
 @dataclasses.dataclass(frozen=True)
 class Outline:
-    """Each field was declared by the user, drawn with charged noise, or is named in `treated_as_public`."""
+    """Each field was declared by the user, drawn with charged noise, or is named in
+    `treated_as_public`.
+    """
 
     count: int  # of the training examples or users
     unit: str
@@ -42,7 +47,7 @@ class Outline:
     input_shape: tuple[int, ...]
     input_dtype: str
     schema: Schema | None
-    form: Form
+    options: DataOptions
     metric: Metric
     validation_size: int | None
     is_split_off: bool

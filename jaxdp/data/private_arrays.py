@@ -1,4 +1,7 @@
-"""The number of classes, or of tokens, of private arrays. Their shapes and types are the file's, and no row's."""
+"""The number of classes, or of tokens, of private arrays.
+
+Their shapes and types are the file's, and no row's.
+"""
 
 import collections
 import dataclasses
@@ -18,33 +21,54 @@ _VALUES_AT_ONCE = 2**20
 
 def with_declared_classes(source: str, dataset: Dataset, count: int) -> Dataset:
     if not 2 <= count <= MOST_CLASSES:
-        raise InputError(f"num_classes={count} is out of range. Use 2 to {MOST_CLASSES:,}.")
+        raise InputError(f"--num_classes={count} is out of range. Use 2 to {MOST_CLASSES:,}.")
     if dataset.num_classes > count:
-        raise InputError(f"{source} holds the label {dataset.num_classes - 1}, past num_classes={count}. Correct one.")
+        raise InputError(
+            f"{source} holds the label {dataset.num_classes - 1}, past --num_classes={count}. "
+            "Correct one."
+        )
     return dataclasses.replace(dataset, num_classes=count)
 
 
 def with_noisy_classes(source: str, dataset: Dataset, census: Census) -> Dataset:
-    """The highest label that many rows hold is the last class. Tokens are counted up to a power of two."""
+    """The highest label that many rows hold is the last class.
+
+    Tokens are counted up to a power of two.
+    """
     units = dataset.units()
     census.open(int(units.max()) + 1, classes.PRECISION)
     highest = np.concatenate(list(_highest_of_rows(dataset)))
-    needed = 2 ** np.ceil(np.log2(np.maximum(highest + 1, 2))).astype(int) if dataset.is_text else highest + 1
+    needed = (
+        2 ** np.ceil(np.log2(np.maximum(highest + 1, 2))).astype(int)
+        if dataset.is_text
+        else highest + 1
+    )
     votes = needed[speakers(census, units)]
     found = census.select(collections.Counter(map(str, votes.tolist())), 0.8)
     count = max([2, *map(int, found)])
     has_rest, _ = classes.count_rest(census, int((votes > count).sum()), 0.2)
     kind = "tokens" if dataset.is_text else "classes"
     if has_rest or not found:
-        raise InputError(f"{source} has too few rows to learn the number of {kind} privately. Give num_classes=N.")
-    notes = classes.note_on_rare(int((highest >= count).sum()), None, f"Give --num_classes for all the {kind}.")
+        raise InputError(
+            f"{source} has too few rows to learn the number of {kind} privately. "
+            "Give --num_classes=N."
+        )
+    notes = classes.note_on_rare(
+        int((highest >= count).sum()), None, f"Give --num_classes for all the {kind}."
+    )
 
     def within(split: Split) -> Split:
-        inputs = _mapped(split.inputs, lambda x: np.where(x < count, x, 0)) if dataset.is_text else split.inputs
+        inputs = (
+            _mapped(split.inputs, lambda x: np.where(x < count, x, 0))
+            if dataset.is_text
+            else split.inputs
+        )
         return Split(inputs, _mapped(split.labels, lambda x: np.where(x < count, x, -1)))
 
     train, held_out = within(dataset.train), within(dataset.held_out)
-    return dataclasses.replace(dataset, train=train, held_out=held_out, num_classes=count, notes=dataset.notes + notes)
+    return dataclasses.replace(
+        dataset, train=train, held_out=held_out, num_classes=count, notes=dataset.notes + notes
+    )
 
 
 def _highest_of_rows(dataset: Dataset) -> Iterator[np.ndarray]:
@@ -52,7 +76,9 @@ def _highest_of_rows(dataset: Dataset) -> Iterator[np.ndarray]:
     step = max(1, _VALUES_AT_ONCE // labels[0].size)
     for start in range(0, len(labels), step):
         rows = slice(start, start + step)
-        yield np.maximum(inputs[rows], labels[rows]).max(axis=1) if dataset.is_text else labels[rows]
+        yield (
+            np.maximum(inputs[rows], labels[rows]).max(axis=1) if dataset.is_text else labels[rows]
+        )
 
 
 def _mapped(column: Any, change: Callable[[np.ndarray], np.ndarray]) -> Any:

@@ -23,7 +23,11 @@ def declared_words(public: Sequence[Record], words_in: Callable[[Record], list[s
 
 
 def select_words(
-    source: str, census: Census, records: Sequence[Record], units: np.ndarray, words_in: Callable[[Record], list[str]]
+    source: str,
+    census: Census,
+    records: Sequence[Record],
+    units: np.ndarray,
+    words_in: Callable[[Record], list[str]],
 ) -> list[str]:
     order = np.argsort(units, kind="stable")
     rows_of_units = np.split(order, np.flatnonzero(np.diff(units[order])) + 1)
@@ -42,9 +46,12 @@ def select_words(
         sum(count for word, count in own.items() if word in chosen) / max(own.total(), 1)
         for own in map(words_of, rows_of_units)
     )
-    if not found or census.tally(np.array(known), _CHECK_SHARE).counts < _LEAST_KNOWN * census.count:
+    if (
+        not found
+        or census.tally(np.array(known), _CHECK_SHARE).counts < _LEAST_KNOWN * census.count
+    ):
         raise InputError(
             f"{source} has too few records or users to learn a vocabulary from privately. "
-            "Give vocabulary=FILE of public text or words, or use model=gpt, which reads bytes."
+            "Give --vocabulary=FILE of public text or words, or use --model=gpt, which reads bytes."
         )
     return found

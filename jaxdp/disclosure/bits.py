@@ -6,11 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxdp.errors import InputError, require_count, require_positive
+from jaxdp.errors import InputError, require_count, require_positive, spelt
 
 
-def disclosed_bits(scores: ArrayLike, *, pool_size: int, num_members: int, batch_size: float) -> jax.Array:
-    """An estimate, not a bound, of the bits that a run's steps disclose about each example's membership.
+def disclosed_bits(
+    scores: ArrayLike, *, pool_size: int, num_members: int, batch_size: float
+) -> jax.Array:
+    """An estimate, not a bound, of the bits that a run's steps disclose about each example's
+    membership.
 
     With p = num_members / pool_size and κ = (1 − B/num_members) / (p·(1 − B/pool_size)), each step
     adds ½·[log₂(1 + GNQ) − p·log₂(1 + κ·GNQ)]. The sum is capped at the entropy of membership.
@@ -35,12 +38,16 @@ def disclosed_bits(scores: ArrayLike, *, pool_size: int, num_members: int, batch
     require_positive(batch_size=batch_size)
     if not batch_size <= num_members < pool_size:
         raise InputError(
-            f"batch_size={batch_size}, num_members={num_members} and pool_size={pool_size} describe no doubt about "
+            f"{spelt('batch_size')}={batch_size}, num_members={num_members} and "
+            f"pool_size={pool_size} describe no doubt about "
             "membership. Use batch_size ≤ num_members < pool_size."
         )
     scores = jnp.atleast_2d(jnp.asarray(scores))
     if scores.shape[1:] != (pool_size,):
-        raise InputError(f"scores has shape {scores.shape}. Score the whole pool at each step: (steps, {pool_size}).")
+        raise InputError(
+            f"scores has shape {scores.shape}. "
+            f"Score the whole pool at each step: (steps, {pool_size})."
+        )
     share = num_members / pool_size
     kappa = (1 - batch_size / num_members) / (share * (1 - batch_size / pool_size))
     nats = (jnp.log1p(scores) - share * jnp.log1p(kappa * scores)).sum(axis=0) / 2

@@ -15,7 +15,10 @@ _MOST_SPLIT = 1024  # past this, the work is long enough to repay the threads
 
 
 def inverse_root(matrix: jax.Array) -> jax.Array:
-    """The lower triangular X with XᵀX = matrix⁻¹. It holds NaN unless `matrix` is positive definite."""
+    """The lower triangular X with XᵀX = matrix⁻¹.
+
+    It holds NaN unless `matrix` is positive definite.
+    """
     if jax.default_backend() != "cpu" or len(matrix) > _MOST_SPLIT:
         return _solve(_cholesky(matrix))
     return _factor(matrix)[1]
@@ -43,7 +46,9 @@ def _invert(lowers: jax.Array) -> jax.Array:
     if size % 2:
         lowers = jnp.pad(lowers, ((0, 0), (0, 1), (0, 1))).at[:, size, size].set(1)
     half = lowers.shape[-1] // 2
-    top, bottom = jnp.split(_invert(jnp.concatenate([lowers[:, :half, :half], lowers[:, half:, half:]])), 2)
+    top, bottom = jnp.split(
+        _invert(jnp.concatenate([lowers[:, :half, :half], lowers[:, half:, half:]])), 2
+    )
     return _join_inverses(top, lowers[:, half:, :half], bottom)[:, :size, :size]
 
 
@@ -65,5 +70,7 @@ def _cholesky(matrix: jax.Array) -> jax.Array:
 
 def _solve(lower: jax.Array) -> jax.Array:
     return solve_triangular(
-        lower, jnp.broadcast_to(jnp.eye(lower.shape[-1], dtype=lower.dtype), lower.shape), lower=True
+        lower,
+        jnp.broadcast_to(jnp.eye(lower.shape[-1], dtype=lower.dtype), lower.shape),
+        lower=True,
     )

@@ -63,24 +63,38 @@ def track_gnq(
     """
     check_settings(ridge, form)
     if isinstance(num_examples, jax.core.Tracer) or isinstance(visits, jax.core.Tracer):
-        raise InputError("num_examples and visits set the state's shape. List them in inject_hyperparams' static_args.")
+        raise InputError(
+            "num_examples and visits set the state's shape. "
+            "List them in inject_hyperparams' static_args."
+        )
     size = 1 if num_examples is None else num_examples
     require_count(1, num_examples=size)
     require_count(0, visits=visits)
     if visits and (num_examples is None or size * visits > MOST_TRAJECTORY_ENTRIES):
-        raise InputError(f"visits={visits} needs num_examples, and their product may be at most 2**30.")
+        raise InputError(
+            f"visits={visits} needs num_examples, and their product may be at most 2**30."
+        )
 
     def init(params: optax.Params) -> TrackedGNQ:
         return blank_scores(int(size), int(visits))
 
-    def update(updates: Any, state: TrackedGNQ, params: optax.Params | None = None) -> tuple[Any, TrackedGNQ]:
+    def update(
+        updates: Any, state: TrackedGNQ, params: optax.Params | None = None
+    ) -> tuple[Any, TrackedGNQ]:
         grads = from_updates(updates, params)
         counted = counted_rows(grads)
-        if num_examples is not None and (grads.ids is None or not jnp.issubdtype(grads.ids.dtype, jnp.integer)):
-            raise InputError("track_gnq needs each row's number in the data. Pass integer ids= to per_example_grad.")
+        if num_examples is not None and (
+            grads.ids is None or not jnp.issubdtype(grads.ids.dtype, jnp.integer)
+        ):
+            raise InputError(
+                "track_gnq needs each row's number in the data. "
+                "Pass integer ids= to per_example_grad."
+            )
         ids = grads.ids if num_examples is not None else jnp.zeros(counted.shape, jnp.int32)
         found, grads = score_batch(grads, ridge, form, None)
-        return grads if isinstance(updates, PerExampleGrads) else updates, record(state, found, ids, counted)
+        return grads if isinstance(updates, PerExampleGrads) else updates, record(
+            state, found, ids, counted
+        )
 
     return optax.GradientTransformation(init, update)
 
@@ -104,20 +118,33 @@ def tracked_gnq(state: Any) -> TrackedGNQ:
     nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, TrackedGNQ))
     found = [node for node in nodes if isinstance(node, TrackedGNQ)]
     if len(found) != 1:
-        raise InputError(f"This state holds {len(found)} sets of scores. Pass the state of one chain with track_gnq.")
+        raise InputError(
+            f"This state holds {len(found)} sets of scores. "
+            "Pass the state of one chain with track_gnq."
+        )
     (scores,) = found
     if not isinstance(scores.strays, jax.core.Tracer) and scores.strays.any():
         raise InputError(
-            f"{scores.strays.sum()} rows had ids outside 0 to {scores.totals.shape[-1] - 1}, so their scores are "
+            f"{scores.strays.sum()} rows had ids outside 0 to {scores.totals.shape[-1] - 1}, so "
+            "their scores are "
             "lost. Number the examples from 0, and set num_examples to the data's length."
         )
     return scores
 
 
 def blank_scores(size: int, visits: int) -> TrackedGNQ:
-    totals, logs, maxima, limited = (jnp.zeros(size, jnp.float32) for _ in range(4))  # separate, for donation
+    # Separate, for donation.
+    totals, logs, maxima, limited = (jnp.zeros(size, jnp.float32) for _ in range(4))
     trajectory = jnp.full((size, visits), jnp.nan, jnp.float32)
-    return TrackedGNQ(totals, logs, maxima, jnp.zeros(size, jnp.int32), limited, trajectory, jnp.zeros((), jnp.int32))
+    return TrackedGNQ(
+        totals,
+        logs,
+        maxima,
+        jnp.zeros(size, jnp.int32),
+        limited,
+        trajectory,
+        jnp.zeros((), jnp.int32),
+    )
 
 
 def record(state: TrackedGNQ, found: Uniqueness, ids: Any, counted: jax.Array) -> TrackedGNQ:

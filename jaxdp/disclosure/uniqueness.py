@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxdp.disclosure import diagonal, pseudo_inverse, regression
 from jaxdp.disclosure.regression import Uniqueness
-from jaxdp.errors import InputError
+from jaxdp.errors import InputError, spelt
 from jaxdp.gradients.per_example import (
     PerExampleGrads,
     as_per_example,
@@ -24,7 +24,9 @@ MOST_ROWS = 8192
 LARGEST_SCORE = 1e30  # leaves room to sum a run's scores in float32
 
 
-def gnq(grads: Any, ridge: float = 1e-2, *, form: str = "exact", context: ArrayLike | None = None) -> jax.Array:
+def gnq(
+    grads: Any, ridge: float = 1e-2, *, form: str = "exact", context: ArrayLike | None = None
+) -> jax.Array:
     """Each example's gradient uniqueness, (B,): gⱼᵀ (Σ_{k≠j} gₖgₖᵀ + λI)⁻¹ gⱼ, over all parameters.
 
     A high score means that the rest of the batch cannot explain the example's gradient. Scores
@@ -43,7 +45,8 @@ def gnq(grads: Any, ridge: float = 1e-2, *, form: str = "exact", context: ArrayL
         The scores, (B,).
 
     Example:
-        >>> [round(score, 2) for score in gnq(jnp.array([[1.0, 0, 0], [1, 0, 0], [0, 1, 0]])).tolist()]
+        >>> scores = gnq(jnp.array([[1.0, 0, 0], [1, 0, 0], [0, 1, 0]]))
+        >>> [round(score, 2) for score in scores.tolist()]
         [0.99, 0.99, 100.0]
     """
     return gnq_details(grads, ridge, form=form, context=context).scores
@@ -72,12 +75,17 @@ def check_settings(ridge: float, form: str) -> None:
     if form not in FORMS:
         raise InputError(f"form={form} is unknown. Use one of: {', '.join(FORMS)}.")
     if not isinstance(ridge, jax.core.Tracer) and not 1e-15 <= float(ridge) <= 1e15:
-        raise InputError(f"ridge={ridge} is out of range. Use a number from 1e-15 to 1e15.")
+        raise InputError(
+            f"{spelt('ridge')}={ridge} is out of range. Use a number from 1e-15 to 1e15."
+        )
 
 
 def check_batch_size(rows: int) -> None:
     if rows > MOST_ROWS:
-        raise InputError(f"batch_size={rows} is too large for GNQ, which compares every pair. Use at most {MOST_ROWS}.")
+        raise InputError(
+            f"{spelt('batch_size')}={rows} is too large for GNQ, which compares every pair. "
+            f"Use at most {MOST_ROWS}."
+        )
 
 
 def score_batch(
@@ -89,8 +97,13 @@ def score_batch(
     if form != "diagonal":
         check_batch_size(shape[0])
     if context is not None and jnp.shape(jnp.asarray(context)) != shape:
-        raise InputError(f"context has shape {jnp.shape(jnp.asarray(context))}. Give one flag per example: {shape}.")
-    return _score(grads, ridge, form, None if context is None else jnp.asarray(context).astype(bool))
+        raise InputError(
+            f"context has shape {jnp.shape(jnp.asarray(context))}. "
+            f"Give one flag per example: {shape}."
+        )
+    return _score(
+        grads, ridge, form, None if context is None else jnp.asarray(context).astype(bool)
+    )
 
 
 @functools.partial(jax.jit, static_argnames="form")
@@ -103,16 +116,24 @@ def _score(
     huge = norms > jnp.sqrt(jnp.finfo(norms.dtype).max) / MOST_ROWS
     if form == "diagonal":
         inside = ~huge if context is None else context & ~huge
-        found = Uniqueness(diagonal.scores(weighted_leaves(grads), ridge_value, inside), jnp.zeros_like(huge))
+        found = Uniqueness(
+            diagonal.scores(weighted_leaves(grads), ridge_value, inside), jnp.zeros_like(huge)
+        )
     elif form == "exact" and 0 < count_parameters(grads) < len(norms):
-        rows = jnp.concatenate([leaf.form().reshape(len(norms), -1) for leaf in weighted_leaves(grads)], axis=1)
+        rows = jnp.concatenate(
+            [leaf.form().reshape(len(norms), -1) for leaf in weighted_leaves(grads)], axis=1
+        )
         found = regression.from_rows(jnp.where(huge[:, None], 0, rows), ridge_value, context)
     else:
         gram, grads = gram_keeping_sum(grads)
         huge |= ~jnp.isfinite(jnp.diagonal(gram))
         gram = jnp.where(huge[:, None] | huge[None, :], 0, gram)
         exact = form == "exact"
-        found = regression.from_gram(gram, ridge_value, context) if exact else pseudo_inverse.from_gram(gram, context)
+        found = (
+            regression.from_gram(gram, ridge_value, context)
+            if exact
+            else pseudo_inverse.from_gram(gram, context)
+        )
     capped = huge | ~(found.scores < LARGEST_SCORE)
     scores = jnp.where(norms > 0, jnp.where(capped, LARGEST_SCORE, found.scores), 0)
     return Uniqueness(scores, (found.limited | capped) & (norms > 0)), grads

@@ -1,7 +1,10 @@
-"""The asynchronous algorithm of van Dijk and Nguyen (arXiv 2303.04676, Algorithm 1), on a seeded event clock."""
+"""The asynchronous algorithm of van Dijk and Nguyen (arXiv 2303.04676, Algorithm 1), on a seeded
+event clock.
+"""
 
 import collections
 import enum
+import functools
 import heapq
 import itertools
 from collections.abc import Iterator
@@ -13,16 +16,14 @@ import optax
 from numpy.typing import ArrayLike
 
 from jaxdp.data.limits import check_size
-from jaxdp.errors import InputError, require_positive
+from jaxdp.errors import InputError, require_positive, spelt
 from jaxdp.federated.ledgers import Ledgers
-from jaxdp.federated.local import noisy_gradient
 from jaxdp.federated.rounds import Federated
 from jaxdp.federated.settings import CLIPPINGS, Federation, Network
 from jaxdp.gradients.analysis import Loss
 from jaxdp.gradients.differentiate import per_example_grad
 from jaxdp.sampling.clients import Clients
 from jaxdp.sampling.samplers import FixedSizeSampler
-from jaxdp.transforms.aggregate import mean_over_examples
 from jaxdp.transforms.keys import Key, client_keys, host_generator, is_seeded, sampling_key, secured
 
 _OF_ROUNDS_ONLY = ("cohort_size", "local_steps", "client_learning_rate", "dropout", "chunk_size")
@@ -50,7 +51,26 @@ class Moment(NamedTuple):
 
 
 class AsynchronousSimulation:
-    """A run whose settings have all been checked. `traffic` counts what became of the clients' messages."""
+    """`federate_asynchronously`, for a caller who wants to watch it.
+
+    Args:
+        loss, params, clients, settings, key: as for `Simulation`.
+        network: the delays, the losses and the slow clients.
+        clipping: whether each "example" is clipped, or the whole "batch".
+
+    Attributes:
+        ledgers: has the `guarantee()`, and the messages that each client has `sent`.
+        traffic: counts what became of those messages.
+
+    Example:
+        >>> clients = Clients(np.full(8, 3.0, np.float32), users=np.arange(8) // 4)
+        >>> loss = lambda w, x: jnp.square(w - x) / 2
+        >>> settings = Federation("none", rounds=3)
+        >>> run = AsynchronousSimulation(loss, 0.0, clients, settings, Network())
+        >>> moments = list(run.moments(learning_rate=0.1))
+        >>> run.traffic["applied"]
+        6
+    """
 
     def __init__(
         self,
@@ -70,14 +90,19 @@ class AsynchronousSimulation:
         )
         self.settings = settings = settings.resolve(len(clients))
         key = secured(key, settings.secure)
-        self.ledgers, self.traffic = Ledgers(settings, clients.sizes, is_seeded(key)), collections.Counter[str]()
-        self._clients, self._network, self._params, self._random = clients, network, params, host_generator(key)
+        self.ledgers = Ledgers(settings, clients.sizes, is_seeded(key))
+        self.traffic = collections.Counter[str]()
+        self._clients = clients
+        self._network = network
+        self._params = params
+        self._random = host_generator(key)
         self._rows, keys = settings.width(int(clients.sizes.max())), client_keys(key, len(clients))
 
-        def aggregate(key: Key | None) -> optax.GradientTransformation:
-            noise = self.ledgers.noise_multiplier
-            return noisy_gradient(clipping, settings, noise, key) if settings.is_private else mean_over_examples()
-
+        aggregate = functools.partial(
+            settings.build_protection().over_examples,
+            self.ledgers.noise_multiplier,
+            clipping=clipping,
+        )
         self._states = [aggregate(key).init(params) for key in keys]
         self._samplers = [
             FixedSizeSampler(size, min(size, settings.batch_size), sampling_key(key))
@@ -95,8 +120,12 @@ class AsynchronousSimulation:
         """Runs until every budget is spent and every message has arrived or been lost."""
         require_positive(learning_rate=learning_rate)
         network, count, ledgers = self._network, len(self._clients), self.ledgers
-        descend = jax.jit(lambda params, gradient: optax.tree.add_scale(params, -learning_rate, gradient))
-        paces = np.where(self._random.permutation(count) < round(network.stragglers * count), network.slowdown, 1)
+        descend = jax.jit(
+            lambda params, gradient: optax.tree.add_scale(params, -learning_rate, gradient)
+        )
+        paces = np.where(
+            self._random.permutation(count) < round(network.stragglers * count), network.slowdown, 1
+        )
         server, seen, now = _Model(0, self._params), set(), 0.0
         working, arrived = [server] * count, [server] * count
         for client in range(count):
@@ -104,24 +133,38 @@ class AsynchronousSimulation:
         while self._queue:
             now, event, _, client, content = heapq.heappop(self._queue)
             if event is _Event.BEGIN and ledgers.sent[client] < ledgers.allowed[client]:
-                # The interrupt: a new global model replaces the client's own, but only between batches.
-                working[client] = max(working[client], arrived[client], key=lambda model: model.version)
-                self._schedule(now + paces[client] * self._random.uniform(0.5, 1.5), _Event.FINISH, client)
+                # The interrupt: a new global model replaces the client's own, but only between
+                # batches.
+                working[client] = max(
+                    working[client], arrived[client], key=lambda model: model.version
+                )
+                self._schedule(
+                    now + paces[client] * self._random.uniform(0.5, 1.5), _Event.FINISH, client
+                )
             elif event is _Event.FINISH:
                 (version, params), number = working[client], int(ledgers.sent[client])
                 rows = self._clients.rows(client)[self._samplers[client].indices(number)]
                 batch = self._clients.read([rows], (self._rows,))
-                gradient, self._states[client] = self._gradient(params, self._states[client], *batch)
+                gradient, self._states[client] = self._gradient(
+                    params, self._states[client], *batch
+                )
                 working[client] = _Model(version, descend(params, gradient))
                 ledgers.sent[client] += 1
-                self.traffic["lost"] += not self._send(now, _Event.UPDATE, client, (number, version, gradient))
+                self.traffic["lost"] += not self._send(
+                    now, _Event.UPDATE, client, (number, version, gradient)
+                )
                 self._schedule(now, _Event.BEGIN, client)
             elif event is _Event.MODEL:
                 arrived[client] = max(arrived[client], content, key=lambda model: model.version)
             elif event is _Event.UPDATE:
                 number, version, gradient = content
-                is_stale = network.max_staleness is not None and server.version - version > network.max_staleness
-                fate = "duplicate" if (client, number) in seen else "stale" if is_stale else "applied"
+                is_stale = (
+                    network.max_staleness is not None
+                    and server.version - version > network.max_staleness
+                )
+                fate = (
+                    "duplicate" if (client, number) in seen else "stale" if is_stale else "applied"
+                )
                 seen.add((client, number))
                 self.traffic[fate] += 1
                 if fate == "applied":
@@ -135,7 +178,11 @@ class AsynchronousSimulation:
 
     def _send(self, now: float, event: _Event, client: int, content: Any) -> bool:
         network, random = self._network, self._random
-        copies = 0 if random.random() < network.message_loss else 1 + (random.random() < network.duplication)
+        copies = (
+            0
+            if random.random() < network.message_loss
+            else 1 + (random.random() < network.duplication)
+        )
         for _ in range(copies):
             self._schedule(now + random.exponential(network.latency), event, client, content)
         return copies > 0
@@ -145,13 +192,21 @@ class AsynchronousSimulation:
 
 
 def _check(settings: Federation, clipping: str) -> None:
-    if settings.protection not in ("none", "local_example"):
-        raise InputError(f"protection={settings.protection} is for rounds. Without them, use local_example or none.")
+    if not settings.build_protection().may_be_asynchronous:
+        raise InputError(
+            f"{spelt('protection')}={settings.protection} is for rounds. "
+            "Without them, use local_example or none."
+        )
     if clipping not in CLIPPINGS:
-        raise InputError(f"clipping={clipping} is unknown. Use one of: {', '.join(CLIPPINGS)}.")
+        raise InputError(
+            f"{spelt('clipping')}={clipping} is unknown. Use one of: {', '.join(CLIPPINGS)}."
+        )
     for name in _OF_ROUNDS_ONLY:
         if getattr(settings, name) != getattr(Federation, name):
-            raise InputError(f"{name}={getattr(settings, name)} has no effect on asynchronous clients. Drop it.")
+            raise InputError(
+                f"{spelt(name)}={getattr(settings, name)} has no effect on asynchronous clients. "
+                "Drop it."
+            )
 
 
 def federate_asynchronously(
@@ -190,6 +245,8 @@ def federate_asynchronously(
     """
     network = Network(**{name: settings.pop(name) for name in vars(Network()) if name in settings})
     chosen = Federation(protection, **settings)
-    simulation = AsynchronousSimulation(loss, params, Clients(data, users), chosen, network, clipping, key)
+    simulation = AsynchronousSimulation(
+        loss, params, Clients(data, users), chosen, network, clipping, key
+    )
     (last,) = collections.deque(simulation.moments(learning_rate), maxlen=1)
     return Federated(last.params, simulation.ledgers.guarantee())

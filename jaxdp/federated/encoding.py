@@ -25,17 +25,24 @@ class Noised:
 
     def __init__(self, max_norm: float, grid: Grid, random: np.random.Generator) -> None:
         self._grid, self._scale = grid, grid.clip_norm / max_norm
-        self._signs = random.choice([-1.0, 1.0], grid.length)  # public. The rotation spreads a large element out.
+        # Public. The rotation spreads a large element out.
+        self._signs = random.choice([-1.0, 1.0], grid.length)
 
     def encode(self, update: np.ndarray, random: np.random.Generator) -> np.ndarray:
-        return self.rounded(update, random) + skellams(random, self._grid.variance / self._grid.honest, len(update))
+        return self.rounded(update, random) + skellams(
+            random, self._grid.variance / self._grid.honest, len(update)
+        )
 
     def rounded(self, update: np.ndarray, random: np.random.Generator) -> np.ndarray:
-        """Guarantee: integers with a norm of at most the grid's sensitivity, whatever the update holds."""
+        """Guarantee: integers with a norm of at most the grid's sensitivity, whatever the update
+        holds.
+        """
         rotated = fft.dct(self._scale * self._signs * update, norm="ortho")
         norm = np.sqrt(np.square(rotated).sum())
         rotated = (
-            rotated * (self._grid.clip_norm / max(norm, self._grid.clip_norm)) if np.isfinite(norm) else 0 * self._signs
+            rotated * (self._grid.clip_norm / max(norm, self._grid.clip_norm))
+            if np.isfinite(norm)
+            else 0 * self._signs
         )
         while np.square(integers := _round(rotated, random)).sum() > self._grid.sensitivity**2:
             continue

@@ -10,7 +10,10 @@ from jaxdp.transforms.host_noise import exponentials
 
 
 def skellams(random: np.random.Generator, variance: float, count: int) -> np.ndarray:
-    """Differences of two Poisson variables, by inversion. They end only where the chance of more is under 1e-290."""
+    """Differences of two Poisson variables, by inversion.
+
+    They end only where the chance of more is under 1e-290.
+    """
     sizes = np.searchsorted(_skellam_surprises(variance), exponentials(random, count), side="right")
     return np.where(random.integers(2, size=count, dtype=bool), sizes, -sizes)
 

@@ -22,7 +22,9 @@ def refusing_batch_statistics() -> Iterator[None]:
     """Raises if a linen or equinox batch norm runs in training mode inside the block."""
     linen = sys.modules.get("flax.linen")  # a model can use it only if it is already imported
 
-    def intercept(method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], context: Any) -> Any:
+    def intercept(
+        method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], context: Any
+    ) -> Any:
         module = context.module
         if linen and isinstance(module, linen.BatchNorm) and context.method_name == "__call__":
             frozen = args[1] if len(args) > 1 else kwargs.get("use_running_average")
@@ -37,7 +39,9 @@ def refusing_batch_statistics() -> Iterator[None]:
         if "unbound axis name" not in str(error):
             raise
         axis = str(error).split("unbound axis name: ")[-1].split(".")[0]
-        raise _batch_statistics_error(f"A layer such as BatchNorm, by averaging over axis '{axis}',") from error
+        raise _batch_statistics_error(
+            f"A layer such as BatchNorm, by averaging over axis '{axis}',"
+        ) from error
 
 
 @contextlib.contextmanager
@@ -60,12 +64,15 @@ def refusing_nnx_updates(tree: Any) -> Iterator[None]:
             if isinstance(variable, nnx.BatchStat):
                 raise _batch_statistics_error(f"BatchNorm layer '{layer}'")
             raise InputError(
-                f"'{layer}' draws from the model's own rngs, so every example would get the same draw. "
+                f"'{layer}' draws from the model's own rngs, so every example would "
+                "get the same draw. "
                 "Put a key in each example, and pass rngs=nnx.Rngs(key) to the layer."
             )
 
 
-def split_nnx(model: Any, loss: Callable[..., Any], wrt: Any = None) -> tuple[Callable[..., Any], Any, Any]:
+def split_nnx(
+    model: Any, loss: Callable[..., Any], wrt: Any = None
+) -> tuple[Callable[..., Any], Any, Any]:
     """Makes the loss of a flax nnx model a pure function, ready for `per_example_grad`.
 
     Args:
@@ -74,8 +81,9 @@ def split_nnx(model: Any, loss: Callable[..., Any], wrt: Any = None) -> tuple[Ca
         wrt: an nnx filter for the variables to train; by default every `nnx.Param`.
 
     Returns:
-        `(pure_loss, params, frozen)`, to be called as `pure_loss(params, example, frozen, *shared)`.
-        `pure_loss` raises if the model changes its own state, as batch norm in training does.
+        `(pure_loss, params, frozen)`, to be called as
+        `pure_loss(params, example, frozen, *shared)`. `pure_loss` raises if the model changes its
+        own state, as batch norm in training does.
 
     Example:
         >>> from flax import nnx

@@ -1,6 +1,7 @@
 """Finds batch norm in one example's traced loss, whichever library wrote it.
 
-Over a batch of one it raises nothing and trains another model: after a dense layer, its output is a constant.
+Over a batch of one it raises nothing and trains another model: after a dense layer, its output is a
+constant.
 """
 
 import re
@@ -13,7 +14,19 @@ from jaxdp.gradients.program import Atom, Program, variables
 
 _ROOTS = {"rsqrt", "sqrt", "pow"}
 # What may lie between a layer's input, its moments, and the root of its variance.
-_ARITHMETIC = {"abs", "add", "div", "integer_pow", "max", "mul", "neg", "select_n", "square", "stop_gradient", "sub"}
+_ARITHMETIC = {
+    "abs",
+    "add",
+    "div",
+    "integer_pow",
+    "max",
+    "mul",
+    "neg",
+    "select_n",
+    "square",
+    "stop_gradient",
+    "sub",
+}
 _RESHAPING = {"broadcast_in_dim", "convert_element_type", "reshape", "squeeze"}
 _LAYER = re.compile(r"BatchNorm(alization)?(\d[dD])?\.")
 
@@ -29,9 +42,14 @@ def refuse_batch_norm(program: Program, example: Sequence[Atom], results: Sequen
             _check(equation, sums)
         for jaxpr in core.jaxprs_in_params(equation.params):
             body = Program.flatten(core.ClosedJaxpr(jaxpr, [None] * len(jaxpr.constvars)))
-            # A branch's index and a loop condition's constants come first, so the rest line up from the end.
+            # A branch's index and a loop condition's constants come first, so the rest line up from
+            # the end.
             pairs = zip(reversed(body.inputs), reversed(equation.invars), strict=False)
-            refuse_batch_norm(body, [inner for inner, outer in pairs if variables([outer]) & varying], body.outputs)
+            refuse_batch_norm(
+                body,
+                [inner for inner, outer in pairs if variables([outer]) & varying],
+                body.outputs,
+            )
         varying.update(equation.outvars)
         makers |= dict.fromkeys(equation.outvars, equation)
 
@@ -46,7 +64,10 @@ def _leading_to(program: Program, results: Sequence[Atom]) -> Iterator[core.Jaxp
 
 
 def _moments(root: core.JaxprEqn, makers: dict[core.Var, core.JaxprEqn]) -> core.JaxprEqn | None:
-    """If `root` is of a variance, the sum that gives its mean. A plain length has only a sum of squares."""
+    """If `root` is of a variance, the sum that gives its mean.
+
+    A plain length has only a sum of squares.
+    """
     for outer in (nearest := _sums_behind(root, makers)):
         if _is_square(outer.invars[0], makers):
             # Either E[x²] − E[x]², or E[(x − E[x])²].
@@ -56,7 +77,9 @@ def _moments(root: core.JaxprEqn, makers: dict[core.Var, core.JaxprEqn]) -> core
     return None
 
 
-def _sums_behind(equation: core.JaxprEqn, makers: dict[core.Var, core.JaxprEqn]) -> list[core.JaxprEqn]:
+def _sums_behind(
+    equation: core.JaxprEqn, makers: dict[core.Var, core.JaxprEqn]
+) -> list[core.JaxprEqn]:
     found, pending = [], [equation]
     seen: set[core.Var] = set()
     while pending:
@@ -89,11 +112,16 @@ def _extent(total: core.JaxprEqn) -> tuple[tuple[int, ...], tuple[int, ...]]:
 
 
 def _spans_batch(shape: tuple[int, ...], axes: tuple[int, ...]) -> bool:
-    """Batch norm averages over a batch axis, here of length 1, and keeps the channels. Other norms keep the batch."""
-    kept, last = [axis for axis, length in enumerate(shape) if axis not in axes and length > 1], len(shape) - 1
+    """Batch norm averages over a batch axis, here of length 1, and keeps the channels.
+
+    Other norms keep the batch.
+    """
+    kept = [axis for axis, length in enumerate(shape) if axis not in axes and length > 1]
+    last = len(shape) - 1
     if shape[:1] == (1,):
         return 0 in axes and kept in ([1], [last])
-    return last in kept and [shape[axis] for axis in axes] == [1]  # under a vmap over views, or a user's rows
+    # Under a vmap over views, or a user's rows.
+    return last in kept and [shape[axis] for axis in axes] == [1]
 
 
 def _check(root: core.JaxprEqn, total: core.JaxprEqn) -> None:
@@ -103,8 +131,11 @@ def _check(root: core.JaxprEqn, total: core.JaxprEqn) -> None:
     if _spans_batch(shape, axes) or any(_LAYER.match(frame.function_name) for frame in callers):
         scopes = re.sub(r"\w+\(|\)", "", str(root.source_info.name_stack)).strip("/")
         raise InputError(
-            f"{f'Layer {scopes!r}' if scopes else 'A layer'} is batch norm in training mode: it takes the mean and "
-            f"variance over axes {axes} of an array of shape {shape}. Each example is a batch of one here, so the "
-            "layers before it would get a zero or wrong gradient. Use group norm or layer norm instead, or freeze "
+            f"{f'Layer {scopes!r}' if scopes else 'A layer'} is batch norm in training mode: it "
+            "takes the mean and "
+            f"variance over axes {axes} of an array of shape {shape}. "
+            "Each example is a batch of one here, so the "
+            "layers before it would get a zero or wrong gradient. "
+            "Use group norm or layer norm instead, or freeze "
             "the statistics: training=False in Keras, use_running_average=True in Flax."
         )

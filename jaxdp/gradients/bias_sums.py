@@ -1,7 +1,8 @@
 """Takes a bias's gradient as a product with ones on a GPU.
 
-To sum one example's rows, XLA lays the array out by columns. The products that read it, and the loops that stack it,
-then need it transposed: a tenth of a ViT's step. A product leaves the layout alone.
+To sum one example's rows, XLA lays the array out by columns. The products that read it, and the
+loops that stack it, then need it transposed: a tenth of a ViT's step. A product leaves the layout
+alone.
 """
 
 import jax
@@ -11,11 +12,21 @@ from jax.extend import core
 
 
 def as_products(equations: list[core.JaxprEqn]) -> list[core.JaxprEqn]:
-    """The same equations, but for sums over the leading axes of an array that a matrix product also reads."""
+    """The same equations, but for sums over the leading axes of an array that a matrix product also
+    reads.
+    """
     if jax.default_backend() != "gpu":
         return equations
-    multiplied = {id(atom) for each in equations if each.primitive is lax.dot_general_p for atom in each.invars}
-    return [_as_product(each) if _sums_rows(each) and id(each.invars[0]) in multiplied else each for each in equations]
+    multiplied = {
+        id(atom)
+        for each in equations
+        if each.primitive is lax.dot_general_p
+        for atom in each.invars
+    }
+    return [
+        _as_product(each) if _sums_rows(each) and id(each.invars[0]) in multiplied else each
+        for each in equations
+    ]
 
 
 def _sums_rows(equation: core.JaxprEqn) -> bool:

@@ -10,7 +10,14 @@ from jax.typing import ArrayLike
 from jaxdp.gradients.analysis import LeafAnalysis
 from jaxdp.gradients.factors import Offset, Term, merge_terms
 from jaxdp.gradients.layout import Layout
-from jaxdp.gradients.leaves import DenseLeaf, FactoredLeaf, KeptLeaf, MappedLeaf, StackedLeaf, suits_kernels
+from jaxdp.gradients.leaves import (
+    DenseLeaf,
+    FactoredLeaf,
+    KeptLeaf,
+    MappedLeaf,
+    StackedLeaf,
+    suits_kernels,
+)
 from jaxdp.gradients.program import Atom
 from jaxdp.gradients.rounding import working_dtype
 from jaxdp.gradients.routes import Route
@@ -55,7 +62,9 @@ def read(leaf: LeafAnalysis, values: Any) -> tuple[Any, Any]:
 
     terms, scales, matrices = [], [], []
     for product, (operands, numbers) in zip(found.products, values[0], strict=True):
-        terms.append(Term(*product.read(*map(as_factor, operands)), scale(product.scalars, numbers)))
+        terms.append(
+            Term(*product.read(*map(as_factor, operands)), scale(product.scalars, numbers))
+        )
     for shared, (array, numbers) in zip(found.shared, values[1], strict=True):
         scales.append(scale(shared.scalars, numbers))
         matrices.append(found.layout.from_digits(widen(array), shared.digits))
@@ -76,14 +85,26 @@ def build(analysis: LeafAnalysis, parts: Any, shared: Any) -> KeptLeaf | MappedL
     route, format, recipe = analysis.choice.route, analysis.format, analysis.decomposition.recipe
     layout, layers = analysis.decomposition.layout, analysis.decomposition.layers
 
-    def factored(layout: Layout, terms: list[Term], scales: list[jax.Array], matrices: list[jax.Array]) -> FactoredLeaf:
+    def factored(
+        layout: Layout, terms: list[Term], scales: list[jax.Array], matrices: list[jax.Array]
+    ) -> FactoredLeaf:
         merged, offsets = merge_terms(terms), tuple(map(Offset.of, matrices, scales))
-        if route is Route.KERNEL and len(merged) == 1 and suits_kernels(merged[0], format) and not offsets:
-            # Its product is the gradient however it is rounded, so only the storage's format matters.
-            stored = merged[0].map_factors(lambda factor: factor.astype(format.storage(factor.dtype)))
+        if (
+            route is Route.KERNEL
+            and len(merged) == 1
+            and suits_kernels(merged[0], format)
+            and not offsets
+        ):
+            # Its product is the gradient however it is rounded, so only the storage's format
+            # matters.
+            stored = merged[0].map_factors(
+                lambda factor: factor.astype(format.storage(factor.dtype))
+            )
             return FactoredLeaf((stored,), (), layout, route, format)
         rounded = tuple(term.map_factors(format.round) for term in merged)
-        return FactoredLeaf(rounded, offsets, layout, Route.CHUNKED if route is Route.KERNEL else route, format)
+        return FactoredLeaf(
+            rounded, offsets, layout, Route.CHUNKED if route is Route.KERNEL else route, format
+        )
 
     if layers is None:
         leaf = factored(layout, terms, scales, matrices)
@@ -93,7 +114,11 @@ def build(analysis: LeafAnalysis, parts: Any, shared: Any) -> KeptLeaf | MappedL
         return leaf.to_dense() if route is Route.FORMED else leaf
     one = layout.of_one_layer(layers)
     matrices = [stack.reshape(layers, *one.shape) for stack in matrices]
-    stacked = StackedLeaf.of(jax.vmap(functools.partial(factored, one), (1, 1, 0))(terms, scales, matrices), layout)
+    stacked = StackedLeaf.of(
+        jax.vmap(functools.partial(factored, one), (1, 1, 0))(terms, scales, matrices), layout
+    )
     return (
-        DenseLeaf.of(stacked.form().astype(format.storage(stacked.dtype)), layout) if route is Route.FORMED else stacked
+        DenseLeaf.of(stacked.form().astype(format.storage(stacked.dtype)), layout)
+        if route is Route.FORMED
+        else stacked
     )

@@ -11,8 +11,9 @@ from jaxdp.devices.mesh import count_devices
 
 # How many numbers one chunk may hold: a CPU wants its cache, an accelerator wide kernels.
 _CPU_ELEMENTS, _ACCELERATOR_ELEMENTS = 2**21, 2**26
-# Each piece of a product goes through an accelerator's memory, so only a factor as wide as a vocabulary is cut.
-# The margin for rounding grows with a piece's length times the number of positions.
+# Each piece of a product goes through an accelerator's memory, so only a factor as wide as a
+# vocabulary is cut. The margin for rounding grows with a piece's length times the number of
+# positions.
 _WIDEST_WHOLE, _PIECE_TIMES_POSITIONS, _SHORTEST_PIECE = 2**13, 2**17, 256
 
 
@@ -21,7 +22,9 @@ def working_elements() -> int:
 
 
 def cut_into_pieces(positions: int, width: int) -> tuple[int, int]:
-    """How many pieces an accelerator takes the products between a factor's positions in, and their length."""
+    """How many pieces an accelerator takes the products between a factor's positions in, and their
+    length.
+    """
     length = max(_SHORTEST_PIECE, _PIECE_TIMES_POSITIONS >> max(positions.bit_length() - 1, 0))
     return (1, width) if width <= max(length, _WIDEST_WHOLE) else (-(-width // length), length)
 
@@ -33,20 +36,28 @@ def map_chunks(function: Callable[[Any], Any], batch: Any, elements_per_example:
         return function(batch)
 
     def join(x: jax.Array) -> jax.Array:
-        return jax.lax.collapse(x.reshape(len(x), devices, x.shape[1] // devices, *x.shape[2:]).swapaxes(0, 1), 1, 3)
+        return jax.lax.collapse(
+            x.reshape(len(x), devices, x.shape[1] // devices, *x.shape[2:]).swapaxes(0, 1), 1, 3
+        )
 
     parts = [jax.tree.map(join, jax.lax.map(function, chunks)) for chunks in runs]
     return jax.tree.map(lambda *own: jax.lax.collapse(jnp.concatenate(own, 1), 0, 2), *parts)
 
 
-def sum_chunks(function: Callable[[Any], jax.Array], batch: Any, elements_per_example: int) -> jax.Array:
+def sum_chunks(
+    function: Callable[[Any], jax.Array], batch: Any, elements_per_example: int
+) -> jax.Array:
     """`function(batch)`, for a function that adds up something of each row."""
     _, runs = _runs_of_chunks(batch, elements_per_example)
     if not runs:
         return function(batch)
-    total = jnp.zeros_like(jax.eval_shape(function, jax.tree.map(lambda chunks: chunks[0], runs[0])))
+    total = jnp.zeros_like(
+        jax.eval_shape(function, jax.tree.map(lambda chunks: chunks[0], runs[0]))
+    )
     for chunks in runs:
-        total, _ = jax.lax.scan(lambda so_far, chunk: (so_far + function(chunk), None), total, chunks)
+        total, _ = jax.lax.scan(
+            lambda so_far, chunk: (so_far + function(chunk), None), total, chunks
+        )
     return total
 
 
@@ -65,10 +76,14 @@ def _runs_of_chunks(batch: Any, elements_per_example: int) -> tuple[int, list[An
 
     def run(start: int, stop: int, rows: int) -> Any:
         def cut(x: jax.Array) -> jax.Array:
-            chunks = x.reshape(devices, size, *x.shape[1:])[:, start:stop].reshape(devices, -1, rows, *x.shape[1:])
+            chunks = x.reshape(devices, size, *x.shape[1:])[:, start:stop].reshape(
+                devices, -1, rows, *x.shape[1:]
+            )
             return jax.lax.collapse(chunks.swapaxes(0, 1), 1, 3)
 
         return jax.tree.map(cut, batch)
 
     whole = size - size % chunk
-    return devices, [run(0, whole, chunk)] + ([run(whole, size, size - whole)] if whole < size else [])
+    return devices, [run(0, whole, chunk)] + (
+        [run(whole, size, size - whole)] if whole < size else []
+    )

@@ -13,14 +13,17 @@ from jax.extend import core
 from jaxdp.gradients.products import NotFactoredError, other_axes
 from jaxdp.gradients.program import Atom
 
-Cut: TypeAlias = list[slice]  # for each axis. All of them flip or keep, or else all have bounds or keep.
+# A slice for each axis. All of them flip or keep, or else all have bounds or keep.
+Cut: TypeAlias = list[slice]
 
 CUTS = ("slice", "split", "rev")
 _WHOLE, _FLIP = slice(None), slice(None, None, -1)
 _ELEMENTWISE = ("add", "add_any", "sub", "neg", "mul", "div", "convert_element_type")
 
 
-def moved_earlier(equation: core.JaxprEqn, output: Atom, maker: core.JaxprEqn) -> Callable[..., jax.Array]:
+def moved_earlier(
+    equation: core.JaxprEqn, output: Atom, maker: core.JaxprEqn
+) -> Callable[..., jax.Array]:
     """`output` as a function of the operands of `maker`, which made what `equation` cuts."""
     cut, name, params = _cut_of(equation, output), maker.primitive.name, dict(maker.params)
     avals: list[Any] = [atom.aval for atom in maker.invars]
@@ -32,10 +35,14 @@ def moved_earlier(equation: core.JaxprEqn, output: Atom, maker: core.JaxprEqn) -
         for axis, part in zip(params["permutation"], cut, strict=True):
             cuts[0][axis] = part
     elif name == "dot_general":
-        for own, aval, summed, blocks in zip(cuts, avals, *params["dimension_numbers"], strict=True):
+        for own, aval, summed, blocks in zip(
+            cuts, avals, *params["dimension_numbers"], strict=True
+        ):
             free = other_axes(aval.ndim, summed, blocks)
             parts = (
-                cut[: len(blocks) + len(free)] if own is cuts[0] else cut[: len(blocks)] + cut[len(cut) - len(free) :]
+                cut[: len(blocks) + len(free)]
+                if own is cuts[0]
+                else cut[: len(blocks)] + cut[len(cut) - len(free) :]
             )
             for axis, part in zip([*blocks, *free], parts, strict=True):
                 own[axis] = part
@@ -51,10 +58,20 @@ def _cut_of(equation: core.JaxprEqn, output: Atom) -> Cut:
     if equation.primitive.name == "rev":
         return [_FLIP if axis in params["dimensions"] else _WHOLE for axis in axes]
     if equation.primitive.name == "slice":
-        return list(map(slice, params["start_indices"], params["limit_indices"], params["strides"] or [1] * len(axes)))
+        return list(
+            map(
+                slice,
+                params["start_indices"],
+                params["limit_indices"],
+                params["strides"] or [1] * len(axes),
+            )
+        )
     index = equation.outvars.index(output)
     start = int(sum(params["sizes"][:index]))
-    return [slice(start, start + int(params["sizes"][index])) if axis == params["axis"] else _WHOLE for axis in axes]
+    return [
+        slice(start, start + int(params["sizes"][index])) if axis == params["axis"] else _WHOLE
+        for axis in axes
+    ]
 
 
 def _apply(array: jax.Array, cut: Cut) -> jax.Array:
@@ -69,14 +86,24 @@ def _flips_space(cut: Cut, spec: Sequence[int]) -> bool:
     return _FLIP in cut and cut[spec[0]] == cut[spec[1]] == _WHOLE
 
 
-def _flip_convolution(cut: Cut, cuts: list[Cut], avals: list[Any], params: dict[str, Any]) -> tuple[Any, ...]:
+def _flip_convolution(
+    cut: Cut, cuts: list[Cut], avals: list[Any], params: dict[str, Any]
+) -> tuple[Any, ...]:
     """Flips both operands in `cuts`, and gives the padding that makes the last window the first."""
     padding = list(params["padding"])
-    for index, (*inputs, output) in enumerate(zip(*(spec[2:] for spec in params["dimension_numbers"]), strict=True)):
+    for index, (*inputs, output) in enumerate(
+        zip(*(spec[2:] for spec in params["dimension_numbers"]), strict=True)
+    ):
         if cut[output] == _FLIP:
             gaps = params["lhs_dilation"][index], params["rhs_dilation"][index]
-            image, window = ((aval.shape[axis] - 1) * gap for aval, axis, gap in zip(avals, inputs, gaps, strict=True))
+            image, window = (
+                (aval.shape[axis] - 1) * gap
+                for aval, axis, gap in zip(avals, inputs, gaps, strict=True)
+            )
             low, high = padding[index]
-            padding[index] = high - (image + low + high - window) % params["window_strides"][index], low
+            padding[index] = (
+                high - (image + low + high - window) % params["window_strides"][index],
+                low,
+            )
             cuts[0][inputs[0]] = cuts[1][inputs[1]] = _FLIP
     return tuple(padding)

@@ -39,7 +39,11 @@ def per_example_value_and_grad(
     """
 
     def value_and_grad(
-        params: Any, batch: Any, *shared: Any, mask: ArrayLike | None = None, ids: ArrayLike | None = None
+        params: Any,
+        batch: Any,
+        *shared: Any,
+        mask: ArrayLike | None = None,
+        ids: ArrayLike | None = None,
     ) -> tuple[Any, PerExampleGrads]:
         refuse_explicit_axes((params, batch))
         size, like = count_rows(batch, "the batch"), trainable(params)
@@ -50,7 +54,9 @@ def per_example_value_and_grad(
             traced.append((analysis, Replay(analysis.leaves)))
             return _run(*traced[0], example)
 
-        (value, parts, own_residuals), (arrays, shared_residuals) = jax.vmap(one_example, out_axes=(0, None))(batch)
+        (value, parts, own_residuals), (arrays, shared_residuals) = jax.vmap(
+            one_example, out_axes=(0, None)
+        )(batch)
         if splits_parameters():  # the compiler might otherwise move the activations to the weights
             parts = split_rows(parts)
         ((analysis, replay),) = traced
@@ -59,7 +65,9 @@ def per_example_value_and_grad(
         read = [*jax.tree.leaves(shared), *analysis.program.constants.values()]
         source = provenance(batch, like, read, is_marked=mask is not None)
         second_pass = (
-            jax.tree_util.Partial(replay.second_pass, own_residuals, shared_residuals) if replay.norms else None
+            jax.tree_util.Partial(replay.second_pass, own_residuals, shared_residuals)
+            if replay.norms
+            else None
         )
         grads = assemble(leaves, like, size, mask, ids, source, second_pass, analysis.biases)
         losses = value[0] if has_aux else value
@@ -77,9 +85,10 @@ def per_example_grad(loss: Loss, *, two_passes: bool = False) -> Callable[..., P
         loss: `loss(params, example, *shared)`, a scalar. The example has no batch axis. Only the
             floating-point arrays in `params` are differentiated. Nothing in `shared`, or closed
             over, may depend on the batch.
-        two_passes: keep no factors of a scan's layers, and go back through it again for the sum. That
-            takes about twice the time, and little more memory than a plain step. Such gradients give
-            norms and sums, and so can be clipped, but have no `gram` or `materialize`.
+        two_passes: keep no factors of a scan's layers, and go back through it again for the sum.
+            That takes about twice the time, and little more memory than a plain step. Such
+            gradients give norms and sums, and so can be clipped, but have no `gram` or
+            `materialize`.
 
     Returns:
         `grad_fn(params, batch, *shared, mask=None, ids=None)`. Rows where `mask` is False count
@@ -93,7 +102,11 @@ def per_example_grad(loss: Loss, *, two_passes: bool = False) -> Callable[..., P
     value_and_grad = per_example_value_and_grad(loss, two_passes=two_passes)
 
     def grad(
-        params: Any, batch: Any, *shared: Any, mask: ArrayLike | None = None, ids: ArrayLike | None = None
+        params: Any,
+        batch: Any,
+        *shared: Any,
+        mask: ArrayLike | None = None,
+        ids: ArrayLike | None = None,
     ) -> PerExampleGrads:
         return value_and_grad(params, batch, *shared, mask=mask, ids=ids)[1]
 
@@ -101,21 +114,29 @@ def per_example_grad(loss: Loss, *, two_passes: bool = False) -> Callable[..., P
 
 
 def _run(analysis: Analysis, replay: Replay, example: Any) -> tuple[Any, Any]:
-    """One example's loss, parts of each leaf and residuals, and then the parts and residuals that all share."""
+    """One example's loss, parts of each leaf and residuals, and then the parts and residuals that
+    all share.
+    """
     program, inputs = analysis.program, jax.tree.leaves(example)
     wanted = [
-        (replay.norms[index], [atom for atom, _ in _scalars(leaf)]) if leaf.loop else building.wanted(leaf)
+        (replay.norms[index], [atom for atom, _ in _scalars(leaf)])
+        if leaf.loop
+        else building.wanted(leaf)
         for index, leaf in enumerate(analysis.leaves)
     ]
     atoms, structure = jax.tree.flatten((analysis.value, wanted, replay.residuals))
     given = dict(zip(program.inputs, analysis.weights + inputs, strict=True))
     value, found, residuals = jax.tree.unflatten(structure, program.evaluate(atoms, given))
     read = [
-        (own, ()) if leaf.loop else building.read(leaf, own) for leaf, own in zip(analysis.leaves, found, strict=True)
+        (own, ()) if leaf.loop else building.read(leaf, own)
+        for leaf, own in zip(analysis.leaves, found, strict=True)
     ]
     parts, arrays = zip(*read, strict=True)
-    kinds = list(zip(residuals, are_batched(residuals, inputs[0]) if residuals else [], strict=True))
-    own, shared = [x if is_own else None for x, is_own in kinds], [None if is_own else x for x, is_own in kinds]
+    kinds = list(
+        zip(residuals, are_batched(residuals, inputs[0]) if residuals else [], strict=True)
+    )
+    own = [x if is_own else None for x, is_own in kinds]
+    shared = [None if is_own else x for x, is_own in kinds]
     return (value, parts, own), (arrays, shared)
 
 

@@ -15,7 +15,10 @@ def expert_of_each_row(sizes: jax.Array, rows: int) -> jax.Array:
 
 def maps_rows(equation: core.JaxprEqn) -> bool:
     """Whether this is a ragged product of a matrix, each of whose rows meets one expert."""
-    if equation.primitive.name != "ragged_dot_general" or equation.params["group_offset"] is not None:
+    if (
+        equation.primitive.name != "ragged_dot_general"
+        or equation.params["group_offset"] is not None
+    ):
         return False
     numbers: Any = equation.params["ragged_dot_dimension_numbers"]
     (summed, _), (blocks, _) = numbers.dot_dimension_numbers
@@ -26,10 +29,14 @@ def maps_rows(equation: core.JaxprEqn) -> bool:
 def over_examples(
     product: Callable[..., jax.Array], size: int, batched: Sequence[bool], *operands: jax.Array
 ) -> jax.Array:
-    """One ragged product for all the examples' rows, sorted by expert. The weights are not batched."""
+    """One ragged product for all the examples' rows, sorted by expert.
+
+    The weights are not batched.
+    """
     rows, weights, sizes = operands
     rows, sizes = (
-        x if own else jnp.broadcast_to(x, (size, *x.shape)) for x, own in zip((rows, sizes), batched[::2], strict=True)
+        x if own else jnp.broadcast_to(x, (size, *x.shape))
+        for x, own in zip((rows, sizes), batched[::2], strict=True)
     )
     experts = jax.vmap(expert_of_each_row, (0, None))(sizes, rows.shape[1]).ravel()
     order = jnp.argsort(experts)

@@ -27,7 +27,14 @@ class Explanation:
 
     def __repr__(self) -> str:
         cells = [("leaf", "shape", "route", "cost", "MiB", "why")] + [
-            (row.leaf, str(row.shape), row.route, f"{row.cost:.1e}", f"{row.memory / 2**20:.2f}", row.reason)
+            (
+                row.leaf,
+                str(row.shape),
+                row.route,
+                f"{row.cost:.1e}",
+                f"{row.memory / 2**20:.2f}",
+                row.reason,
+            )
             for row in self.rows
         ]
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
@@ -35,9 +42,16 @@ class Explanation:
 
 
 def explain(
-    loss: Loss, params: Any, batch: Any, *shared: Any, has_aux: bool = False, two_passes: bool = False
+    loss: Loss,
+    params: Any,
+    batch: Any,
+    *shared: Any,
+    has_aux: bool = False,
+    two_passes: bool = False,
 ) -> Explanation:
-    """Reports how `per_example_grad` would treat each parameter. It traces `loss`, and runs nothing.
+    """Reports how `per_example_grad` would treat each parameter.
+
+    It traces `loss`, and runs nothing.
 
     Args:
         loss, two_passes: as for `per_example_grad`.
@@ -57,8 +71,11 @@ def explain(
     example = jax.eval_shape(lambda rows: jax.tree.map(lambda leaf: leaf[0], rows), batch)
     analysis = analyze(loss, has_aux, params, example, shared, two_passes)
     rows = []
-    for (path, weight), leaf in zip(jax.tree.leaves_with_path(trainable(params)), analysis.leaves, strict=True):
-        name, choice = jax.tree_util.keystr(path, simple=True, separator="/") or "params", leaf.choice
+    for (path, weight), leaf in zip(
+        jax.tree.leaves_with_path(trainable(params)), analysis.leaves, strict=True
+    ):
+        name = jax.tree_util.keystr(path, simple=True, separator="/") or "params"
+        choice = leaf.choice
         memory = size * choice.elements * working_dtype(weight.dtype).itemsize
         row = Row(name, weight.shape, choice.route.value, size * choice.cost, memory, choice.reason)
         if leaf.loop:

@@ -1,4 +1,5 @@
-"""The left factors of per-example gradients: explicit matrices, image patches, experts' inputs and one-hot rows.
+"""The left factors of per-example gradients: explicit matrices, image patches, experts' inputs and
+one-hot rows.
 
 Example b's gradient is leftᵀ · right. Throughout, axes are b (example), g (block), t and s
 (position), m (row) and n (column); `right` is always an explicit (b, g, t, n) array.
@@ -64,7 +65,10 @@ class Window:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Patches(Matrix):
-    """A convolution's input, standing for its patches. Each group is a block, with rows (*kernel, channel)."""
+    """A convolution's input, standing for its patches.
+
+    Each group is a block, with rows (*kernel, channel).
+    """
 
     values: jax.Array  # (b, image, *spatial, channel)
     window: Window = static()
@@ -72,7 +76,9 @@ class Patches(Matrix):
     def explicit(self) -> jax.Array:
         patches = self._cut(self.values, first_spatial=2, channels=-1)
         size, groups = len(patches), self.window.groups
-        patches = patches.reshape(size, -1, math.prod(self.window.kernel), groups, self.values.shape[-1] // groups)
+        patches = patches.reshape(
+            size, -1, math.prod(self.window.kernel), groups, self.values.shape[-1] // groups
+        )
         return jnp.moveaxis(patches, 3, 1).reshape(size, groups, patches.shape[1], -1)
 
     def form(self, right: jax.Array, format: Format) -> jax.Array:
@@ -80,7 +86,9 @@ class Patches(Matrix):
         patches = self._cut(jnp.moveaxis(self.values, -1, 1), first_spatial=3, channels=1)
         size, groups, positions, columns = right.shape
         if groups == 1:
-            return format.einsum("bmt,btn->bmn", patches.reshape(size, -1, positions), right[:, 0])[:, None]
+            return format.einsum("bmt,btn->bmn", patches.reshape(size, -1, positions), right[:, 0])[
+                :, None
+            ]
         patches = patches.reshape(size, math.prod(self.window.kernel), groups, -1, positions)
         return format.einsum("bkgct,bgtn->bgkcn", patches, right).reshape(size, groups, -1, columns)
 
@@ -95,12 +103,16 @@ class Patches(Matrix):
             stride = window.position_stride[axis]
             span = (window.positions[axis] - 1) * stride + 1
             starts = [tap * window.kernel_dilation[axis] for tap in range(window.kernel[axis])]
-            shifted = [lax.slice_in_dim(inputs, start, start + span, stride, first_spatial + axis) for start in starts]
+            shifted = [
+                lax.slice_in_dim(inputs, start, start + span, stride, first_spatial + axis)
+                for start in starts
+            ]
             inputs = jnp.concatenate(shifted, channels)
         return inputs
 
     def contract(self, right: jax.Array, format: Format) -> jax.Array:
-        if on_accelerator():  # cuDNN may convolve by Winograd's method or an FFT, whose errors have no such bound
+        # CuDNN may convolve by Winograd's method or an FFT, whose errors have no such bound.
+        if on_accelerator():
             return Matrix(self.explicit()).contract(right, format)
         window, rank = self.window, len(self.window.kernel)
         spatial = tuple(range(1, rank + 1))
@@ -122,7 +134,10 @@ class Patches(Matrix):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Routed(Matrix):
-    """The input of a mixture of experts. Each position fills its own expert's share of the rows, and no other."""
+    """The input of a mixture of experts.
+
+    Each position fills its own expert's share of the rows, and no other.
+    """
 
     values: jax.Array  # (b, t, m)
     experts: jax.Array  # (b, t)
@@ -133,7 +148,9 @@ class Routed(Matrix):
 
     def explicit(self) -> jax.Array:
         is_own = self.experts[:, :, None, None] == jnp.arange(self.count)[None, None, :, None]
-        return jnp.where(is_own, self.values[:, :, None], 0).reshape(len(is_own), 1, is_own.shape[1], -1)
+        return jnp.where(is_own, self.values[:, :, None], 0).reshape(
+            len(is_own), 1, is_own.shape[1], -1
+        )
 
     def contract(self, right: jax.Array, format: Format) -> jax.Array:
         return Matrix(self.explicit()).contract(right, format)
@@ -180,7 +197,11 @@ class Term:
         """Applies `function` to the floating-point factors."""
         if isinstance(self.left, OneHot):
             return Term(self.left, function(self.right), self.scale)
-        return Term(dataclasses.replace(self.left, values=function(self.left.values)), function(self.right), self.scale)
+        return Term(
+            dataclasses.replace(self.left, values=function(self.left.values)),
+            function(self.right),
+            self.scale,
+        )
 
 
 @jax.tree_util.register_dataclass
@@ -198,7 +219,9 @@ class Offset:
 
 
 class Bias(NamedTuple):
-    """A leaf whose gradient is a very factor of another's, as a dense layer's bias is when there is one position."""
+    """A leaf whose gradient is a very factor of another's, as a dense layer's bias is when there is
+    one position.
+    """
 
     leaf: int
     weight: int
@@ -206,12 +229,17 @@ class Bias(NamedTuple):
 
 
 def merge_terms(terms: Sequence[Term]) -> tuple[Term, ...]:
-    """Lays the positions of like terms end to end, so that a weight used k times needs no k² pairs."""
+    """Lays the positions of like terms end to end, so that a weight used k times needs no k²
+    pairs.
+    """
     merged = [term for term in terms if isinstance(term.left, Patches)]
     for kind, axis in (Matrix, 2), (Routed, 1), (OneHot, 1):
         alike = [term for term in terms if type(term.left) is kind]
         if len(alike) > 1:
-            left = jax.tree.map(lambda *parts, axis=axis: jnp.concatenate(parts, axis), *(term.left for term in alike))
+            left = jax.tree.map(
+                lambda *parts, axis=axis: jnp.concatenate(parts, axis),
+                *(term.left for term in alike),
+            )
             right = jnp.concatenate([term.scaled_right() for term in alike], axis=2)
             alike = [Term(left, right, jnp.ones_like(alike[0].scale))]
         merged += alike
@@ -227,5 +255,9 @@ def position_gram(first: Left, second: Left, dtype: jnp.dtype, format: Format) -
     if isinstance(second, OneHot):
         return widen(jax.vmap(lambda values, ids: values[..., ids])(first.explicit(), second.ids))
     if isinstance(first, Routed) and isinstance(second, Routed):
-        return jnp.where(first.meets(second), position_gram(first.unrouted(), second.unrouted(), dtype, format), 0)
+        return jnp.where(
+            first.meets(second),
+            position_gram(first.unrouted(), second.unrouted(), dtype, format),
+            0,
+        )
     return format.einsum("bgtm,bgsm->bgts", first.explicit(), second.explicit())

@@ -1,7 +1,8 @@
 """The number format that a leaf's factors are kept and multiplied in.
 
-Tensor cores multiply narrow numbers exactly, and add the products in float32. So a factor is rounded to the model's
-own format once, and the product of the rounded factors *is* the example's gradient: no bound needs to cover that step.
+Tensor cores multiply narrow numbers exactly, and add the products in float32. So a factor is
+rounded to the model's own format once, and the product of the rounded factors *is* the example's
+gradient: no bound needs to cover that step.
 """
 
 import dataclasses
@@ -29,7 +30,9 @@ class Format:
         return jnp.dtype(jnp.bfloat16 if self == BFLOAT16 else working)
 
     def round(self, values: jax.Array) -> jax.Array:
-        """XLA may skip a cast that it takes for a loss of precision, but never `reduce_precision`."""
+        """XLA may skip a cast that it takes for a loss of precision, but never
+        `reduce_precision`.
+        """
         if self.digits is None or values.dtype == jnp.bfloat16:
             return values
         return lax.reduce_precision(values, 8, self.digits - 1).astype(self.storage(values.dtype))
@@ -38,12 +41,16 @@ class Format:
         """Of two arrays in this format. The result is float32 or wider."""
         if self.digits is None or first.dtype == jnp.float64:
             return rounding.einsum(subscripts, first, second)
-        return jnp.einsum(subscripts, first, second, precision="default", preferred_element_type=jnp.float32)
+        return jnp.einsum(
+            subscripts, first, second, precision="default", preferred_element_type=jnp.float32
+        )
 
     def scaled(self, factor: jax.Array, scale: jax.Array) -> list[jax.Array]:
-        """Arrays in this format that add up to each row of `factor` times its `scale`, within `scaling_error`.
+        """Arrays in this format that add up to each row of `factor` times its `scale`, within
+        `scaling_error`.
 
-        One rounding to bfloat16 would need a margin of 9% of the norm at 512 positions. A second array holds the rest.
+        One rounding to bfloat16 would need a margin of 9% of the norm at 512 positions. A second
+        array holds the rest.
         """
         if self.digits is None or factor.dtype == jnp.float64:
             return [rounding.times(factor, scale)]
@@ -60,9 +67,12 @@ class Format:
     def product_error(self, length: int, dtype: DTypeLike) -> float:
         """Of a sum of `length` products, relative to the sum of their sizes.
 
-        Tensor cores truncate where they should round (Fasi et al. 2021), which doubles each addition's error.
+        Tensor cores truncate where they should round (Fasi et al. 2021), which doubles each
+        addition's error.
         """
-        return rounding.chain_error(length * (2 if self.is_narrow or jax.default_backend() == "tpu" else 1), dtype)
+        return rounding.chain_error(
+            length * (2 if self.is_narrow or jax.default_backend() == "tpu" else 1), dtype
+        )
 
 
 FULL, TF32, BFLOAT16 = Format("full precision", None), Format("TF32", 11), Format("bfloat16", 8)
@@ -73,7 +83,10 @@ def widen(values: jax.Array) -> jax.Array:
 
 
 def of_product(dtypes: Iterable[Any], precision: Any) -> Format:
-    """The format that this back end multiplies such operands in. A CPU has no fast one but float32."""
+    """The format that this back end multiplies such operands in.
+
+    A CPU has no fast one but float32.
+    """
     dtypes, backend = set(map(jnp.dtype, dtypes)), jax.default_backend()
     if backend not in ("gpu", "tpu") or jnp.dtype(jnp.float64) in dtypes:
         return FULL

@@ -13,7 +13,14 @@ from jaxdp.gradients import kernels, routes
 from jaxdp.gradients.chunking import map_chunks, working_elements
 from jaxdp.gradients.factors import Bias, Left, Matrix, OneHot, Routed, Term, position_gram
 from jaxdp.gradients.formats import BFLOAT16, FULL, Format
-from jaxdp.gradients.leaves import DenseLeaf, FactoredLeaf, KeptLeaf, MappedLeaf, StackedLeaf, suits_kernels
+from jaxdp.gradients.leaves import (
+    DenseLeaf,
+    FactoredLeaf,
+    KeptLeaf,
+    MappedLeaf,
+    StackedLeaf,
+    suits_kernels,
+)
 from jaxdp.gradients.norms import offset_products
 from jaxdp.gradients.rounding import on_accelerator, times
 
@@ -23,20 +30,29 @@ _NARROWEST_BAND, _MOST_POOLED = 128, 2**12
 def whole_gram(
     leaves: Sequence[KeptLeaf | MappedLeaf], biases: Sequence[Bias]
 ) -> tuple[list[jax.Array], dict[int, jax.Array]]:
-    """Parts that add up to all the leaves' inner products, and the sums that came all but free, by leaf."""
+    """Parts that add up to all the leaves' inner products, and the sums that came all but free, by
+    leaf.
+    """
     factors = {}
     for bias in biases:
         weight = leaves[bias.weight]
         if isinstance(weight, FactoredLeaf) and not weight.format.is_narrow:
             (term,) = weight.terms
-            factors[bias.leaf] = term.left.values if isinstance(term.left, Matrix) and bias.is_left else term.right
+            factors[bias.leaf] = (
+                term.left.values if isinstance(term.left, Matrix) and bias.is_left else term.right
+            )
     grams, pooled = [], []
     sums: dict[int, jax.Array] = {}
     for index, leaf in enumerate(leaves):
-        if isinstance(leaf, DenseLeaf) and index in factors:  # written as for the weight, so XLA takes it once
+        # Written as for the weight, so XLA takes it once.
+        if isinstance(leaf, DenseLeaf) and index in factors:
             term = Term(Matrix(jnp.ones_like(factors[index][..., :1])), factors[index], leaf.scale)
             grams.append(_pair_gram(term, term, FULL))
-        elif isinstance(leaf, DenseLeaf) and on_accelerator() and leaf.values.shape[1] <= _MOST_POOLED:
+        elif (
+            isinstance(leaf, DenseLeaf)
+            and on_accelerator()
+            and leaf.values.shape[1] <= _MOST_POOLED
+        ):
             pooled.append(leaf.form())  # to share one launch
         else:
             gram, total = leaf_gram(leaf)
@@ -48,7 +64,9 @@ def whole_gram(
 
 @jax.jit
 def leaf_gram(leaf: KeptLeaf | MappedLeaf) -> tuple[jax.Array, jax.Array | None]:
-    """The inner products, and the examples' sum if it came all but free, from forming their gradients."""
+    """The inner products, and the examples' sum if it came all but free, from forming their
+    gradients.
+    """
     if isinstance(leaf, DenseLeaf):
         return _scaled(_products(leaf.values), leaf.scale, leaf.scale), None
     if isinstance(leaf, MappedLeaf):
@@ -60,8 +78,11 @@ def leaf_gram(leaf: KeptLeaf | MappedLeaf) -> tuple[jax.Array, jax.Array | None]
     total: jax.Array | None = None
     if leaf.terms and _forming_is_cheaper(leaf, size):
         gram, formed_total = _gram_by_forming(leaf, size)
-        if not leaf.format.is_narrow:  # tensor cores take a product sooner than memory gives the gradients again
-            total = sum((offset.scale.sum() * offset.matrices for offset in leaf.offsets), formed_total)
+        # Tensor cores take a product sooner than memory gives the gradients again.
+        if not leaf.format.is_narrow:
+            total = sum(
+                (offset.scale.sum() * offset.matrices for offset in leaf.offsets), formed_total
+            )
     else:
         gram = jnp.zeros((size, size), leaf.dtype)
         for u, v in itertools.combinations_with_replacement(range(len(leaf.terms)), 2):
@@ -77,14 +98,20 @@ def leaf_gram(leaf: KeptLeaf | MappedLeaf) -> tuple[jax.Array, jax.Array | None]
 
 def _stacked_gram(leaf: StackedLeaf) -> tuple[jax.Array, jax.Array | None]:
     first = leaf.first_layer()
-    if on_accelerator() and not (isinstance(first, FactoredLeaf) and _forming_is_cheaper(first, leaf.size)):
+    if on_accelerator() and not (
+        isinstance(first, FactoredLeaf) and _forming_is_cheaper(first, leaf.size)
+    ):
         return leaf.map(lambda layer: leaf_gram(layer)[0]).sum(axis=0), None
 
-    def add_layer(gram: jax.Array, arrays: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array | None]:
+    def add_layer(
+        gram: jax.Array, arrays: tuple[jax.Array, ...]
+    ) -> tuple[jax.Array, jax.Array | None]:
         own, total = leaf_gram(leaf.layer(arrays))
         return gram + own, total
 
-    gram, total = jax.lax.scan(add_layer, jnp.zeros((leaf.size, leaf.size), leaf.dtype), leaf.stacks)
+    gram, total = jax.lax.scan(
+        add_layer, jnp.zeros((leaf.size, leaf.size), leaf.dtype), leaf.stacks
+    )
     return gram, None if total is None else total.reshape(leaf.layout.shape)
 
 
@@ -101,7 +128,8 @@ def _forming_is_cheaper(leaf: FactoredLeaf, size: int) -> bool:
     positions = sum(term.right.shape[2] for term in leaf.terms)
     explicit, format = leaf.explicit_positions(), leaf.format
     pairing = size * routes.pairing_cost(shape, positions, explicit, format)
-    if any(_has_kernel(term, format) for term in leaf.terms):  # half the products, and none in memory
+    # Half the products, and none in memory.
+    if any(_has_kernel(term, format) for term in leaf.terms):
         pairing -= size * routes.pairing_cost(shape, explicit, explicit, format)
         pairing += size * shape[0] * explicit**2 * sum(shape[1:]) // 2
     forming = routes.forming_cost(shape, positions, explicit, format) + size * math.prod(shape)
@@ -124,8 +152,14 @@ def _pair_gram(first: Term, second: Term, format: Format) -> jax.Array:
 
     def rows(term: Term) -> jax.Array:
         lefts = position_gram(_as_one_example(term.left), all_left, term.scale.dtype, format)
-        rights = position_gram(_as_one_example(Matrix(term.right)), all_right, term.scale.dtype, format)
-        products = (lefts * rights).reshape(blocks, len(term.scale), -1, size, positions).sum(axis=(0, 2, 4))
+        rights = position_gram(
+            _as_one_example(Matrix(term.right)), all_right, term.scale.dtype, format
+        )
+        products = (
+            (lefts * rights)
+            .reshape(blocks, len(term.scale), -1, size, positions)
+            .sum(axis=(0, 2, 4))
+        )
         return _scaled(products, term.scale, second.scale)
 
     return map_chunks(rows, first, 2 * blocks * first.right.shape[2] * size * positions)
@@ -136,7 +170,9 @@ def _as_one_example(factor: Left) -> Left:
     if isinstance(factor, OneHot):
         return OneHot(factor.ids.reshape(1, -1), factor.rows)
     if isinstance(factor, Routed):
-        return Routed(jax.lax.collapse(factor.values, 0, 2)[None], factor.experts.reshape(1, -1), factor.count)
+        return Routed(
+            jax.lax.collapse(factor.values, 0, 2)[None], factor.experts.reshape(1, -1), factor.count
+        )
     values = factor.explicit()
     return Matrix(values.swapaxes(0, 1).reshape(1, values.shape[1], -1, values.shape[3]))
 
@@ -148,8 +184,11 @@ def _gram_by_forming(leaf: FactoredLeaf, size: int) -> tuple[jax.Array, jax.Arra
     by_rows = shape[1] > shape[2] and not leaf.patch_elements()
     axis = 1 if by_rows else 2
     at_once = working_elements() * (4 if leaf.format == BFLOAT16 else 2)
-    if not on_accelerator() and not leaf.patch_elements():  # a band that stays in the cache, if it is wide enough
-        at_once = min(at_once, max(at_once // 4, _NARROWEST_BAND * size * math.prod(shape) // shape[axis]))
+    # A band that stays in the cache, if it is wide enough.
+    if not on_accelerator() and not leaf.patch_elements():
+        at_once = min(
+            at_once, max(at_once // 4, _NARROWEST_BAND * size * math.prod(shape) // shape[axis])
+        )
     bands = min(shape[axis], math.ceil(size * math.prod(shape) / at_once))
     width = math.ceil(shape[axis] / bands)
 
@@ -157,11 +196,16 @@ def _gram_by_forming(leaf: FactoredLeaf, size: int) -> tuple[jax.Array, jax.Arra
         terms = tuple(
             Term(_band(term.left, start, width), term.right, term.scale)
             if by_rows
-            else Term(term.left, jax.lax.dynamic_slice_in_dim(term.right, start, width, 3), term.scale)
+            else Term(
+                term.left, jax.lax.dynamic_slice_in_dim(term.right, start, width, 3), term.scale
+            )
             for term in leaf.terms
         )
-        if len(terms) == 1 and not leaf.format.is_narrow:  # scaling afterwards saves a copy of a factor
-            formed = map_chunks(lambda term: term.left.form(term.right, FULL), terms[0], leaf.patch_elements())
+        # Scaling afterwards saves a copy of a factor.
+        if len(terms) == 1 and not leaf.format.is_narrow:
+            formed = map_chunks(
+                lambda term: term.left.form(term.right, FULL), terms[0], leaf.patch_elements()
+            )
             dense = dataclasses.replace(DenseLeaf.of(formed), scale=terms[0].scale)
         elif leaf.format.is_narrow:  # a scaled factor would leave the format
             dense = dataclasses.replace(leaf, terms=terms, offsets=()).to_dense()
@@ -169,9 +213,13 @@ def _gram_by_forming(leaf: FactoredLeaf, size: int) -> tuple[jax.Array, jax.Arra
             dense = DenseLeaf.of(map_chunks(_form_scaled, terms, leaf.patch_elements()))
         return leaf_gram(dense)[0], dense.sum().reshape(*shape[:axis], width, *shape[axis + 1 :])
 
-    def add_band(index: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    def add_band(
+        index: jax.Array, carry: tuple[jax.Array, jax.Array]
+    ) -> tuple[jax.Array, jax.Array]:
         gram, total = band(index * width, width)
-        return carry[0] + gram, jax.lax.dynamic_update_slice_in_dim(carry[1], total, index * width, axis)
+        return carry[0] + gram, jax.lax.dynamic_update_slice_in_dim(
+            carry[1], total, index * width, axis
+        )
 
     if bands == 1:
         return band(0, width)
@@ -181,7 +229,9 @@ def _gram_by_forming(leaf: FactoredLeaf, size: int) -> tuple[jax.Array, jax.Arra
     )
     if rest:
         last_gram, last_total = band(whole * width, rest)
-        return gram + last_gram, jax.lax.dynamic_update_slice_in_dim(total, last_total, whole * width, axis)
+        return gram + last_gram, jax.lax.dynamic_update_slice_in_dim(
+            total, last_total, whole * width, axis
+        )
     return gram, total
 
 

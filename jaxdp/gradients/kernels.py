@@ -1,6 +1,7 @@
 """Pallas kernels that use each example's product of factors while it is still in registers.
 
-Each takes `left` of shape (b, t, m) and `right` of shape (b, t, n), in a narrow format, and accumulates in float32.
+Each takes `left` of shape (b, t, m) and `right` of shape (b, t, n), in a narrow format, and
+accumulates in float32.
 """
 
 import functools
@@ -25,10 +26,17 @@ _BYTES_AT_ONCE = 128  # of each row or column that a tile's product reads in one
 def suit(format: Format, positions: int, rows: int, columns: int, *factors: jax.Array) -> bool:
     """Whether the kernels take such a weight here."""
     large = min(positions, rows, columns) >= _LEAST_SIDE
-    return format.is_narrow and large and self_check.on_gpus_by_rows(*factors) and _work(format)
+    return (
+        format.is_narrow
+        and large
+        and self_check.on_gpus_by_rows(*factors)
+        and self_check.passes("kernels", lambda: _work(format))
+    )
 
 
-def weighted_sum(left: jax.Array, right: jax.Array, weights: jax.Array, **options: Any) -> jax.Array:
+def weighted_sum(
+    left: jax.Array, right: jax.Array, weights: jax.Array, **options: Any
+) -> jax.Array:
     """Σᵢ weights[i] · left[i]ᵀ · right[i], (m, n). An example of weight 0 may hold anything.
 
     The weight multiplies the example's float32 product, so no factor is rounded again.
@@ -37,18 +45,24 @@ def weighted_sum(left: jax.Array, right: jax.Array, weights: jax.Array, **option
 
 
 def squared_norms(left: jax.Array, right: jax.Array, **options: Any) -> jax.Array:
-    """‖left[i]ᵀ · right[i]‖², (b,), of the very numbers that `weighted_sum` weighs, rounding and all.
+    """‖left[i]ᵀ · right[i]‖², (b,), of the very numbers that `weighted_sum` weighs, rounding and
+    all.
 
     At most `TILE` squares are added in a row before XLA's own sum.
     """
-    squares = _form_on_each_device(left, right, jnp.zeros(len(left), jnp.float32), False, options)[1]
+    squares = _form_on_each_device(left, right, jnp.zeros(len(left), jnp.float32), False, options)[
+        1
+    ]
     return squares.reshape(len(squares), -1).sum(axis=1)[: len(left)]
 
 
 def _form_on_each_device(
     left: jax.Array, right: jax.Array, weights: jax.Array, is_summing: bool, options: dict[str, Any]
 ) -> tuple[jax.Array, jax.Array]:
-    """Each device takes its own rows, and gives its own sum. The compiler would send all rows to all of them."""
+    """Each device takes its own rows, and gives its own sum.
+
+    The compiler would send all rows to all of them.
+    """
 
     def form(left: jax.Array, right: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
         total, squares = _form(left, right, weights, is_summing, options)
@@ -57,7 +71,10 @@ def _form_on_each_device(
     if not row_axes():
         return form(left, right, weights)
     extra, by_rows = padded_rows(len(left)) - len(left), PartitionSpec(row_axes())
-    padded = (jnp.pad(array, [(0, extra)] + [(0, 0)] * (array.ndim - 1)) for array in (left, right, weights))
+    padded = (
+        jnp.pad(array, [(0, extra)] + [(0, 0)] * (array.ndim - 1))
+        for array in (left, right, weights)
+    )
     return jax.shard_map(form, in_specs=by_rows, out_specs=by_rows, check_vma=False)(*padded)
 
 
@@ -66,12 +83,14 @@ def _form(
 ) -> tuple[jax.Array, jax.Array]:
     """The sum, or else the squares of each example's tiles. The other result is left unwritten.
 
-    The choice is an operand, so that both jobs run one compiled kernel, and so round each product alike.
+    The choice is an operand, so that both jobs run one compiled kernel, and so round each product
+    alike.
     """
     (size, positions, rows), columns = left.shape, right.shape[2]
     (left, height), (right, width) = _tiled(left, 2), _tiled(right, 2)
     bands = left.shape[2] // height
-    # This changes no value. Under `vmap` it batches the weights wherever the factors are, in both jobs alike.
+    # This changes no value. Under `vmap` it batches the weights wherever the factors are, in both
+    # jobs alike.
     weights = jnp.where(left[:, 0, 0] < right[:, 0, 0], weights, weights)
 
     def kernel(left: Any, right: Any, weights: Any, job: Any, total: Any, squares: Any) -> None:
@@ -111,12 +130,20 @@ def _form(
         ],
         name="form",
         **options or _for_triton(),
-    )(left, right, jnp.broadcast_to(weights[:, None, None], (size, 1, width)), jnp.full((1, 1), is_summing, jnp.int32))
+    )(
+        left,
+        right,
+        jnp.broadcast_to(weights[:, None, None], (size, 1, width)),
+        jnp.full((1, 1), is_summing, jnp.int32),
+    )
     return total[:rows, :columns], squares
 
 
 def gram(left: jax.Array, right: jax.Array, **options: Any) -> jax.Array:
-    """The inner products of the examples' gradients, (b, b), from those of their positions. Only half are computed."""
+    """The inner products of the examples' gradients, (b, b), from those of their positions.
+
+    Only half are computed.
+    """
     (left, height), (right, _) = _tiled(left, 1), _tiled(right, 1)
     size, bands = len(left), left.shape[1] // height
     left, right = (factor.reshape(size * bands, height, -1) for factor in (left, right))
@@ -127,7 +154,9 @@ def gram(left: jax.Array, right: jax.Array, **options: Any) -> jax.Array:
         @pl.when(row <= column)
         def _() -> None:
             products = _product(left, other_left, axis=1) * _product(right, other_right, axis=1)
-            out[...] = products.sum(axis=0, keepdims=True) * (1 + (row < column).astype(jnp.float32))
+            out[...] = products.sum(axis=0, keepdims=True) * (
+                1 + (row < column).astype(jnp.float32)
+            )
 
         @pl.when(row > column)
         def _() -> None:
@@ -135,7 +164,10 @@ def gram(left: jax.Array, right: jax.Array, **options: Any) -> jax.Array:
 
     def bands_of(factor: jax.Array) -> list[pl.BlockSpec]:
         shape = (None, *factor.shape[1:])
-        return [pl.BlockSpec(shape, lambda i, j: (i, 0, 0)), pl.BlockSpec(shape, lambda i, j: (j, 0, 0))]
+        return [
+            pl.BlockSpec(shape, lambda i, j: (i, 0, 0)),
+            pl.BlockSpec(shape, lambda i, j: (j, 0, 0)),
+        ]
 
     upper = pl.pallas_call(
         kernel,
@@ -157,23 +189,36 @@ def _product(first: Any, second: Any, axis: int, *example: jax.Array) -> jax.Arr
     step = min(_BYTES_AT_ONCE // first.dtype.itemsize, 1 << length.bit_length() - 1)
 
     def part(start: Any, skipped: int = 0) -> jax.Array:
-        place = (*example, slice(None), pl.ds(start, step)) if axis else (*example, pl.ds(start, step), slice(None))
+        place = (
+            (*example, slice(None), pl.ds(start, step))
+            if axis
+            else (*example, pl.ds(start, step), slice(None))
+        )
         one, other = first[place], second[place]
         if skipped:
-            one, other = (jnp.where(lax.broadcasted_iota("i4", x.shape, axis) < skipped, 0, x) for x in (one, other))
+            one, other = (
+                jnp.where(lax.broadcasted_iota("i4", x.shape, axis) < skipped, 0, x)
+                for x in (one, other)
+            )
         summed = ((axis,), (axis,)), ((), ())
-        return lax.dot_general(one, other, summed, precision="default", preferred_element_type=jnp.float32)
+        return lax.dot_general(
+            one, other, summed, precision="default", preferred_element_type=jnp.float32
+        )
 
     turns, rest = divmod(length, step)
     # Triton loads only powers of two, so the last turn overlaps the one before it.
     last = part(length - step, step - rest) if rest else jnp.zeros(shape, jnp.float32)
-    return lax.fori_loop(0, turns, lambda turn, total: total + part(pl.multiple_of(turn * step, step)), last)
+    return lax.fori_loop(
+        0, turns, lambda turn, total: total + part(pl.multiple_of(turn * step, step)), last
+    )
 
 
 def _tiled(factor: jax.Array, axis: int) -> tuple[jax.Array, int]:
     """`factor`, padded with zeros if it must be, and the length of a tile that divides `axis`."""
     tile = TILE // 2 if factor.shape[axis] % TILE == TILE // 2 else TILE
-    edges = [(0, -length % tile if place == axis else 0) for place, length in enumerate(factor.shape)]
+    edges = [
+        (0, -length % tile if place == axis else 0) for place, length in enumerate(factor.shape)
+    ]
     return jnp.pad(factor, edges), tile
 
 
@@ -200,6 +245,8 @@ def _work(format: Format) -> bool:
         drawn = [random.normal(size=(3, positions, width)).astype(jnp.bfloat16) for width in widths]
         left, right = (factor.astype(format.storage(jnp.float32)) for factor in drawn)
         run = jax.jit(lambda a, b, w: (weighted_sum(a, b, w), squared_norms(a, b), gram(a, b)))
-        return self_check.agrees(lambda: run(left, right, weights), lambda: _in_float64(left, right, weights), 1e-4)
+        return self_check.agrees(
+            lambda: run(left, right, weights), lambda: _in_float64(left, right, weights), 1e-4
+        )
 
     return agree(200, 256, 150) and agree(64, 192, 128)

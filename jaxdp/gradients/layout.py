@@ -73,7 +73,10 @@ class Layout:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(math.prod(digit.size for digit in part) for part in (self.blocks, self.rows, self.columns))
+        return tuple(
+            math.prod(digit.size for digit in part)
+            for part in (self.blocks, self.rows, self.columns)
+        )
 
     def transposed(self) -> "Layout":
         return Layout(self.blocks, self.columns, self.rows)
@@ -91,10 +94,16 @@ class Layout:
 
     def _sizes_and_order(self) -> tuple[list[int], list[int]]:
         digits = self.blocks + self.rows + self.columns
-        return [digit.size for digit in digits], np.argsort([-digit.stride for digit in digits]).tolist()
+        return [digit.size for digit in digits], np.argsort(
+            [-digit.stride for digit in digits]
+        ).tolist()
 
     def from_digits(self, array: jax.Array, digits: Digits) -> jax.Array:
         """Rearranges `array`, whose elements are placed by `digits`, as this layout's matrices."""
         parameter = Layout((), (), digits).to_parameter(array, (-1,))
         sizes, order = self._sizes_and_order()
-        return parameter.reshape([sizes[axis] for axis in order]).transpose(np.argsort(order)).reshape(self.shape)
+        return (
+            parameter.reshape([sizes[axis] for axis in order])
+            .transpose(np.argsort(order))
+            .reshape(self.shape)
+        )

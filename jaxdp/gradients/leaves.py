@@ -42,7 +42,8 @@ class DenseLeaf:
     @classmethod
     def of(cls, gradients: jax.Array, layout: Layout | None = None) -> "DenseLeaf":
         size = math.prod(gradients.shape[1:])
-        values, dtype = gradients.reshape(len(gradients), size), rounding.working_dtype(gradients.dtype)
+        values = gradients.reshape(len(gradients), size)
+        dtype = rounding.working_dtype(gradients.dtype)
         if values.dtype != jnp.bfloat16 or not rounding.on_accelerator():
             values = values.astype(dtype)
         return cls(values, jnp.ones(len(values), dtype), layout or Layout.flat(size))
@@ -91,18 +92,24 @@ class FactoredLeaf:
     def with_scales(self, scales: list[jax.Array]) -> "FactoredLeaf":
         remaining = iter(scales)
         terms = tuple(dataclasses.replace(term, scale=next(remaining)) for term in self.terms)
-        offsets = tuple(dataclasses.replace(offset, scale=next(remaining)) for offset in self.offsets)
+        offsets = tuple(
+            dataclasses.replace(offset, scale=next(remaining)) for offset in self.offsets
+        )
         return dataclasses.replace(self, terms=terms, offsets=offsets)
 
     def normalized(self, rows: jax.Array) -> "FactoredLeaf":
-        return dataclasses.replace(self, terms=tuple(_normalize_term(term, rows) for term in self.terms))
+        return dataclasses.replace(
+            self, terms=tuple(_normalize_term(term, rows) for term in self.terms)
+        )
 
     def weighted(self, weights: jax.Array) -> "FactoredLeaf":
         return self.with_scales([weigh(scale, weights) for scale in self.scales()])
 
     def example(self, index: jax.Array) -> jax.Array:
         terms = jax.tree.map(lambda array: array[index][None], self.terms)
-        offsets = tuple(Offset(offset.matrices, offset.scale[index][None]) for offset in self.offsets)
+        offsets = tuple(
+            Offset(offset.matrices, offset.scale[index][None]) for offset in self.offsets
+        )
         return dataclasses.replace(self, terms=terms, offsets=offsets).form()[0]
 
     def sum(self) -> jax.Array:
@@ -118,17 +125,28 @@ class FactoredLeaf:
 
     @jax.jit
     def form(self) -> jax.Array:
-        parts = [offset.scale[:, None, None, None] * offset.matrices[None] for offset in self.offsets]
+        parts = [
+            offset.scale[:, None, None, None] * offset.matrices[None] for offset in self.offsets
+        ]
         if self.terms:
-            parts.append(map_chunks(lambda terms: form_terms(terms, self.format), self.terms, self.patch_elements()))
+            parts.append(
+                map_chunks(
+                    lambda terms: form_terms(terms, self.format), self.terms, self.patch_elements()
+                )
+            )
         return sum(parts[1:], parts[0])
 
     def to_dense(self) -> DenseLeaf:
-        """The same gradients, multiplied out. In bfloat16 they are rounded to it, as the plain step's product is."""
+        """The same gradients, multiplied out.
+
+        In bfloat16 they are rounded to it, as the plain step's product is.
+        """
         left = self.terms[0].left if len(self.terms) == 1 and not self.offsets else None
         if self.format != BFLOAT16 or type(left) is not Matrix:
             return DenseLeaf.of(self.form().astype(self.format.storage(self.dtype)), self.layout)
-        formed = DenseLeaf.of(jnp.einsum("bgtm,bgtn->bgmn", left.values, self.terms[0].right), self.layout)
+        formed = DenseLeaf.of(
+            jnp.einsum("bgtm,bgtn->bgmn", left.values, self.terms[0].right), self.layout
+        )
         return dataclasses.replace(formed, scale=self.terms[0].scale)
 
     def explicit_positions(self) -> int:
@@ -141,13 +159,20 @@ class FactoredLeaf:
             return 0
         if self.route is Route.CHUNKED:
             return self.patch_elements() + blocks * rows * columns
-        positions, explicit = sum(term.right.shape[2] for term in self.terms), self.explicit_positions()
-        pieces = cut_into_pieces(explicit, max(rows, columns))[0] if rounding.on_accelerator() else 1
+        positions = sum(term.right.shape[2] for term in self.terms)
+        explicit = self.explicit_positions()
+        pieces = (
+            cut_into_pieces(explicit, max(rows, columns))[0] if rounding.on_accelerator() else 1
+        )
         return self.patch_elements() + blocks * (2 * positions**2 + (pieces - 1) * explicit**2)
 
     def patch_elements(self) -> int:
-        """The numbers that one example's patches, or its inputs to all experts, take once they are written out."""
-        positions = sum(term.right.shape[2] for term in self.terms if isinstance(term.left, Patches | Routed))
+        """The numbers that one example's patches, or its inputs to all experts, take once they are
+        written out.
+        """
+        positions = sum(
+            term.right.shape[2] for term in self.terms if isinstance(term.left, Patches | Routed)
+        )
         return positions * math.prod(self.layout.shape[:2])
 
 
@@ -168,7 +193,9 @@ class StackedLeaf:
     @classmethod
     def of(cls, layers: DenseLeaf | FactoredLeaf, layout: Layout) -> "StackedLeaf":
         arrays, structure = jax.tree.flatten(layers)
-        stacks = tuple(array[:, :, 0] if array.ndim == 5 and array.shape[2] == 1 else array for array in arrays)
+        stacks = tuple(
+            array[:, :, 0] if array.ndim == 5 and array.shape[2] == 1 else array for array in arrays
+        )
         return cls(stacks, structure, tuple(array.shape[1:] for array in arrays), layout)
 
     @property
@@ -186,31 +213,48 @@ class StackedLeaf:
         return self.layer([stack[0] for stack in self.stacks])
 
     def map(self, function: Callable[[DenseLeaf | FactoredLeaf], Any]) -> Any:
-        """A layer at a time. An accelerator takes all at once if they fit, which saves copying each one's slice.
+        """A layer at a time.
+
+        An accelerator takes all at once if they fit, which saves copying each one's slice.
 
         Under FSDP they never do: each device would hold the whole stack's sum before it is split.
         """
-        fits = len(self.stacks[0]) * self.size * self.first_layer().working_elements() <= _MOST_AT_ONCE
+        fits = (
+            len(self.stacks[0]) * self.size * self.first_layer().working_elements() <= _MOST_AT_ONCE
+        )
         if rounding.on_accelerator() and fits and not splits_parameters():
             return jax.vmap(lambda arrays: function(self.layer(arrays)))(self.stacks)
         return jax.lax.map(lambda arrays: function(self.layer(arrays)), self.stacks)
 
     def normalized(self, rows: jax.Array) -> "StackedLeaf":
         def in_place(index: jax.Array, stacks: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-            arrays = jax.tree.leaves(self.layer([stack[index] for stack in stacks]).normalized(rows))
-            return tuple(x.at[index].set(new.reshape(x.shape[1:])) for x, new in zip(stacks, arrays, strict=True))
+            arrays = jax.tree.leaves(
+                self.layer([stack[index] for stack in stacks]).normalized(rows)
+            )
+            return tuple(
+                x.at[index].set(new.reshape(x.shape[1:]))
+                for x, new in zip(stacks, arrays, strict=True)
+            )
 
-        return dataclasses.replace(self, stacks=jax.lax.fori_loop(0, len(self.stacks[0]), in_place, self.stacks))
+        return dataclasses.replace(
+            self, stacks=jax.lax.fori_loop(0, len(self.stacks[0]), in_place, self.stacks)
+        )
 
     def weighted(self, weights: jax.Array) -> "StackedLeaf":
-        return self.of(jax.vmap(lambda arrays: self.layer(arrays).weighted(weights))(self.stacks), self.layout)
+        return self.of(
+            jax.vmap(lambda arrays: self.layer(arrays).weighted(weights))(self.stacks), self.layout
+        )
 
     def example(self, index: jax.Array) -> jax.Array:
-        return jax.vmap(lambda arrays: self.layer(arrays).example(index))(self.stacks).reshape(self.layout.shape)
+        return jax.vmap(lambda arrays: self.layer(arrays).example(index))(self.stacks).reshape(
+            self.layout.shape
+        )
 
     def sum(self) -> jax.Array:
         # As matrices, or FSDP could not split a layer's sum before it is stacked.
-        return self.map(lambda layer: layer.sum().reshape(layer.layout.shape)).reshape(self.layout.shape)
+        return self.map(lambda layer: layer.sum().reshape(layer.layout.shape)).reshape(
+            self.layout.shape
+        )
 
     def form(self) -> jax.Array:
         return self.map(lambda layer: layer.form()).swapaxes(0, 1).reshape(-1, *self.layout.shape)
@@ -219,7 +263,10 @@ class StackedLeaf:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class MappedLeaf:
-    """Example b's gradient is scale[b] · recipe(product[b], shared). It is formed whenever it is needed."""
+    """Example b's gradient is scale[b] · recipe(product[b], shared).
+
+    It is formed whenever it is needed.
+    """
 
     product: FactoredLeaf
     shared: tuple[jax.Array, ...]
@@ -238,13 +285,16 @@ class MappedLeaf:
         """The gradients, before `scale`, of the examples whose terms these are."""
 
         def of_example(matrices: jax.Array) -> jax.Array:
-            return self.recipe(self.product.layout.to_parameter(matrices, self.recipe.shape), self.shared)
+            return self.recipe(
+                self.product.layout.to_parameter(matrices, self.recipe.shape), self.shared
+            )
 
         (term,) = terms  # whose scale is 1
         return DenseLeaf.of(jax.vmap(of_example)(term.left.form(term.right, self.product.format)))
 
     def to_dense(self, rows: slice | jax.Array = _ALL) -> DenseLeaf:
-        dense, scale = self.mapped(jax.tree.map(lambda array: array[rows], self.product.terms)), self.scale[rows]
+        dense = self.mapped(jax.tree.map(lambda array: array[rows], self.product.terms))
+        scale = self.scale[rows]
         return DenseLeaf(jnp.where(scale[:, None] == 0, 0, dense.values), scale, dense.layout)
 
     def normalized(self, rows: jax.Array) -> "MappedLeaf":
@@ -266,7 +316,10 @@ class MappedLeaf:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class ReplayedLeaf:
-    """A scan's stack of weights, of which only the norms are kept. A second backward pass gives its sum."""
+    """A scan's stack of weights, of which only the norms are kept.
+
+    A second backward pass gives its sum.
+    """
 
     norms: jax.Array  # (b, step, 3): the fields of each step's `Norms`, before `scale`
     scale: jax.Array
@@ -287,7 +340,8 @@ class ReplayedLeaf:
         return dataclasses.replace(self, scale=weigh(self.scale, weights))
 
 
-KeptLeaf: TypeAlias = DenseLeaf | FactoredLeaf | StackedLeaf  # whose sum reads the very numbers that were measured
+# Whose sum reads the very numbers that were measured.
+KeptLeaf: TypeAlias = DenseLeaf | FactoredLeaf | StackedLeaf
 Leaf: TypeAlias = KeptLeaf | MappedLeaf | ReplayedLeaf
 
 
@@ -311,7 +365,9 @@ def _contract(term: Term, format: Format) -> list[jax.Array]:
     if type(left) is Matrix and left.values.size < term.right.size:
         # Scaling copies a factor, so scale the smaller one.
         right = rounding.counted(term.right, term.scale)
-        return [Matrix(part).contract(right, format) for part in format.scaled(left.values, term.scale)]
+        return [
+            Matrix(part).contract(right, format) for part in format.scaled(left.values, term.scale)
+        ]
     left = dataclasses.replace(left, values=rounding.counted(left.values, term.scale))
     return [left.contract(part, format) for part in format.scaled(term.right, term.scale)]
 
@@ -333,4 +389,6 @@ def _normalize_term(term: Term, rows: jax.Array) -> Term:
     if isinstance(term.left, OneHot):
         return Term(term.left, right, scale * term.scale)
     values, left_scale = rounding.normalize(term.left.values, rows)
-    return Term(dataclasses.replace(term.left, values=values), right, left_scale * scale * term.scale)
+    return Term(
+        dataclasses.replace(term.left, values=values), right, left_scale * scale * term.scale
+    )

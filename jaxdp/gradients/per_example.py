@@ -38,7 +38,8 @@ _SEAL = jax.extend.random.define_prng_impl(
     random_bits=_unusable,
     fold_in=_unusable,
     name="jaxdp_seal",
-    tag="PerExampleGrads has no leaf-wise arithmetic: put the aggregate first in the chain, or use grads.scale",
+    tag="PerExampleGrads has no leaf-wise arithmetic: put the aggregate first in the chain, "
+    "or use grads.scale",
 )
 
 
@@ -88,7 +89,9 @@ class PerExampleGrads:
         return rounding.lengths(self._weigh(self._norms.value))
 
     def leaf_norms(self) -> Any:
-        """Each example's norm for each parameter: (B,) arrays in the structure of the parameters."""
+        """Each example's norm for each parameter: (B,) arrays in the structure of the
+        parameters.
+        """
         return self._structure.unflatten(jnp.unstack(self._weigh(self._norms.value), axis=1))
 
     def norm_bounds(self) -> jax.Array:
@@ -110,13 +113,23 @@ class PerExampleGrads:
         """
         weights = jnp.asarray(weights, self._weights.dtype)
         if weights.shape not in ((), self._weights.shape):
-            raise InputError(f"weights has shape {weights.shape}. Give one per example: {self._weights.shape}.")
-        scaled = dataclasses.replace(self, _weights=weigh(weights, self._weights), _sums=(None,) * len(self._sums))
-        return dataclasses.replace(scaled, _weights=jnp.where(jnp.isfinite(scaled._weights), scaled._weights, 0))
+            raise InputError(
+                f"weights has shape {weights.shape}. Give one per example: {self._weights.shape}."
+            )
+        scaled = dataclasses.replace(
+            self, _weights=weigh(weights, self._weights), _sums=(None,) * len(self._sums)
+        )
+        return dataclasses.replace(
+            scaled, _weights=jnp.where(jnp.isfinite(scaled._weights), scaled._weights, 0)
+        )
 
     def with_public_rows(self, count: ArrayLike) -> "PerExampleGrads":
-        """Tells a plan that `count` of the rows that the mask keeps hold no training data, as a GAN's fakes do."""
-        return dataclasses.replace(self, _provenance=self._provenance._replace(public_rows=jnp.int32(count)))
+        """Tells a plan that `count` of the rows that the mask keeps hold no training data, as a
+        GAN's fakes do.
+        """
+        return dataclasses.replace(
+            self, _provenance=self._provenance._replace(public_rows=jnp.int32(count))
+        )
 
     def weighted_sum(self, weights: ArrayLike) -> Any:
         """Σᵢ weights[i] · gᵢ, shaped like the parameters, in float32 or wider."""
@@ -126,13 +139,19 @@ class PerExampleGrads:
         """The mean over the rows that the mask keeps, in the parameters' dtypes. Not private."""
         share = 1 / jnp.maximum(self._present.sum(dtype=self._weights.dtype), 1)
         weights = self._weights * share
-        means = _leaf_sums(self, {index: weights for index, known in enumerate(self._sums) if known is None})
+        means = _leaf_sums(
+            self, {index: weights for index, known in enumerate(self._sums) if known is None}
+        )
         means |= {
-            index: known * share.astype(known.dtype) for index, known in enumerate(self._sums) if known is not None
+            index: known * share.astype(known.dtype)
+            for index, known in enumerate(self._sums)
+            if known is not None
         }
         return self._structure.unflatten(
             leaf.layout.to_parameter(means[index], shape).astype(dtype)
-            for index, (leaf, (shape, dtype)) in enumerate(zip(self._leaves, self._parameters, strict=True))
+            for index, (leaf, (shape, dtype)) in enumerate(
+                zip(self._leaves, self._parameters, strict=True)
+            )
         )
 
     def materialize(self) -> Any:
@@ -160,7 +179,10 @@ class PerExampleGrads:
 
 def leaf_paths(grads: PerExampleGrads) -> list[str]:
     numbered = grads._structure.unflatten(range(len(grads._leaves)))
-    return [jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in jax.tree.leaves_with_path(numbered)]
+    return [
+        jax.tree_util.keystr(path, simple=True, separator="/")
+        for path, _ in jax.tree.leaves_with_path(numbered)
+    ]
 
 
 def group_bounds(grads: PerExampleGrads, labels: Sequence[Hashable]) -> dict[Hashable, jax.Array]:
@@ -173,18 +195,24 @@ def group_bounds(grads: PerExampleGrads, labels: Sequence[Hashable]) -> dict[Has
     def of_group(members: list[int]) -> jax.Array:
         own = bounds if len(members) == len(labels) else bounds[:, np.array(members)]
         # For the few roundings from here to the output: the length, the weights and their product.
-        return rounding.lengths(own) * (1 + rounding.reduction_error(len(members), jnp.float32) + 2**-20)
+        return rounding.lengths(own) * (
+            1 + rounding.reduction_error(len(members), jnp.float32) + 2**-20
+        )
 
     return {label: of_group(members) for label, members in groups.items()}
 
 
 def sum_by_leaf(grads: PerExampleGrads, weights: Sequence[ArrayLike]) -> Any:
     """`weighted_sum`, with other weights for each leaf."""
-    scaled = {place: grads.scale(own)._weights for place, own in {id(own): own for own in weights}.items()}
+    scaled = {
+        place: grads.scale(own)._weights for place, own in {id(own): own for own in weights}.items()
+    }
     sums = _leaf_sums(grads, {index: scaled[id(own)] for index, own in enumerate(weights)})
     return grads._structure.unflatten(
         leaf.layout.to_parameter(sums[index], parameter.shape)
-        for index, (leaf, parameter) in enumerate(zip(grads._leaves, grads._parameters, strict=True))
+        for index, (leaf, parameter) in enumerate(
+            zip(grads._leaves, grads._parameters, strict=True)
+        )
     )
 
 
@@ -196,7 +224,9 @@ def _leaf_sums(grads: PerExampleGrads, weights: Mapping[int, jax.Array]) -> dict
         if isinstance(leaf, ReplayedLeaf):
             replayed[index] = leaf.weighted(own)
         elif isinstance(leaf, MappedLeaf):
-            sums[index] = mapped_sum(leaf, own.astype(leaf.dtype), grads._norms.bound[:, index].astype(leaf.dtype))
+            sums[index] = mapped_sum(
+                leaf, own.astype(leaf.dtype), grads._norms.bound[:, index].astype(leaf.dtype)
+            )
         else:
             sums[index] = kept_sum(leaf, own)
     return sums | grads._second_pass(replayed) if grads._second_pass and replayed else sums
@@ -211,8 +241,15 @@ def gram_keeping_sum(grads: PerExampleGrads) -> tuple[jax.Array, PerExampleGrads
 
 def weighted_leaves(grads: PerExampleGrads) -> list[KeptLeaf | MappedLeaf]:
     if grads._second_pass:
-        raise InputError("Gradients from two passes have only norms and sums. For GNQ and the rest, drop two_passes.")
-    return [leaf.weighted(grads._weights) for leaf in grads._leaves if not isinstance(leaf, ReplayedLeaf)]
+        raise InputError(
+            "Gradients from two passes have only norms and sums. "
+            "For GNQ and the rest, drop two_passes."
+        )
+    return [
+        leaf.weighted(grads._weights)
+        for leaf in grads._leaves
+        if not isinstance(leaf, ReplayedLeaf)
+    ]
 
 
 def counted_rows(grads: PerExampleGrads) -> jax.Array:
@@ -274,14 +311,20 @@ def count_rows(tree: Any, name: str) -> int:
     lengths = {jnp.shape(leaf)[:1] for leaf in jax.tree.leaves(tree)}
     if len(lengths) != 1 or lengths == {()}:
         shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(tree)]
-        raise InputError(f"The leaves of {name} have shapes {shapes}. Give each one row per example.")
+        raise InputError(
+            f"The leaves of {name} have shapes {shapes}. Give each one row per example."
+        )
     (size,) = lengths.pop()
     if size == 0:
-        raise InputError(f"There are no rows in {name}. Pad an empty batch with a row, and mask it out.")
+        raise InputError(
+            f"There are no rows in {name}. Pad an empty batch with a row, and mask it out."
+        )
     return size
 
 
-def as_per_example(grads: Any, mask: ArrayLike | None = None, ids: ArrayLike | None = None) -> PerExampleGrads:
+def as_per_example(
+    grads: Any, mask: ArrayLike | None = None, ids: ArrayLike | None = None
+) -> PerExampleGrads:
     """Wraps gradients that you computed yourself, as with `jax.vmap(jax.grad(loss))`.
 
     Args:
@@ -298,33 +341,59 @@ def as_per_example(grads: Any, mask: ArrayLike | None = None, ids: ArrayLike | N
     """
     if isinstance(grads, PerExampleGrads):
         if mask is not None or ids is not None:
-            raise InputError("These gradients are already per example. Give mask and ids to per_example_grad.")
+            raise InputError(
+                "These gradients are already per example. Give mask and ids to per_example_grad."
+            )
         return grads
-    if any(isinstance(x, PerExampleGrads) for x in jax.tree.leaves(grads, lambda x: isinstance(x, PerExampleGrads))):
-        raise InputError("PerExampleGrads sit inside another pytree. Differentiate all parameters in one call.")
+    if any(
+        isinstance(x, PerExampleGrads)
+        for x in jax.tree.leaves(grads, lambda x: isinstance(x, PerExampleGrads))
+    ):
+        raise InputError(
+            "PerExampleGrads sit inside another pytree. Differentiate all parameters in one call."
+        )
     refuse_explicit_axes(grads)
     grads = jax.tree.map(jnp.asarray, grads)
     size = count_rows(grads, "the per-example gradients")
     arrays = jax.tree.leaves(grads)
     if not all(jnp.issubdtype(array.dtype, jnp.floating) for array in arrays):
-        raise InputError("Per-example gradients must be real floating-point arrays. Leave other leaves as None.")
+        raise InputError(
+            "Per-example gradients must be real floating-point arrays. Leave other leaves as None."
+        )
     like = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape[1:], array.dtype), grads)
     return assemble(
-        [DenseLeaf.of(array) for array in arrays], like, size, mask, ids, provenance(arrays, is_marked=mask is not None)
+        [DenseLeaf.of(array) for array in arrays],
+        like,
+        size,
+        mask,
+        ids,
+        provenance(arrays, is_marked=mask is not None),
     )
 
 
 def from_updates(updates: Any, params: Any) -> PerExampleGrads:
-    """`as_per_example` for a transform. It catches a summed gradient, whose first axis would pass for examples."""
+    """`as_per_example` for a transform.
+
+    It catches a summed gradient, whose first axis would pass for examples.
+    """
     if isinstance(updates, PerExampleGrads):
         return updates
     if any(getattr(leaf, "dtype", None) == seal().dtype for leaf in jax.tree.leaves(updates)[:1]):
-        raise InputError("This transform needs one batch's PerExampleGrads, not their sum or a pytree that holds them.")
-    shapes = {path: jnp.shape(leaf) for path, leaf in jax.tree.leaves_with_path(params) if hasattr(leaf, "shape")}
+        raise InputError(
+            "This transform needs one batch's PerExampleGrads, not their sum or a pytree "
+            "that holds them."
+        )
+    shapes = {
+        path: jnp.shape(leaf)
+        for path, leaf in jax.tree.leaves_with_path(params)
+        if hasattr(leaf, "shape")
+    }
     for path, leaf in jax.tree.leaves_with_path(updates):
         if path in shapes and (jnp.ndim(leaf) == 0 or jnp.shape(leaf)[1:] != shapes[path]):
             raise InputError(
-                f"A gradient of shape {jnp.shape(leaf)} is not per example for a parameter of shape {shapes[path]}. "
-                "Use jaxdp.per_example_grad, and put the aggregate first in the chain, after track_gnq at most."
+                f"A gradient of shape {jnp.shape(leaf)} is not per example for a parameter of "
+                f"shape {shapes[path]}. "
+                "Use jaxdp.per_example_grad, and put the aggregate first in the chain, after "
+                "track_gnq at most."
             )
     return as_per_example(updates)

@@ -32,9 +32,11 @@ class Product:
     format: formats.Format | None = None  # that the model multiplies in. A lookup has none.
     scalars: tuple[tuple[Atom, int], ...] = ()  # each multiplies the product, raised to ±1
     experts: int = 1  # that share the rows, of which a position meets one
-    layers: int | None = None  # of a scan's stack. They are the first blocks, and the first axis of what is read.
+    # The layers of a scan's stack. They are the first blocks, and the first axis of what is read.
+    layers: int | None = None
     is_transposed: bool = False
-    has_layer_per_step: bool = False  # of the outermost scan, which may instead use the whole stack in every step
+    # This is about the outermost scan, which may instead use the whole stack in every step.
+    has_layer_per_step: bool = False
 
     def transposed(self) -> "Product":
         """The same matrix product, with its factors' roles exchanged."""
@@ -96,14 +98,17 @@ def matrix_product(equation: core.JaxprEqn, axes: list[Digits]) -> Product:
             _grouped(right, right_blocks, right_summed, right_free),
         )
 
-    layout = Layout(join(axes[:rows_start]), join(axes[rows_start:columns_start]), join(axes[columns_start:]))
+    layout = Layout(
+        join(axes[:rows_start]), join(axes[rows_start:columns_start]), join(axes[columns_start:])
+    )
     positions = math.prod(left.shape[axis] for axis in left_summed)
     return Product("matmul", layout, positions, tuple(equation.invars), read, _format(equation))
 
 
 def ragged_product(equation: core.JaxprEqn, axes: list[Digits]) -> Product:
     """The gradient of the weights of `lax.ragged_dot`."""
-    numbers, (inputs, cotangents, sizes) = equation.params["ragged_dot_dimension_numbers"], _avals(equation)
+    numbers = equation.params["ragged_dot_dimension_numbers"]
+    (inputs, cotangents, sizes) = _avals(equation)
     (left_summed, right_summed), (blocks, _) = numbers.dot_dimension_numbers
     is_usual = (*numbers.lhs_ragged_dimensions, *left_summed, *right_summed, *blocks) == (0, 0, 0)
     if not is_usual or (inputs.ndim, cotangents.ndim, sizes.ndim) != (2, 2, 1):
@@ -111,11 +116,15 @@ def ragged_product(equation: core.JaxprEqn, axes: list[Digits]) -> Product:
 
     def read(inputs: jax.Array, cotangents: jax.Array, sizes: jax.Array) -> tuple[Left, jax.Array]:
         chosen = experts.expert_of_each_row(sizes, len(inputs))
-        inputs, cotangents = (jnp.where((chosen < len(sizes))[:, None], rows, 0) for rows in (inputs, cotangents))
+        inputs, cotangents = (
+            jnp.where((chosen < len(sizes))[:, None], rows, 0) for rows in (inputs, cotangents)
+        )
         return Routed(inputs, chosen, len(sizes)), cotangents[None]
 
     layout, operands = Layout((), join(axes[:2]), axes[2]), tuple(equation.invars)
-    return Product("experts", layout, inputs.shape[0], operands, read, _format(equation), experts=sizes.size)
+    return Product(
+        "experts", layout, inputs.shape[0], operands, read, _format(equation), experts=sizes.size
+    )
 
 
 def convolution(equation: core.JaxprEqn, axes: list[Digits]) -> Product:
@@ -144,9 +153,13 @@ def convolution(equation: core.JaxprEqn, axes: list[Digits]) -> Product:
         rows = _grouped(cotangents, cotangent_spec[1:], cotangent_spec[:1])
         return patches, rows.reshape(len(rows), groups, -1).swapaxes(0, 1)
 
-    layout = Layout(outputs[0], join(axes[axis] for axis in (*kernel_spec[2:], kernel_spec[0])), outputs[1])
+    layout = Layout(
+        outputs[0], join(axes[axis] for axis in (*kernel_spec[2:], kernel_spec[0])), outputs[1]
+    )
     positions = cotangent.shape[cotangent_spec[1]] * math.prod(window.positions)
-    return Product("convolution", layout, positions, tuple(equation.invars), read, _format(equation))
+    return Product(
+        "convolution", layout, positions, tuple(equation.invars), read, _format(equation)
+    )
 
 
 def scatter(equation: core.JaxprEqn, axes: list[Digits]) -> Product:
@@ -156,10 +169,18 @@ def scatter(equation: core.JaxprEqn, axes: list[Digits]) -> Product:
     indexed = numbers.scatter_dims_to_operand_dims
     whole = other_axes(table.ndim, indexed)
     window_axes = dict(
-        zip(other_axes(table.ndim, numbers.inserted_window_dims), numbers.update_window_dims, strict=False)
+        zip(
+            other_axes(table.ndim, numbers.inserted_window_dims),
+            numbers.update_window_dims,
+            strict=False,
+        )
     )
-    window = [updates.shape[window_axes[axis]] if axis in window_axes else 1 for axis in range(table.ndim)]
-    if numbers.operand_batching_dims or window != [1 if a in indexed else n for a, n in enumerate(table.shape)]:
+    window = [
+        updates.shape[window_axes[axis]] if axis in window_axes else 1 for axis in range(table.ndim)
+    ]
+    if numbers.operand_batching_dims or window != [
+        1 if a in indexed else n for a, n in enumerate(table.shape)
+    ]:
         raise NotFactoredError("it comes from a lookup of partial rows")
     lookups = other_axes(updates.ndim, numbers.update_window_dims)
     lengths = tuple(table.shape[axis] for axis in indexed)
@@ -170,10 +191,18 @@ def scatter(equation: core.JaxprEqn, axes: list[Digits]) -> Product:
         if equation.params["mode"] != lax.GatherScatterMode.CLIP:
             in_range = ((indices >= 0) & (indices < jnp.array([lengths]))).all(axis=1)
             rows = jnp.where(in_range[None, :, None], rows, 0)
-        return OneHot(jnp.ravel_multi_index(tuple(indices.T), lengths, mode="clip"), math.prod(lengths)), rows
+        return OneHot(
+            jnp.ravel_multi_index(tuple(indices.T), lengths, mode="clip"), math.prod(lengths)
+        ), rows
 
     positions = math.prod(updates.shape[axis] for axis in lookups)
-    return Product("embedding", _table_layout(axes, indexed, whole), positions, tuple(equation.invars[1:]), read)
+    return Product(
+        "embedding",
+        _table_layout(axes, indexed, whole),
+        positions,
+        tuple(equation.invars[1:]),
+        read,
+    )
 
 
 def dynamic_rows(equation: core.JaxprEqn, axes: list[Digits]) -> Product:
@@ -204,7 +233,13 @@ def static_rows(equation: core.JaxprEqn, axes: list[Digits]) -> Product:
         ids = int(low) + jnp.arange(part.shape[axis]) * (int(gap) + 1)
         return OneHot(ids, table.shape[axis]), _grouped(rows, (), [axis], whole)
 
-    return Product("embedding", _table_layout(axes, [axis], whole), part.shape[axis], (equation.invars[0],), read)
+    return Product(
+        "embedding",
+        _table_layout(axes, [axis], whole),
+        part.shape[axis],
+        (equation.invars[0],),
+        read,
+    )
 
 
 def _avals(equation: core.JaxprEqn) -> list[Any]:
@@ -212,7 +247,9 @@ def _avals(equation: core.JaxprEqn) -> list[Any]:
 
 
 def _format(equation: core.JaxprEqn) -> formats.Format:
-    return formats.of_product((aval.dtype for aval in _avals(equation)[:2]), equation.params["precision"])
+    return formats.of_product(
+        (aval.dtype for aval in _avals(equation)[:2]), equation.params["precision"]
+    )
 
 
 def _sliced_axis(table: Sequence[int], part: Sequence[int]) -> tuple[int, list[int]]:

@@ -34,7 +34,8 @@ class Program:
     constants: dict[core.Var, Any] = dataclasses.field(default_factory=dict)
     equations: list[core.JaxprEqn] = dataclasses.field(default_factory=list)
     outputs: list[Atom] = dataclasses.field(default_factory=list)
-    # For an equation that has been given more outputs: from the variables that are needed, a stage in its place.
+    # For an equation that has been given more outputs: from the variables that are needed, a stage
+    # in its place.
     stand_ins: dict[int, Callable[[set[core.Var]], Stage]] = dataclasses.field(default_factory=dict)
 
     @classmethod
@@ -60,8 +61,14 @@ class Program:
         """Runs only the equations that `wanted` needs, and those with side effects."""
         values = self.constants | dict(given)
         for run, inputs, outputs in self._stages(wanted):
-            results = run(*(values[atom] if isinstance(atom, core.Var) else atom.val for atom in inputs))
-            values |= {atom: value for atom, value in zip(outputs, results, strict=True) if isinstance(atom, core.Var)}
+            results = run(
+                *(values[atom] if isinstance(atom, core.Var) else atom.val for atom in inputs)
+            )
+            values |= {
+                atom: value
+                for atom, value in zip(outputs, results, strict=True)
+                if isinstance(atom, core.Var)
+            }
         return list(results)
 
     def _stages(self, wanted: Sequence[Atom]) -> list[Stage]:
@@ -81,10 +88,21 @@ class Program:
                 live |= variables(equation.invars)
         return [self._stretch(kept, list(live), outputs), *reversed(stages)]
 
-    def _stretch(self, backwards: list[core.JaxprEqn], inputs: list[core.Var], outputs: list[Atom]) -> Stage:
+    def _stretch(
+        self, backwards: list[core.JaxprEqn], inputs: list[core.Var], outputs: list[Atom]
+    ) -> Stage:
         debug_info = self.source.debug_info._replace(arg_names=None, result_paths=None)
-        cut = core.Jaxpr([], inputs, outputs, bias_sums.as_products(backwards[::-1]), self.source.effects, debug_info)
-        return Stage(lambda *values: jax.core.eval_jaxpr(separated(cut), [], *values), inputs, outputs)
+        cut = core.Jaxpr(
+            [],
+            inputs,
+            outputs,
+            bias_sums.as_products(backwards[::-1]),
+            self.source.effects,
+            debug_info,
+        )
+        return Stage(
+            lambda *values: jax.core.eval_jaxpr(separated(cut), [], *values), inputs, outputs
+        )
 
     def inline(self, callee: Any, arguments: Sequence[Atom]) -> list[Atom]:
         """Appends the equations of a jaxpr, and gives its results."""
@@ -103,8 +121,12 @@ class Program:
             if _should_open(equation):
                 if equation.params.get("differentiated") and equation.params.get("prevent_cse"):
                     # Or the compiler would merge an opened `remat` back into the forward pass.
-                    inputs = self.extend(lambda *arrays: jax.lax.optimization_barrier(arrays), inputs)
-                outputs = self.inline(equation.params.get("jaxpr", equation.params.get("call_jaxpr")), inputs)
+                    inputs = self.extend(
+                        lambda *arrays: jax.lax.optimization_barrier(arrays), inputs
+                    )
+                outputs = self.inline(
+                    equation.params.get("jaxpr", equation.params.get("call_jaxpr")), inputs
+                )
             else:
                 outputs = [core.Var(variable.aval) for variable in equation.outvars]
                 self.equations.append(equation.replace(invars=inputs, outvars=list(outputs)))
@@ -125,5 +147,7 @@ def _should_open(equation: core.JaxprEqn) -> bool:
 
 def _holds_product(equation: core.JaxprEqn) -> bool:
     return equation.primitive in _PRODUCTS or any(
-        _holds_product(inner) for jaxpr in core.jaxprs_in_params(equation.params) for inner in jaxpr.eqns
+        _holds_product(inner)
+        for jaxpr in core.jaxprs_in_params(equation.params)
+        for inner in jaxpr.eqns
     )

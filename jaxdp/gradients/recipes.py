@@ -1,4 +1,6 @@
-"""The steps from a product to the gradient of a weight that is transformed before use, as by weight standardisation."""
+"""The steps from a product to the gradient of a weight that is transformed before use, as by weight
+standardisation.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,19 +10,34 @@ from jax.extend import core
 
 from jaxdp.gradients.program import Atom
 
-# What transforming a weight elementwise, or by its rows' or columns' statistics, leaves in the backward pass.
-PRIMITIVES = {"add", "add_any", "sub", "neg", "mul", "div", "select_n", "convert_element_type", "dot_general"}
+# What transforming a weight elementwise, or by its rows' or columns' statistics, leaves in the
+# backward pass.
+PRIMITIVES = {
+    "add",
+    "add_any",
+    "sub",
+    "neg",
+    "mul",
+    "div",
+    "select_n",
+    "convert_element_type",
+    "dot_general",
+}
 PRIMITIVES |= {"reduce_sum", "broadcast_in_dim", "reshape", "squeeze", "transpose"}
 
 
 class _Step(NamedTuple):
     primitive: core.Primitive
     params: tuple[tuple[str, Any], ...]
-    operands: tuple[int, ...]  # places among the product, the shared arrays, and the earlier steps' results
+    # Places among the product, the shared arrays, and the earlier steps' results.
+    operands: tuple[int, ...]
 
 
 class Recipe(NamedTuple):
-    """A function of one example's product and some shared arrays. Unlike a closure, it equals itself traced again."""
+    """A function of one example's product and some shared arrays.
+
+    Unlike a closure, it equals itself traced again.
+    """
 
     shape: tuple[int, ...]  # of the product
     dtype: Any
@@ -33,14 +50,24 @@ class Recipe(NamedTuple):
         return values[-1]
 
 
-def write_recipe(product: Atom, equations: Sequence[core.JaxprEqn]) -> tuple[Recipe, tuple[Atom, ...]]:
-    """The recipe for the last of `equations`, which are in order, and the shared arrays that it reads."""
+def write_recipe(
+    product: Atom, equations: Sequence[core.JaxprEqn]
+) -> tuple[Recipe, tuple[Atom, ...]]:
+    """The recipe for the last of `equations`, which are in order, and the shared arrays that it
+    reads.
+    """
     made = [product, *(equation.outvars[0] for equation in equations)]
     operands = {id(atom): atom for equation in equations for atom in equation.invars}
-    shared = tuple(atom for identity, atom in operands.items() if identity not in set(map(id, made)))
+    shared = tuple(
+        atom for identity, atom in operands.items() if identity not in set(map(id, made))
+    )
     places = {id(atom): place for place, atom in enumerate([product, *shared, *made[1:]])}
     steps = tuple(
-        _Step(equation.primitive, tuple(equation.params.items()), tuple(places[id(atom)] for atom in equation.invars))
+        _Step(
+            equation.primitive,
+            tuple(equation.params.items()),
+            tuple(places[id(atom)] for atom in equation.invars),
+        )
         for equation in equations
     )
     return Recipe(tuple(product.aval.shape), product.aval.dtype, steps), shared

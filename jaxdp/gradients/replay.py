@@ -1,6 +1,7 @@
 """Two backward passes through a scan, so that only one layer's factors are held at a time.
 
-The first takes each layer's norms. The second works the factors out again, and adds them up with the clip weights.
+The first takes each layer's norms. The second works the factors out again, and adds them up with
+the clip weights.
 """
 
 import dataclasses
@@ -39,28 +40,53 @@ class Replay:
     def __init__(self, leaves: Sequence[LeafAnalysis]) -> None:
         self._passes = {index: _add_passes(leaf) for index, leaf in enumerate(leaves) if leaf.loop}
         totals = {passes.total for passes in self._passes.values()}
-        self._stages = [loop.narrowed(totals) for loop in dict.fromkeys(leaf.loop for leaf in leaves) if loop]
-        given = {atom for passes in self._passes.values() for atom in (passes.weights, passes.bounds)}
-        read = (atom for stage in self._stages for atom in stage.inputs if isinstance(atom, core.Var))
+        self._stages = [
+            loop.narrowed(totals) for loop in dict.fromkeys(leaf.loop for leaf in leaves) if loop
+        ]
+        given = {
+            atom for passes in self._passes.values() for atom in (passes.weights, passes.bounds)
+        }
+        read = (
+            atom for stage in self._stages for atom in stage.inputs if isinstance(atom, core.Var)
+        )
         self.norms = {index: passes.norms for index, passes in self._passes.items()}
-        self.residuals = [atom for atom in dict.fromkeys(read) if atom not in given]  # what the scans start from
+        # What the scans start from.
+        self.residuals = [atom for atom in dict.fromkeys(read) if atom not in given]
 
-    def second_pass(self, own: list[Any], shared: list[Any], leaves: dict[int, ReplayedLeaf]) -> dict[int, jax.Array]:
-        """The weighted leaves' sums. Each of the `residuals` is in `own`, with a row for each example, or `shared`."""
+    def second_pass(
+        self, own: list[Any], shared: list[Any], leaves: dict[int, ReplayedLeaf]
+    ) -> dict[int, jax.Array]:
+        """The weighted leaves' sums.
 
-        def of_example(own: list[Any], scales: dict[int, jax.Array], bounds: dict[int, jax.Array]) -> dict[int, Any]:
+        Each of the `residuals` is in `own`, with a row for each example, or `shared`.
+        """
+
+        def of_example(
+            own: list[Any], scales: dict[int, jax.Array], bounds: dict[int, jax.Array]
+        ) -> dict[int, Any]:
             values = dict(
-                zip(self.residuals, (y if x is None else x for x, y in zip(own, shared, strict=True)), strict=True)
+                zip(
+                    self.residuals,
+                    (y if x is None else x for x, y in zip(own, shared, strict=True)),
+                    strict=True,
+                )
             )
             for index, passes in self._passes.items():
-                values |= {passes.weights: jnp.full_like(bounds[index], scales[index]), passes.bounds: bounds[index]}
+                values |= {
+                    passes.weights: jnp.full_like(bounds[index], scales[index]),
+                    passes.bounds: bounds[index],
+                }
             for run, inputs, outputs in self._stages:
-                results = run(*(values[atom] if isinstance(atom, core.Var) else atom.val for atom in inputs))
+                results = run(
+                    *(values[atom] if isinstance(atom, core.Var) else atom.val for atom in inputs)
+                )
                 values |= zip(outputs, results, strict=True)
             return {index: values[passes.total] for index, passes in self._passes.items()}
 
         scales = {index: leaf.scale for index, leaf in leaves.items()}
-        return jax.vmap(of_example, out_axes=None)(own, scales, {index: leaf.bounds for index, leaf in leaves.items()})
+        return jax.vmap(of_example, out_axes=None)(
+            own, scales, {index: leaf.bounds for index, leaf in leaves.items()}
+        )
 
 
 def _add_passes(leaf: LeafAnalysis) -> _Passes:
@@ -69,7 +95,9 @@ def _add_passes(leaf: LeafAnalysis) -> _Passes:
     assert found is not None
     products = tuple(_in_one_step(product, loop.length) for product in found.products)
     layout = found.layout.of_one_layer(loop.length)
-    step = dataclasses.replace(leaf, decomposition=dataclasses.replace(found, layout=layout, products=products))
+    step = dataclasses.replace(
+        leaf, decomposition=dataclasses.replace(found, layout=layout, products=products)
+    )
     stacks, structure = jax.tree.flatten(building.wanted(step))
 
     def build(operands: Sequence[jax.Array]) -> KeptLeaf:
@@ -95,17 +123,24 @@ def _add_passes(leaf: LeafAnalysis) -> _Passes:
 
 
 def _in_one_step(product: Product, steps: int) -> Product:
-    """The product without its scalars, from one row of each operand. A scan within the scan leaves several layers."""
+    """The product without its scalars, from one row of each operand.
+
+    A scan within the scan leaves several layers.
+    """
     layers = (product.layers or steps) // steps
 
     def read(*rows: jax.Array) -> tuple[Left, jax.Array]:
         factors = product.read(*(row[None] for row in rows))
         return factors if layers > 1 else jax.tree.map(lambda array: array[0], factors)
 
-    return dataclasses.replace(product, read=read, scalars=(), layers=layers if layers > 1 else None)
+    return dataclasses.replace(
+        product, read=read, scalars=(), layers=layers if layers > 1 else None
+    )
 
 
-def _given_the_batch(function: Callable[..., jax.Array], is_summed: bool) -> Callable[..., jax.Array]:
+def _given_the_batch(
+    function: Callable[..., jax.Array], is_summed: bool
+) -> Callable[..., jax.Array]:
     """A function of one example that, under `vmap`, calls `function` once on all of them."""
 
     @jax.custom_batching.custom_vmap
@@ -116,6 +151,8 @@ def _given_the_batch(function: Callable[..., jax.Array], is_summed: bool) -> Cal
     @of_example.def_vmap
     def _(size: int, batched: Sequence[bool], *arrays: jax.Array) -> tuple[jax.Array, bool]:
         pairs = zip(arrays, batched, strict=True)
-        return function(*(x if own else jnp.broadcast_to(x, (size, *x.shape)) for x, own in pairs)), not is_summed
+        return function(
+            *(x if own else jnp.broadcast_to(x, (size, *x.shape)) for x, own in pairs)
+        ), not is_summed
 
     return of_example

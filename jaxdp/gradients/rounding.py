@@ -14,7 +14,8 @@ from jax.typing import DTypeLike
 # Accelerators otherwise multiply float32 matrices in a narrower format.
 einsum = functools.partial(jnp.einsum, precision=jax.lax.Precision.HIGHEST)
 
-# A reduction is a tree with at least this many branches at each level. A GPU adds more than that in a row.
+# A reduction is a tree with at least this many branches at each level. A GPU adds more than that in
+# a row.
 _REDUCTION_FAN_IN, _IN_A_ROW_ON_ACCELERATORS = 32, 128
 
 
@@ -28,13 +29,22 @@ def times(rows: jax.Array, scale: jax.Array) -> jax.Array:
 
 
 def counted(rows: jax.Array, scale: jax.Array) -> jax.Array:
-    """Makes the rows whose scale is 0 finite. A CPU has done that already, when it measured them."""
-    return jnp.where(scale.reshape(-1, *(1,) * (rows.ndim - 1)) == 0, 0, rows) if on_accelerator() else rows
+    """Makes the rows whose scale is 0 finite.
+
+    A CPU has done that already, when it measured them.
+    """
+    return (
+        jnp.where(scale.reshape(-1, *(1,) * (rows.ndim - 1)) == 0, 0, rows)
+        if on_accelerator()
+        else rows
+    )
 
 
 def working_dtype(*dtypes: DTypeLike) -> jnp.dtype:
     """float32, or float64 if any of `dtypes` is."""
-    return jnp.dtype(jnp.float64 if any(jnp.dtype(dtype) == jnp.float64 for dtype in dtypes) else jnp.float32)
+    return jnp.dtype(
+        jnp.float64 if any(jnp.dtype(dtype) == jnp.float64 for dtype in dtypes) else jnp.float32
+    )
 
 
 def chain_error(roundings: int, dtype: DTypeLike) -> float:
@@ -50,7 +60,9 @@ def reduction_error(terms: int, dtype: DTypeLike) -> float:
 
 
 def power_of_two(magnitude: jax.Array) -> jax.Array:
-    """The power of two at or below `magnitude`, kept where it and its inverse are normal; 1 for 0."""
+    """The power of two at or below `magnitude`, kept where it and its inverse are normal; 1 for
+    0.
+    """
     info = jnp.finfo(magnitude.dtype)
     magnitude = jnp.clip(jnp.where(magnitude == 0, 1, magnitude), info.tiny, 1 / info.tiny)
     bits = jax.lax.bitcast_convert_type(magnitude, jnp.dtype(f"int{info.bits}"))
@@ -79,6 +91,8 @@ def normalize(values: jax.Array, rows: jax.Array) -> tuple[jax.Array, jax.Array]
 
 
 def lengths(vectors: jax.Array) -> jax.Array:
-    """The root of the sum of squares along the last axis, with no overflow or underflow on the way."""
+    """The root of the sum of squares along the last axis, with no overflow or underflow on the
+    way.
+    """
     unit = power_of_two(vectors.max(axis=-1, keepdims=True))
     return jnp.sqrt(jnp.square(vectors / unit).sum(axis=-1)) * unit[..., 0]

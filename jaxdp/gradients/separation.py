@@ -1,7 +1,8 @@
 """Keeps examples apart where a primitive's own rule for `vmap` would not.
 
-A kernel that was written for a batch may sum a shared operand's gradient over it, as cuDNN's attention does for
-its bias. That result leaves `vmap` unbatched, so every example would be given the whole batch's gradient.
+A kernel that was written for a batch may sum a shared operand's gradient over it, as cuDNN's
+attention does for its bias. That result leaves `vmap` unbatched, so every example would be given
+the whole batch's gradient.
 """
 
 import functools
@@ -33,14 +34,20 @@ def separated(jaxpr: core.Jaxpr) -> core.Jaxpr:
 def call_separated(function: Callable[..., Any], *arguments: Any) -> Any:
     """`function(*arguments)`, for use inside a `vmap` over examples or clients."""
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
-    results = jax.core.eval_jaxpr(separated(traced.jaxpr), traced.consts, *jax.tree.leaves(arguments))
+    results = jax.core.eval_jaxpr(
+        separated(traced.jaxpr), traced.consts, *jax.tree.leaves(arguments)
+    )
     return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
 def _separated_equation(equation: core.JaxprEqn) -> core.JaxprEqn:
     if equation.primitive.name in _TRUSTED:
         params = {name: _separated_param(value) for name, value in equation.params.items()}
-        return equation if _same(params.values(), equation.params.values()) else equation.replace(params=params)
+        return (
+            equation
+            if _same(params.values(), equation.params.values())
+            else equation.replace(params=params)
+        )
     if equation.effects or not equation.invars:  # an effect must not happen twice
         return equation
     avals = [atom.aval for atom in equation.invars]
@@ -65,16 +72,25 @@ def _same(new: Any, old: Any) -> bool:
 
 
 def _as_function(equation: core.JaxprEqn) -> Callable[..., list[Any]]:
-    inputs, outputs = ([core.Var(atom.aval) for atom in atoms] for atoms in (equation.invars, equation.outvars))
-    debug_info = jax.make_jaxpr(lambda: None)().jaxpr.debug_info._replace(arg_names=None, result_paths=None)
+    inputs, outputs = (
+        [core.Var(atom.aval) for atom in atoms] for atoms in (equation.invars, equation.outvars)
+    )
+    debug_info = jax.make_jaxpr(lambda: None)().jaxpr.debug_info._replace(
+        arg_names=None, result_paths=None
+    )
     alone = core.Jaxpr(
-        [], inputs, outputs, [equation.replace(invars=[*inputs], outvars=outputs)], debug_info=debug_info
+        [],
+        inputs,
+        outputs,
+        [equation.replace(invars=[*inputs], outvars=outputs)],
+        debug_info=debug_info,
     )
     return lambda *operands: jax.core.eval_jaxpr(alone, [], *operands)
 
 
 def _guarded(equation: core.JaxprEqn) -> Callable[..., list[Any]]:
-    """Under `vmap`, the results that its rule leaves unbatched or refuses are computed an example at a time.
+    """Under `vmap`, the results that its rule leaves unbatched or refuses are computed an example
+    at a time.
 
     The compiler drops that loop if nothing reads them, as with the gradient of a constant mask.
     """
@@ -85,25 +101,35 @@ def _guarded(equation: core.JaxprEqn) -> Callable[..., list[Any]]:
     def rule(size: int, batched: Sequence[bool], *operands: Any) -> tuple[list[Any], list[bool]]:
         def of_rows(run: Callable[..., list[Any]], rows: list[Any]) -> list[Any]:
             remaining = iter(rows)
-            return run(*(next(remaining) if own else x for x, own in zip(operands, batched, strict=True)))
+            return run(
+                *(next(remaining) if own else x for x, own in zip(operands, batched, strict=True))
+            )
 
         rows = [x for x, own in zip(operands, batched, strict=True) if own]
         if experts.maps_rows(equation) and not batched[1]:
-            product = functools.partial(call_separated, functools.partial(equation.primitive.bind, **equation.params))
+            product = functools.partial(
+                call_separated, functools.partial(equation.primitive.bind, **equation.params)
+            )
             return [experts.over_examples(product, size, batched, *operands)], [True]
         try:
             results, kept = _vmap_and_see(functools.partial(of_rows, function), rows, size)
-        except (NotImplementedError, TypeError, ValueError):  # as cuDNN's attention does, for a mask of each example's
+        # cuDNN's attention raises these, for a mask of each example's.
+        except (NotImplementedError, TypeError, ValueError):
             results, kept = [None] * len(equation.outvars), [False] * len(equation.outvars)
         if not all(kept):
             again = jax.lax.map(functools.partial(of_rows, guarded), rows)
-            results = [first if own else second for first, second, own in zip(results, again, kept, strict=True)]
+            results = [
+                first if own else second
+                for first, second, own in zip(results, again, kept, strict=True)
+            ]
         return results, [True] * len(results)
 
     return guarded
 
 
-def _vmap_and_see(function: Callable[..., list[Any]], rows: list[Any], size: int) -> tuple[list[Any], list[bool]]:
+def _vmap_and_see(
+    function: Callable[..., list[Any]], rows: list[Any], size: int
+) -> tuple[list[Any], list[bool]]:
     """`vmap(function)(rows)`, and which of its results were batched."""
     seen: list[bool] = []
 

@@ -17,23 +17,32 @@ def kept_sum(leaf: KeptLeaf, weights: jax.Array) -> jax.Array:
     if len(weights) <= _MOST_NARROW_ROWS or jax.default_backend() == "tpu" or uses_kernel(leaf):
         return leaf.sum()
     with jax.enable_x64(True):
-        wide = jax.tree.map(lambda x: x.astype(jnp.float64) if jnp.issubdtype(x.dtype, jnp.floating) else x, leaf)
+        wide = jax.tree.map(
+            lambda x: x.astype(jnp.float64) if jnp.issubdtype(x.dtype, jnp.floating) else x, leaf
+        )
         return wide.sum().astype(leaf.dtype)
 
 
 def capped_sum(leaf: KeptLeaf, weights: jax.Array, bounds: jax.Array) -> jax.Array:
-    """The sum of gradients that were computed a second time, and so may differ from those that `bounds` came from.
+    """The sum of gradients that were computed a second time, and so may differ from those that
+    `bounds` came from.
 
-    Guarantee: example i adds a vector of norm at most `|weights[i]| * bounds[i]`, whatever it now holds.
+    Guarantee: example i adds a vector of norm at most `|weights[i]| * bounds[i]`, whatever it now
+    holds.
     """
     leaf, norms = measure_alone(leaf)
     # The last factor covers the roundings of the quotient and the products.
     shares = jnp.where(norms.bound <= bounds, 1, bounds / norms.bound * (1 - 2**-22))
-    return kept_sum(leaf, jnp.where(jnp.isfinite(shares) & jnp.isfinite(norms.bound), weights * shares, 0))
+    return kept_sum(
+        leaf, jnp.where(jnp.isfinite(shares) & jnp.isfinite(norms.bound), weights * shares, 0)
+    )
 
 
 def mapped_sum(leaf: MappedLeaf, weights: jax.Array, bounds: jax.Array) -> jax.Array:
-    """Forms the gradients again, a few at a time. Mapping the products' sum would magnify its rounding."""
+    """Forms the gradients again, a few at a time.
+
+    Mapping the products' sum would magnify its rounding.
+    """
 
     def of_chunk(chunk: tuple[tuple[Term, ...], jax.Array, jax.Array]) -> jax.Array:
         terms, own_weights, own_bounds = chunk

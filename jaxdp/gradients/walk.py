@@ -85,7 +85,9 @@ class Walker:
         return replace(plain, recipe=recipe, recipe_inputs=inputs) if plain.products else plain
 
     def _back_to_product(self, gradient: Atom) -> tuple[Atom | None, list[core.JaxprEqn]]:
-        """The one product, of the gradient's size, through which the example reaches it, and the equations between."""
+        """The one product, of the gradient's size, through which the example reaches it, and the
+        equations between.
+        """
         found: set[Atom] = set()
         between: set[int] = set()
         pending = [gradient]
@@ -95,7 +97,10 @@ class Walker:
             if maker is None or len(between) > _MOST_STEPS:
                 return None, []
             varying = list(filter(self._varies, maker.invars))
-            if maker.primitive.name in ("dot_general", "conv_general_dilated") and len(varying) == 2:
+            if (
+                maker.primitive.name in ("dot_general", "conv_general_dilated")
+                and len(varying) == 2
+            ):
                 found.add(maker.outvars[0])
             elif maker.primitive.name not in recipes.PRIMITIVES:
                 return None, []
@@ -104,7 +109,9 @@ class Walker:
                 pending += varying
         if [atom.aval.size for atom in found] != [gradient.aval.size] or not between:
             return None, []
-        return found.pop(), [equation for equation in self._program.equations if id(equation) in between]
+        return found.pop(), [
+            equation for equation in self._program.equations if id(equation) in between
+        ]
 
     def _as_sum(self, gradient: Atom) -> Decomposition:
         flat = Layout.flat(gradient.aval.size)
@@ -116,27 +123,40 @@ class Walker:
         # Only a matrix product can swap its factors, so any other kind sets the layout.
         first = min(found, key=lambda product: product.kind == "matmul", default=None)
         if first and first.kind == "matmul" and on_accelerator() and first.layout.is_column_major():
-            first = first.transposed()  # or XLA would transpose the optimizer's state to suit the sum, and back
+            # Otherwise XLA would transpose the optimizer's state to suit the sum, and back.
+            first = first.transposed()
         aligned = tuple(_align(product, first) for product in found) if first else ()
         return Decomposition(first.layout if first else flat, aligned, tuple(shared))
 
     def loop_of(self, stacks: Sequence[Atom]) -> Loop | None:
-        """The scan, if `decompose` has opened one, that has a row of each of these arrays in each step."""
+        """The scan, if `decompose` has opened one, that has a row of each of these arrays in each
+        step.
+        """
         return next((loop for loop, _ in self._loops.values() if loop.has_stacks(stacks)), None)
 
     def before_reshapes(self, atom: Atom) -> Atom:
         """The first array with the very same values, in the same order."""
         maker = self._makers.get(atom) if isinstance(atom, core.Var) else None
-        if maker and maker.primitive.name in _KEEP_ORDER - {"convert_element_type"} and _keeps_order(maker):
+        if (
+            maker
+            and maker.primitive.name in _KEEP_ORDER - {"convert_element_type"}
+            and _keeps_order(maker)
+        ):
             return self.before_reshapes(maker.invars[0])
         return atom
 
     def before_casts(self, atom: Atom) -> Atom:
         maker = self._makers.get(atom) if isinstance(atom, core.Var) else None
-        return self.before_casts(maker.invars[0]) if maker and maker.primitive.name == "convert_element_type" else atom
+        return (
+            self.before_casts(maker.invars[0])
+            if maker and maker.primitive.name == "convert_element_type"
+            else atom
+        )
 
     def _gather(self, whole: Share) -> tuple[list[Product], list[Share]]:
-        """The products that add up to `whole`, and the rest: inputs, and arrays that no example changes."""
+        """The products that add up to `whole`, and the rest: inputs, and arrays that no example
+        changes.
+        """
         found: list[Product] = []
         rest: list[Share] = []
         pending: list[Share | Product] = [whole]
@@ -190,8 +210,16 @@ class Walker:
             yield Share(self._uncut(atom), digits, scalars)
         elif name == "scan" and equation.params["length"]:
             for part in self._through_loop(equation, atom, digits):
-                yield part._replace(scalars=scalars) if isinstance(part, Share) else replace(part, scalars=scalars)
-        elif name == "cond" and not equation.effects and not equation.params.get("branches_platforms"):
+                yield (
+                    part._replace(scalars=scalars)
+                    if isinstance(part, Share)
+                    else replace(part, scalars=scalars)
+                )
+        elif (
+            name == "cond"
+            and not equation.effects
+            and not equation.params.get("branches_platforms")
+        ):
             for product in self._through_branches(equation, atom, digits):
                 yield replace(product, scalars=scalars)
         else:
@@ -213,7 +241,9 @@ class Walker:
         self._catch_up()
         return same
 
-    def _through_loop(self, equation: core.JaxprEqn, atom: Atom, digits: Digits) -> list[Product | Share]:
+    def _through_loop(
+        self, equation: core.JaxprEqn, atom: Atom, digits: Digits
+    ) -> list[Product | Share]:
         if id(equation) not in self._loops:
             opened = Loop(self._program, equation)
             self._loops[id(equation)] = opened, Walker(opened.body, opened.body.inputs)
@@ -226,11 +256,18 @@ class Walker:
         else:  # a shared weight's gradient is a running sum, which each step must pass on unchanged
             found, rest = walker._gather(Share(loop.body.outputs[index], digits, ()))
             if rest == [Share(loop.body.inputs[loop.first_carry + index], digits, ())]:
-                return [*map(loop.repeated, found), Share(equation.invars[loop.first_carry + index], digits, ())]
+                return [
+                    *map(loop.repeated, found),
+                    Share(equation.invars[loop.first_carry + index], digits, ()),
+                ]
         raise NotFactoredError("a step of a scan gives it more than products")
 
-    def _through_branches(self, equation: core.JaxprEqn, atom: Atom, digits: Digits) -> Iterator[Product]:
-        """Every branch runs, as under any `vmap`, and its products count only for the examples that take it."""
+    def _through_branches(
+        self, equation: core.JaxprEqn, atom: Atom, digits: Digits
+    ) -> Iterator[Product]:
+        """Every branch runs, as under any `vmap`, and its products count only for the examples that
+        take it.
+        """
         if id(equation) not in self._branches:
             index, *operands = equation.invars
             self._branches[id(equation)] = [
@@ -266,7 +303,11 @@ class Walker:
     def _scaling(self, equation: core.JaxprEqn) -> tuple[Atom, tuple[Atom, int]] | None:
         """For an array multiplied or divided by one number: the array, and the number's power."""
         first, second = equation.invars
-        orders = [(first, second, -1)] if equation.primitive.name == "div" else [(first, second, 1), (second, first, 1)]
+        orders = (
+            [(first, second, -1)]
+            if equation.primitive.name == "div"
+            else [(first, second, 1), (second, first, 1)]
+        )
         for array, other, power in orders:
             scalar = self._scalar(other)
             if scalar is not None and _shape(array) == _shape(equation.outvars[0]):
@@ -318,6 +359,10 @@ def _align(product: Product, like: Product) -> Product:
         raise NotFactoredError("its uses split it among experts in different ways")
     if product.layers == like.layers and product.layout == like.layout:
         return product
-    if product.layers == like.layers and product.kind == "matmul" and product.layout.transposed() == like.layout:
+    if (
+        product.layers == like.layers
+        and product.kind == "matmul"
+        and product.layout.transposed() == like.layout
+    ):
         return product.transposed()
     raise NotFactoredError("its uses split it into rows and columns in different ways")

@@ -1,4 +1,7 @@
-"""DP-BloGS (Zagardo 2024), which shuffles blocks of each gradient. The shuffle guarantees nothing."""
+"""DP-BloGS (Zagardo 2024), which shuffles blocks of each gradient.
+
+The shuffle guarantees nothing.
+"""
 
 import dataclasses
 from typing import Any
@@ -55,4 +58,8 @@ class BloGSWithNoise(Gaussian):
 
 
 def _terms_of_claim(max_norm: float, delta: float | None, run: PlannedRun) -> dict[str, Any]:
-    return {"max_norm": float(max_norm), "steps": run.steps, "delta": choose_delta(delta, run.num_examples)}
+    return {
+        "max_norm": float(max_norm),
+        "steps": run.steps,
+        "delta": choose_delta(delta, run.num_examples),
+    }

@@ -13,7 +13,9 @@ from jaxdp.plan.plan import Plan
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DPSGD(Gaussian):
-    """Its noise, batch size and clip norm may follow schedules, or its noise the validation loss."""
+    """Its noise, batch size and clip norm may follow schedules, or its noise the validation
+    loss.
+    """
 
     noise_schedule: tuple[float, ...] | None = None
     batch_schedule: tuple[float, ...] | None = None
@@ -24,11 +26,15 @@ class DPSGD(Gaussian):
         if self.noise_decay is None:
             return
         if not 0.5 <= self.noise_decay < 1:
-            raise InputError(f"noise_decay={self.noise_decay} is out of range. Use 0.5 up to 1, such as 0.8.")
+            raise InputError(
+                f"--noise_decay={self.noise_decay} is out of range. Use 0.5 up to 1, such as 0.8."
+            )
         for name in (*SCHEDULES, "noise_multiplier", "sampling"):
             value = getattr(self, name)
             if value not in (None, "poisson"):
-                raise InputError(f"noise_decay={self.noise_decay} cannot take {name}={value}. Drop one.")
+                raise InputError(
+                    f"--noise_decay={self.noise_decay} cannot take --{name}={value}. Drop one."
+                )
 
     def plan(self, size: RunSize) -> Plan:
         if self.noise_decay:

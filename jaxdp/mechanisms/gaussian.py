@@ -21,6 +21,7 @@ class Gaussian(Mechanism):
     """Its noise is `noise_multiplier`, or else the least that keeps the run within `epsilon`."""
 
     adds_noise = True
+    clips_examples = True
     fixes_epsilon: ClassVar[str | None] = "noise_multiplier"
 
     epsilon: float | None = None
@@ -52,12 +53,18 @@ class Gaussian(Mechanism):
     @property
     def target_epsilon(self) -> float:
         if self.epsilon is None:
-            raise InputError("The noise is not set. Give epsilon=EPSILON or noise_multiplier=NOISE.")
+            raise InputError(
+                "The noise is not set. Give --epsilon=EPSILON or --noise_multiplier=NOISE."
+            )
         return self.epsilon
 
     def shared_options(self, size: RunSize) -> dict[str, Any]:
         """Returns the arguments that every kind of plan takes."""
-        own = {"delta": self.delta, "max_norm": self.max_norm, "statistics_share": self.statistics_share}
+        own = {
+            "delta": self.delta,
+            "max_norm": self.max_norm,
+            "statistics_share": self.statistics_share,
+        }
         return size._asdict() | own | {"clipping": self.clipping()}
 
     def noise_options(self, size: RunSize) -> dict[str, Any]:
@@ -74,5 +81,8 @@ class Gaussian(Mechanism):
             quantile = self.clip_quantile or clipping.quantile
             return dataclasses.replace(clipping, quantile=quantile, output_norm=USUAL_NORM)
         if self.clip_quantile is not None:
-            raise InputError(f"clip_quantile={self.clip_quantile} needs clip_rule=adaptive. Add that, or drop it.")
+            raise InputError(
+                f"--clip_quantile={self.clip_quantile} needs --clip_rule=adaptive. "
+                "Add that, or drop it."
+            )
         return clipping

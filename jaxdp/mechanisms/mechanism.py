@@ -30,7 +30,8 @@ class PlannedRun(NamedTuple):
 
     steps: int
     num_examples: int
-    guarantee: Callable[[], Guarantee | None]  # of its noise, at its end. Working it out takes time.
+    # The guarantee of its noise, at its end. Working it out takes time.
+    guarantee: Callable[[], Guarantee | None]
     key: Key | None = None
 
 
@@ -51,16 +52,20 @@ class Mechanism:
 
     Attributes:
         adds_noise: whether it has a plan, and so a guarantee.
+        clips_examples: whether it clips each example's gradient, and so takes DP-SGD's defaults.
         fixes_epsilon: the setting that a user may give in place of `epsilon`, if it has an ε.
-        needs_plan: whether a step depends on those before it, so that shadow models cannot run it.
     """
 
     adds_noise: ClassVar[bool] = False
+    clips_examples: ClassVar[bool] = False
     fixes_epsilon: ClassVar[str | None] = None
-    needs_plan: ClassVar[bool] = False
 
     def plan(self, size: RunSize) -> Plan | None:
         """Returns the plan that draws, clips and noises the batches, or None for plain batches."""
+        return None
+
+    def accumulator(self, batch_size: int) -> Callable[..., Any] | None:
+        """Returns what stands for `Plan.accumulate` without a plan, or None for the plain mean."""
         return None
 
     def stage(self, params: Any, run: PlannedRun) -> Stage | None:
@@ -73,5 +78,7 @@ class Mechanism:
     def audited_aggregate(
         self, steps: int, sampling_rate: float, batch_size: int
     ) -> tuple[optax.GradientTransformation, Guarantee | None]:
-        """Returns the aggregate alone, and its guarantee, for an audit that makes its own batches."""
+        """Returns the aggregate alone, and its guarantee, for an audit that makes its own
+        batches.
+        """
         return mean_over_examples(), None

@@ -1,28 +1,5 @@
-"""The models that `--model` names."""
+"""The built-in models, and the parts that they are made of."""
 
-from typing import TYPE_CHECKING
+from jaxdp.exports import from_stub
 
-from jaxdp.registry import Registry
-
-if TYPE_CHECKING:
-    from jaxdp.models.spec import ModelSpec
-
-MODELS: Registry["ModelSpec"] = Registry(
-    "model",
-    {
-        "linear": "jaxdp.models.row_specs:LINEAR",
-        "mlp": "jaxdp.models.row_specs:MLP",
-        "cnn": "jaxdp.models.image_specs:CNN",
-        "norm_cnn": "jaxdp.models.image_specs:NORM_CNN",
-        "deep_cnn": "jaxdp.models.image_specs:DEEP_CNN",
-        "resnet": "jaxdp.models.image_specs:RESNET",
-        "resnet18": "jaxdp.models.image_specs:RESNET18",
-        "wide_resnet": "jaxdp.models.image_specs:WIDE_RESNET",
-        "wide_resnet40": "jaxdp.models.image_specs:WIDE_RESNET40",
-        "scatternet": "jaxdp.models.image_specs:SCATTERNET",
-        "lstm": "jaxdp.models.text_specs:LSTM",
-        "tied_lstm": "jaxdp.models.text_specs:TIED_LSTM",
-        "gpt": "jaxdp.models.text_specs:GPT",
-        "gan": "jaxdp.models.row_specs:GAN",
-    },
-)
+__getattr__, __dir__, __all__ = from_stub(__name__, __file__)

@@ -13,21 +13,36 @@ _TOLERANCE = 0.03  # of the kernel's results, in norm: a few roundings to bfloat
 
 
 def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, causal: bool) -> jax.Array:
-    """Takes (rows, heads, length, size), with fewer heads of keys and values if queries share them.
+    """Attention, by cuDNN's fused kernel on a GPU where that passes its self-check.
 
-    Gives a row for each token, with its heads side by side.
+    Args:
+        queries, keys, values: (rows, heads, length, size). Keys and values have fewer heads if
+            queries share them.
+        causal: whether a token sees only itself and those before it.
+
+    Returns:
+        A row for each token, with its heads side by side.
+
+    Example:
+        >>> attend(*jnp.ones((3, 2, 4, 5, 8)), causal=True).shape
+        (10, 32)
     """
     if (
         self_check.on_gpus_by_rows(queries)
-        and jax.sharding.get_abstract_mesh().size <= 1  # it refuses queries and keys that the compiler splits unalike
+        # It refuses queries and keys that the compiler splits unalike.
+        and jax.sharding.get_abstract_mesh().size <= 1
         and queries.dtype == jnp.bfloat16
-        and _works(queries.shape[1:], keys.shape[1:], causal)
+        and self_check.passes(
+            "attention", lambda: _works(queries.shape[1:], keys.shape[1:], causal)
+        )
     ):
         return _fused(queries, keys, values, causal)
     return _unfused(queries, keys, values, causal)
 
 
-def attend_to(queries: jax.Array, keys: jax.Array, values: jax.Array, visible: jax.Array) -> jax.Array:
+def attend_to(
+    queries: jax.Array, keys: jax.Array, values: jax.Array, visible: jax.Array
+) -> jax.Array:
     """`attend`, with a mask of shape (rows or 1, 1, queries, keys)."""
     rows, heads, length, size = queries.shape
     # Queries that share their keys are laid end to end.
@@ -48,12 +63,16 @@ def _unfused(queries: jax.Array, keys: jax.Array, values: jax.Array, causal: boo
 def _fused(queries: jax.Array, keys: jax.Array, values: jax.Array, causal: bool) -> jax.Array:
     rows, _, length, _ = queries.shape
     by_token = (array.swapaxes(1, 2) for array in (queries, keys, values))
-    return jax.nn.dot_product_attention(*by_token, is_causal=causal, implementation="cudnn").reshape(rows * length, -1)
+    return jax.nn.dot_product_attention(
+        *by_token, is_causal=causal, implementation="cudnn"
+    ).reshape(rows * length, -1)
 
 
 @functools.cache
 def _works(query_shape: tuple[int, ...], key_shape: tuple[int, ...], causal: bool) -> bool:
-    """Whether the kernel takes these shapes on this card, and gives XLA's values and gradients for two examples."""
+    """Whether the kernel takes these shapes on this card, and gives XLA's values and gradients for
+    two examples.
+    """
 
     def results(function: Any) -> Any:
         def of_example(operands: list[jax.Array]) -> Any:
@@ -61,6 +80,8 @@ def _works(query_shape: tuple[int, ...], key_shape: tuple[int, ...], causal: boo
             return output, pull_back(output)
 
         random, shapes = np.random.default_rng(0), (query_shape, key_shape, key_shape)
-        return jax.jit(jax.vmap(of_example))([random.normal(size=(2, 1, *s)).astype(jnp.bfloat16) for s in shapes])
+        return jax.jit(jax.vmap(of_example))(
+            [random.normal(size=(2, 1, *s)).astype(jnp.bfloat16) for s in shapes]
+        )
 
     return self_check.agrees(lambda: results(_fused), lambda: results(_unfused), _TOLERANCE)

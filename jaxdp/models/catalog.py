@@ -3,10 +3,10 @@
 import dataclasses
 
 from jaxdp.errors import InputError
-from jaxdp.models import MODELS
 from jaxdp.models.model import Model
 from jaxdp.models.pretrained import files
-from jaxdp.models.pretrained.load import DTYPES
+from jaxdp.models.pretrained.families import DTYPES
+from jaxdp.models.registry import MODELS
 from jaxdp.models.row_specs import CUSTOM
 from jaxdp.models.spec import ModelSpec, Request
 from jaxdp.models.text_specs import HUB_PREFIX, PRETRAINED
@@ -23,7 +23,10 @@ def spec_of(name: str) -> ModelSpec:
     if names_code(name):
         return CUSTOM
     if name not in MODELS:
-        raise InputError(f"model={name} is unknown. Use one of: {', '.join(MODELS)}, hf:NAME or FILE.py:FUNCTION.")
+        raise InputError(
+            f"--model={name} is unknown. "
+            f"Use one of: {', '.join(MODELS)}, hf:NAME or FILE.py:FUNCTION."
+        )
     return MODELS[name]
 
 
@@ -46,19 +49,49 @@ def build(
     scan: bool = False,
     remat: bool = False,
 ) -> Model:
-    """The named model, for examples of `shape`."""
+    """Makes the model that a name stands for.
+
+    Args:
+        name: as for `--model`.
+        shape: of one example.
+        num_classes: the outputs for each label. For text, it is the vocabulary's size.
+        task: owns the loss and the metrics.
+        lora_rank, dtype, scan, remat: as for `load_language_model`.
+
+    Returns:
+        The model, with no weights yet.
+
+    Example:
+        >>> build("mlp", (8, 8), num_classes=10).module.widths
+        (128,)
+    """
+    if not isinstance(task, Task):
+        raise InputError(f"task={task!r} is no task. Give one such as jaxdp.tasks.Regression().")
+    if dtype not in DTYPES:
+        raise InputError(f"dtype={dtype} is unknown. Use one of: {', '.join(DTYPES)}.")
     spec, has_tokens = spec_of(name), task.label_kind == "tokens"
     if spec.takes == "tokens" and not has_tokens:
-        raise InputError(f"model={name} needs text, or rows of tokens with the next as labels. Use model=mlp.")
+        raise InputError(
+            f"--model={name} needs text, or rows of tokens with the next as labels. "
+            "Use --model=mlp."
+        )
     if spec.takes in ("rows", "images") and has_tokens:
-        raise InputError(f"model={name} needs one label per row, and this data has one per token. Use model=gpt.")
+        raise InputError(
+            f"--model={name} needs one label per row, and this data has one per token. "
+            "Use --model=gpt."
+        )
     if (scan or remat) and not spec.has_blocks:
-        raise InputError(f"model={name} has no stack of like layers to scan or recompute. Drop the flag.")
+        raise InputError(
+            f"--model={name} has no stack of like layers to scan or recompute. Drop the flag."
+        )
     side = spec.least_side
     if spec.takes == "images" and (len(shape) not in (2, 3) or min(shape[:2]) < side):
         raise InputError(
-            f"model={name} needs images of at least {side}×{side}, as (height, width[, channels]), "
-            f"and these examples have shape {shape}. Use model=mlp."
+            f"--model={name} needs images of at least {side}×{side}, as (height, "
+            "width[, channels]), "
+            f"and these examples have shape {shape}. Use --model=mlp."
         )
-    model = spec.build(Request(name, shape, num_classes, task, DTYPES[dtype], lora_rank, scan, remat))
+    model = spec.build(
+        Request(name, shape, num_classes, task, DTYPES[dtype], lora_rank, scan, remat)
+    )
     return dataclasses.replace(model, task=task)

@@ -24,11 +24,24 @@ class Linear(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        return nn.Dense(self.num_classes, kernel_init=nn.initializers.zeros)(_flatten(x, self.input_rank))
+        return nn.Dense(self.num_classes, kernel_init=nn.initializers.zeros)(
+            _flatten(x, self.input_rank)
+        )
 
 
 class MLP(nn.Module):
-    """Dense layers with ReLU between them, on the last `input_rank` axes."""
+    """Dense layers with ReLU between them, on the last `input_rank` axes.
+
+    Attributes:
+        num_classes: the number of logits.
+        input_rank: the axes of one example.
+        widths: of the hidden layers.
+
+    Example:
+        >>> outputs, _ = MLP(3).init_with_output(jax.random.key(0), jnp.zeros((2, 5)))
+        >>> outputs.shape
+        (2, 3)
+    """
 
     num_classes: int
     input_rank: int = 1
@@ -43,7 +56,16 @@ class MLP(nn.Module):
 
 
 class CNN(nn.Module):
-    """Tramèr and Boneh's (2021) tanh network for 28×28 images. It needs at least 16×16."""
+    """Tramèr and Boneh's (2021) tanh network for 28×28 images. It needs at least 16×16.
+
+    Attributes:
+        num_classes: the number of logits.
+
+    Example:
+        >>> outputs, _ = CNN(3).init_with_output(jax.random.key(0), jnp.zeros((2, 16, 16, 1)))
+        >>> outputs.shape
+        (2, 3)
+    """
 
     num_classes: int
 
@@ -56,7 +78,10 @@ class CNN(nn.Module):
 
 
 class NormCNN(nn.Module):
-    """Two convolutions, each normalised over its channels, and no hidden dense layer. It needs at least 16×16."""
+    """Two convolutions, each normalised over its channels, and no hidden dense layer.
+
+    It needs at least 16×16.
+    """
 
     num_classes: int
 
@@ -70,7 +95,18 @@ class NormCNN(nn.Module):
 
 
 class DeepCNN(nn.Module):
-    """Tramèr and Boneh's six-layer tanh network for 32×32 images. It needs at least 8×8."""
+    """Tramèr and Boneh's six-layer tanh network for 32×32 images. It needs at least 8×8.
+
+    Attributes:
+        num_classes: the number of logits.
+        widths: the channels of each pair of layers.
+
+    Example:
+        >>> images = jnp.zeros((2, 8, 8, 1))
+        >>> outputs, _ = DeepCNN(3, [4]).init_with_output(jax.random.key(0), images)
+        >>> outputs.shape
+        (2, 3)
+    """
 
     num_classes: int
     widths: Sequence[int] = (32, 64, 128)
@@ -106,7 +142,9 @@ class ResNet(nn.Module):
                 y = conv(width, (3, 3), stride)(self._activate(x))
                 y = conv(width, (3, 3))(self._activate(y))
                 x = y + (x if x.shape == y.shape else conv(width, (1, 1), stride)(x))
-        return nn.Dense(self.num_classes)(self._activate(x).mean(axis=(1, 2))).reshape(*batch_shape, -1)
+        return nn.Dense(self.num_classes)(self._activate(x).mean(axis=(1, 2))).reshape(
+            *batch_shape, -1
+        )
 
     @nn.nowrap
     def _activate(self, x: jax.Array) -> jax.Array:
@@ -120,7 +158,18 @@ class ResNet18(ResNet):
 
 
 class WideResNet(ResNet):
-    """WRN-16-4 as De et al. (2022) train it privately: with 16 groups, and standardised weights."""
+    """WRN-16-4 as De et al. (2022) train it privately: with 16 groups, and standardised weights.
+
+    Attributes:
+        num_classes: the number of logits.
+        widths, blocks_per_stage: each stage's channels, and its depth.
+
+    Example:
+        >>> images = jnp.zeros((2, 32, 32, 3))
+        >>> shapes = jax.eval_shape(WideResNet(10).init, jax.random.key(0), images)
+        >>> round(optax.tree.size(shapes) / 1e6, 1)
+        2.7
+    """
 
     widths: Sequence[int] = (64, 128, 256)
     blocks_per_stage: int = 2
@@ -132,7 +181,9 @@ class WideResNet40(WideResNet):
     blocks_per_stage: int = 6
 
 
-def _convolve_standardized(x: jax.Array, kernel: jax.Array, *arguments: Any, **options: Any) -> jax.Array:
+def _convolve_standardized(
+    x: jax.Array, kernel: jax.Array, *arguments: Any, **options: Any
+) -> jax.Array:
     """Each filter is given mean 0 and norm 1 (Qiao et al. 2019)."""
     centred = kernel - kernel.mean(axis=(0, 1, 2))
     unit = centred * jax.lax.rsqrt(jnp.square(centred).sum(axis=(0, 1, 2)) + 1e-8)

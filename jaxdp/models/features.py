@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jaxdp.models.model import Model, as_floats
 from jaxdp.models.scattering import scatter
 
-Extractor: TypeAlias = Callable[[Any, jax.Array], jax.Array]  # of its weights, and one input or many
+# It takes its weights, and one input or many.
+Extractor: TypeAlias = Callable[[Any, jax.Array], jax.Array]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -28,9 +29,16 @@ class OnFeatures(Model):
     __eq__, __hash__ = object.__eq__, object.__hash__  # a Model's would overlook the extractor
 
     @classmethod
-    def of(cls, head: Model, extractor: Extractor, shape: tuple[int, ...], weights: Any = None) -> "OnFeatures":
+    def of(
+        cls, head: Model, extractor: Extractor, shape: tuple[int, ...], weights: Any = None
+    ) -> "OnFeatures":
         return cls(
-            head.module, task=head.task, head=head, extractor=extractor, shape=shape, fixed={"features": weights or {}}
+            head.module,
+            task=head.task,
+            head=head,
+            extractor=extractor,
+            shape=shape,
+            fixed={"features": weights or {}},
         )
 
     @property
@@ -42,7 +50,9 @@ class OnFeatures(Model):
 
     def logits(self, params: Any, inputs: jax.Array, *frozen: Any) -> jax.Array:
         (fixed,) = frozen
-        return self.head.logits(params, whitened(fixed.get("whitening"), self.extractor(fixed["features"], inputs)))
+        return self.head.logits(
+            params, whitened(fixed.get("whitening"), self.extractor(fixed["features"], inputs))
+        )
 
 
 def whitening_shape(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -7,7 +7,15 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from jaxdp.models.layers import CausalAttention, Decoding, Linear, predict, through_blocks, token_losses, widen
+from jaxdp.models.layers import (
+    CausalAttention,
+    Decoding,
+    Linear,
+    predict,
+    through_blocks,
+    token_losses,
+    widen,
+)
 
 
 class Block(nn.Module):
@@ -31,9 +39,22 @@ class Block(nn.Module):
 
 
 class GPT(nn.Module):
-    """Maps tokens of shape (..., length) to the logits of each one's successor, or with `labels` to their losses.
+    """GPT-2's architecture.
 
-    `dtype` is that of its products.
+    It maps tokens of shape (..., length) to the logits of each one's successor.
+
+    Given `labels` too, it returns their losses.
+
+    Attributes:
+        vocabulary, max_length: the number of tokens, and the longest row.
+        width, layers: the model's size.
+        dtype: that of its products.
+        scan, remat: as for `load_language_model`.
+
+    Example:
+        >>> outputs, _ = GPT(7, 4, 8, 1).init_with_output(jax.random.key(0), jnp.zeros((2, 4), int))
+        >>> outputs.shape
+        (2, 4, 7)
     """
 
     vocabulary: int
@@ -56,11 +77,20 @@ class GPT(nn.Module):
         embedding = nn.Embed(self.vocabulary, self.width, embedding_init=initializer, name="tokens")
         positions = self.param("positions", initializer, (self.max_length, self.width))
         x, length = widen(embedding(tokens)), tokens.shape[-1]
-        x += jnp.broadcast_to(widen(positions[:length] if decoding is None else positions[decoding.positions]), x.shape)
+        x += jnp.broadcast_to(
+            widen(positions[:length] if decoding is None else positions[decoding.positions]),
+            x.shape,
+        )
         x = x.reshape(-1, self.width)
-        block = functools.partial(Block, self.heads, self.inner_width or 4 * self.width, self.norm_epsilon, self.dtype)
+        block = functools.partial(
+            Block, self.heads, self.inner_width or 4 * self.width, self.norm_epsilon, self.dtype
+        )
         x = through_blocks(block, self.layers, self.scan, self.remat, x, length, decoding)
-        head = embedding.embedding if self.tied else self.param("head", initializer, (self.vocabulary, self.width))
+        head = (
+            embedding.embedding
+            if self.tied
+            else self.param("head", initializer, (self.vocabulary, self.width))
+        )
         x = nn.LayerNorm(self.norm_epsilon)(x)
         if labels is not None:
             return token_losses(x, head, labels, self.dtype)

@@ -18,7 +18,9 @@ def _convolutional(
         is_grey = len(request.shape) == 2
         return Model(module(request.num_classes), adds_channel=is_grey, compute_dtype=request.dtype)
 
-    return ModelSpec(build, recipe, "images", least_side=least_side, has_hidden_layers=True, is_heavy=is_heavy)
+    return ModelSpec(
+        build, recipe, "images", least_side=least_side, has_hidden_layers=True, is_heavy=is_heavy
+    )
 
 
 def _scatternet(request: Request) -> Model:
@@ -35,4 +37,6 @@ RESNET = _convolutional(classifiers.ResNet, 2, Recipe(1024, 20, "adam", 3e-2))
 RESNET18 = _convolutional(classifiers.ResNet18, 8, _DEEP, is_heavy=True)
 WIDE_RESNET = _convolutional(classifiers.WideResNet, 4, _DEEP, is_heavy=True)
 WIDE_RESNET40 = _convolutional(classifiers.WideResNet40, 4, _DEEP, is_heavy=True)
-SCATTERNET = ModelSpec(_scatternet, Recipe(4096, 20, "sgd", 4.0), "images", least_side=LEAST_SIDE, whitens=True)
+SCATTERNET = ModelSpec(
+    _scatternet, Recipe(4096, 20, "sgd", 4.0), "images", least_side=LEAST_SIDE, whitens=True
+)

@@ -1,4 +1,7 @@
-"""What the language models share. Activations have a row per token, so that XLA transposes nothing."""
+"""What the language models share.
+
+Activations have a row per token, so that XLA transposes nothing.
+"""
 
 import functools
 from collections.abc import Callable
@@ -18,7 +21,9 @@ _SLICE, _FEWEST_SLICES = 2**24, 4  # of one row's logits
 
 
 class Decoding(NamedTuple):
-    """Makes a model keep keys and values in the "cache" collection, and predict for one token of each row."""
+    """Makes a model keep keys and values in the "cache" collection, and predict for one token of
+    each row.
+    """
 
     positions: jax.Array  # (rows, length): each token's place in its sequence
     wanted: jax.Array  # (rows,): the token whose successor is wanted
@@ -37,27 +42,57 @@ class Linear(nn.Dense):
 
 
 class CausalAttention(nn.Module):
-    """Takes (rows, heads, length, size), with fewer heads of keys and values if queries share them."""
+    """Takes (rows, heads, length, size), with fewer heads of keys and values if queries share
+    them.
+    """
 
     @nn.compact
-    def __call__(self, queries: jax.Array, keys: jax.Array, values: jax.Array, decoding: Decoding | None) -> jax.Array:
+    def __call__(
+        self, queries: jax.Array, keys: jax.Array, values: jax.Array, decoding: Decoding | None
+    ) -> jax.Array:
         if decoding is None:
             return attend(queries, keys, values, causal=True)
-        keys, values = self._remember("keys", keys, decoding), self._remember("values", values, decoding)
-        visible = jnp.arange(decoding.capacity)[None, None, None] <= decoding.positions[:, None, :, None]
+        keys = self._remember("keys", keys, decoding)
+        values = self._remember("values", values, decoding)
+        visible = (
+            jnp.arange(decoding.capacity)[None, None, None] <= decoding.positions[:, None, :, None]
+        )
         return attend_to(queries, keys, values, visible)
 
     def _remember(self, name: str, new: jax.Array, decoding: Decoding) -> jax.Array:
         rows, heads, _, size = new.shape
-        kept = self.variable("cache", name, jnp.zeros, (rows, heads, decoding.capacity, size), new.dtype)
-        kept.value = kept.value.at[jnp.arange(rows)[:, None], :, decoding.positions].set(new.swapaxes(1, 2))
+        kept = self.variable(
+            "cache", name, jnp.zeros, (rows, heads, decoding.capacity, size), new.dtype
+        )
+        kept.value = kept.value.at[jnp.arange(rows)[:, None], :, decoding.positions].set(
+            new.swapaxes(1, 2)
+        )
         return jnp.asarray(kept.value)
 
 
 def through_blocks(
     make: Callable[..., nn.Module], layers: int, scan: bool, remat: bool, x: jax.Array, *shared: Any
 ) -> jax.Array:
-    """With `scan`, the layers' weights are stacked under one name, and one layer is compiled for all."""
+    """Applies a stack of like layers, inside a compact flax module.
+
+    Args:
+        make: `make(name=NAME)` gives one layer.
+        layers: how many there are.
+        scan: stack their weights under one name, and compile one layer for all.
+        remat: recompute each layer in the backward pass.
+        x, shared: each layer is called as `layer(x, *shared)`.
+
+    Returns:
+        The last layer's output.
+
+    Example:
+        >>> class Deep(nn.Module):
+        ...     @nn.compact
+        ...     def __call__(self, x):
+        ...         return through_blocks(lambda name: nn.Dense(2, name=name), 3, True, False, x)
+        >>> Deep().init(jax.random.key(0), jnp.zeros(2))["params"]["Blocks"]["kernel"].shape
+        (3, 2, 2)
+    """
 
     def run(block: nn.Module, x: jax.Array, _: None = None) -> tuple[jax.Array, None]:
         return block(x, *shared), None
@@ -65,7 +100,9 @@ def through_blocks(
     layer = nn.remat(run, prevent_cse=not scan) if remat else run
     if scan:
         axes: Any = dict.fromkeys(("params", LORA, "cache"), 0)
-        return nn.scan(layer, axes, split_rngs={"params": True}, length=layers)(make(name=STACK), x, None)[0]
+        return nn.scan(layer, axes, split_rngs={"params": True}, length=layers)(
+            make(name=STACK), x, None
+        )[0]
     for index in range(layers):
         x = layer(make(name=f"Block_{index}"), x)[0]
     return x
@@ -73,13 +110,19 @@ def through_blocks(
 
 def stack_blocks(weights: dict[str, Any], layers: int) -> dict[str, Any]:
     rest = {name: part for name, part in weights.items() if not name.startswith("Block_")}
-    return rest | {STACK: jax.tree.map(lambda *parts: np.stack(parts), *(weights[f"Block_{i}"] for i in range(layers)))}
+    return rest | {
+        STACK: jax.tree.map(
+            lambda *parts: np.stack(parts), *(weights[f"Block_{i}"] for i in range(layers))
+        )
+    }
 
 
 def unstack_blocks(weights: dict[str, Any]) -> dict[str, Any]:
     stacks, structure = jax.tree.flatten(weights.get(STACK, {}))
     layers = zip(*map(np.asarray, stacks), strict=True)
-    blocks = {f"Block_{index}": jax.tree.unflatten(structure, layer) for index, layer in enumerate(layers)}
+    blocks = {
+        f"Block_{index}": jax.tree.unflatten(structure, layer) for index, layer in enumerate(layers)
+    }
     return {name: part for name, part in weights.items() if name != STACK} | blocks
 
 
@@ -87,18 +130,27 @@ def widen(values: jax.Array) -> jax.Array:
     return values.astype(jnp.promote_types(values.dtype, jnp.float32))
 
 
-def predict(hidden: jax.Array, table: jax.Array, tokens: jax.Array, decoding: Decoding | None, dtype: Any) -> jax.Array:
-    """Logits from the last hidden rows and a table with a row per word. They are never narrower than float32."""
+def predict(
+    hidden: jax.Array, table: jax.Array, tokens: jax.Array, decoding: Decoding | None, dtype: Any
+) -> jax.Array:
+    """Logits from the last hidden rows and a table with a row per word.
+
+    They are never narrower than float32.
+    """
     shape = tokens.shape
     if decoding is not None:
-        hidden, shape = hidden.reshape(*shape, -1)[jnp.arange(len(tokens)), decoding.wanted], shape[:1]
+        hidden = hidden.reshape(*shape, -1)[jnp.arange(len(tokens)), decoding.wanted]
+        shape = shape[:1]
     if dtype is None:
         return jnp.einsum("tw,vw->tv", hidden, table).reshape(*shape, len(table))
     return _wide_product(hidden.astype(dtype), table.astype(dtype)).reshape(*shape, len(table))
 
 
 def token_losses(hidden: jax.Array, table: jax.Array, labels: jax.Array, dtype: Any) -> jax.Array:
-    """The cross entropy of `predict`'s logits. Many logits are taken a slice at a time, and again on the way back."""
+    """The cross entropy of `predict`'s logits.
+
+    Many logits are taken a slice at a time, and again on the way back.
+    """
     length = labels.shape[-1]
     most = max(1, length * len(table) // _SLICE)
     slices = max(count for count in range(1, most + 1) if length % count == 0)
@@ -107,7 +159,9 @@ def token_losses(hidden: jax.Array, table: jax.Array, labels: jax.Array, dtype: 
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def of_slice(part: tuple[jax.Array, jax.Array]) -> jax.Array:
-        return cross_entropy(predict(jax.lax.collapse(part[0], 0, 2), table, part[1], None, dtype), part[1])
+        return cross_entropy(
+            predict(jax.lax.collapse(part[0], 0, 2), table, part[1], None, dtype), part[1]
+        )
 
     by_slice = labels.reshape(-1, slices, length // slices)
     parts = hidden.reshape(*by_slice.shape, -1).swapaxes(0, 1), by_slice.swapaxes(0, 1)
@@ -117,10 +171,17 @@ def token_losses(hidden: jax.Array, table: jax.Array, labels: jax.Array, dtype: 
 @jax.custom_jvp
 def _wide_product(hidden: jax.Array, table: jax.Array) -> jax.Array:
     """Its result is at least float32, but its backward products stay as narrow as its operands."""
-    return jnp.einsum("tw,vw->tv", hidden, table, preferred_element_type=jnp.promote_types(table.dtype, jnp.float32))
+    return jnp.einsum(
+        "tw,vw->tv",
+        hidden,
+        table,
+        preferred_element_type=jnp.promote_types(table.dtype, jnp.float32),
+    )
 
 
 @_wide_product.defjvp
-def _narrow_tangent(operands: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
+def _narrow_tangent(
+    operands: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]
+) -> tuple[jax.Array, jax.Array]:
     _, tangent = jax.jvp(functools.partial(jnp.einsum, "tw,vw->tv"), operands, tangents)
     return _wide_product(*operands), widen(tangent)

@@ -8,12 +8,34 @@ from flax import traverse_util
 
 
 def init_adapters(key: jax.Array, weights: Any, rank: int) -> Any:
-    """Adapters that start by changing nothing."""
-    kernels = {path[:-1]: leaf for path, leaf in traverse_util.flatten_dict(weights).items() if path[-1] == "kernel"}
+    """Makes low-rank adapters that start by changing nothing.
+
+    Args:
+        key: for the first factor of each adapter. The second is zero.
+        weights: a model's parameters. Each `kernel` gets an adapter.
+        rank: of each adapter.
+
+    Returns:
+        The variables of the collection "lora", which jaxdp's language models read.
+
+    Example:
+        >>> weights = {"up": {"kernel": jnp.ones((4, 6))}}
+        >>> init_adapters(jax.random.key(0), weights, 2)["up"]["b"].shape
+        (2, 6)
+    """
+    kernels = {
+        path[:-1]: leaf
+        for path, leaf in traverse_util.flatten_dict(weights).items()
+        if path[-1] == "kernel"
+    }
     adapters = {}
-    for (layer, kernel), layer_key in zip(sorted(kernels.items()), jax.random.split(key, len(kernels)), strict=True):
+    for (layer, kernel), layer_key in zip(
+        sorted(kernels.items()), jax.random.split(key, len(kernels)), strict=True
+    ):
         *stack, inputs, outputs = kernel.shape
-        adapters[*layer, "a"] = jax.random.normal(layer_key, (*stack, inputs, rank), jnp.float32) / inputs**0.5
+        adapters[*layer, "a"] = (
+            jax.random.normal(layer_key, (*stack, inputs, rank), jnp.float32) / inputs**0.5
+        )
         adapters[*layer, "b"] = jnp.zeros((*stack, rank, outputs), jnp.float32)
     return traverse_util.unflatten_dict(adapters)
 

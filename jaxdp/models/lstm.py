@@ -6,7 +6,18 @@ import jax.numpy as jnp
 
 
 class LSTM(nn.Module):
-    """An input embedding, LSTM layers, and an output embedding, which may be the same one."""
+    """An input embedding, LSTM layers, and an output embedding, which may be the same one.
+
+    Attributes:
+        vocabulary: the number of tokens.
+        width, layers: the model's size.
+        tied: whether both embeddings are one array.
+
+    Example:
+        >>> outputs, _ = LSTM(7, 8).init_with_output(jax.random.key(0), jnp.zeros((2, 4), int))
+        >>> outputs.shape
+        (2, 4, 7)
+    """
 
     vocabulary: int
     width: int = 64

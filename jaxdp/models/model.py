@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxdp.devices.mesh import shard_parameters
+from jaxdp.models.bins import Bins
 from jaxdp.models.gpt import GPT
 from jaxdp.models.layers import widen
 from jaxdp.models.llama import Llama
-from jaxdp.models.rulers import Rulers
 from jaxdp.tasks.classification import CLASSIFICATION, Classification
 from jaxdp.tasks.losses import mean_over_labels
 from jaxdp.tasks.task import Task
@@ -20,12 +20,29 @@ from jaxdp.tasks.task import Task
 
 @dataclasses.dataclass(frozen=True)
 class Model:
-    """A flax module together with the fixed preparation of its inputs. Equal models share compilations."""
+    """A flax module together with the fixed preparation of its inputs.
+
+    Equal models share compilations.
+
+    Attributes:
+        module: maps inputs to logits.
+        adds_channel: whether grey images get an axis of channels first.
+        compute_dtype: what the weights and inputs are cast to. Trained weights and logits stay
+            float32.
+        bins: for a table, turns its columns into features.
+        task: owns the loss and the metrics.
+
+    Example:
+        >>> model = Model(jaxdp.models.MLP(num_classes=3))
+        >>> params = model.init(jax.random.key(0), np.zeros((1, 5), np.float32))
+        >>> round(float(model.loss(params, (jnp.zeros(5), jnp.int32(2)))), 2)
+        1.1
+    """
 
     module: nn.Module
     adds_channel: bool = False
-    compute_dtype: Any = None  # what the weights and inputs are cast to. Trained weights and logits stay float32.
-    rulers: Rulers | None = None  # for a table
+    compute_dtype: Any = None
+    bins: Bins | None = None
     task: Task = CLASSIFICATION
 
     @property
@@ -34,32 +51,45 @@ class Model:
         return ()
 
     def init(self, key: jax.Array, inputs: ArrayLike) -> Any:
+        """Returns new weights, for a batch like `inputs`."""
         return _init(self.module, key, self._prepare(jnp.asarray(inputs)))
 
     def logits(self, params: Any, inputs: jax.Array, *frozen: Any) -> jax.Array:
+        """Returns the outputs for one input or a batch. Pass `*model.frozen` last."""
         return self.task.outputs(self._apply(params, inputs, frozen))
 
     def loss(self, params: Any, example: tuple[jax.Array, jax.Array], *frozen: Any) -> jax.Array:
-        """One example's loss: for text, the mean over its own tokens. A negative class or a NaN is a blank."""
+        """One example's loss: for text, the mean over its own tokens.
+
+        A negative class or a NaN is a blank.
+        """
         inputs, labels = example
         recomputes = isinstance(self.module, GPT | Llama) and self.module.remat
-        if recomputes and type(self.task).loss is Classification.loss:  # the module's own, in slices
+        # The module's own, in slices.
+        if recomputes and type(self.task).loss is Classification.loss:
             return mean_over_labels(self._apply(params, inputs, frozen, labels=labels), labels)
         return self.task.loss(self.logits(params, inputs, *frozen), labels)
 
     def variables(self, params: Any, *frozen: Any) -> dict[str, Any]:
+        """Returns the flax variables that the module's `apply` takes."""
         return {"params": params}
 
-    def _apply(self, params: Any, inputs: jax.Array, frozen: tuple[Any, ...], **options: Any) -> jax.Array:
+    def _apply(
+        self, params: Any, inputs: jax.Array, frozen: tuple[Any, ...], **options: Any
+    ) -> jax.Array:
         def cast(x: jax.Array) -> jax.Array:
-            return x.astype(self.compute_dtype) if self.compute_dtype and jnp.issubdtype(x.dtype, jnp.floating) else x
+            return (
+                x.astype(self.compute_dtype)
+                if self.compute_dtype and jnp.issubdtype(x.dtype, jnp.floating)
+                else x
+            )
 
         given = jax.tree.map(cast, (self.variables(params, *frozen), self._prepare(inputs)))
         return widen(jnp.asarray(self.module.apply(*given, **options)))
 
     def _prepare(self, inputs: jax.Array) -> jax.Array:
-        if self.rulers:
-            return self.rulers(inputs)
+        if self.bins:
+            return self.bins(inputs)
         return as_floats(inputs)[..., None] if self.adds_channel else as_floats(inputs)
 
 

@@ -29,14 +29,22 @@ def _forward(images: jax.Array, stride: int) -> tuple[jax.Array, tuple[jax.Array
     return pooled, (winner, jnp.zeros((*images.shape[-3:-1], 0)))  # the empty array records a shape
 
 
-def _backward(stride: int, saved: tuple[jax.Array, jax.Array], cotangent: jax.Array) -> tuple[jax.Array]:
+def _backward(
+    stride: int, saved: tuple[jax.Array, jax.Array], cotangent: jax.Array
+) -> tuple[jax.Array]:
     winner, extent = saved
     shares = []
     for index, corner in enumerate(_CORNERS):
         edges = [(0, 0, 0)] * cotangent.ndim
         for axis, start, length in zip((-3, -2), corner, extent.shape, strict=False):
-            edges[axis] = (start, length - start - stride * (cotangent.shape[axis] - 1) - 1, stride - 1)
-        shares.append(lax.pad(jnp.where(winner == index, cotangent, 0), jnp.zeros((), cotangent.dtype), edges))
+            edges[axis] = (
+                start,
+                length - start - stride * (cotangent.shape[axis] - 1) - 1,
+                stride - 1,
+            )
+        shares.append(
+            lax.pad(jnp.where(winner == index, cotangent, 0), jnp.zeros((), cotangent.dtype), edges)
+        )
     return (functools.reduce(jnp.add, shares),)
 
 

@@ -10,11 +10,15 @@ from jaxdp.models.spec import ModelSpec, Recipe, Request
 
 
 def _linear(request: Request) -> Model:
-    return Model(classifiers.Linear(request.num_classes, len(request.shape)), compute_dtype=request.dtype)
+    return Model(
+        classifiers.Linear(request.num_classes, len(request.shape)), compute_dtype=request.dtype
+    )
 
 
 def _mlp(request: Request) -> Model:
-    return Model(classifiers.MLP(request.num_classes, len(request.shape)), compute_dtype=request.dtype)
+    return Model(
+        classifiers.MLP(request.num_classes, len(request.shape)), compute_dtype=request.dtype
+    )
 
 
 def _custom(request: Request) -> Model:
@@ -25,7 +29,8 @@ def _custom(request: Request) -> Model:
 
 def _no_predictor(request: Request) -> Model:
     raise InputError(
-        f"model={request.name} makes samples, and classifies nothing. Use it in train, or with canaries=gradient."
+        f"--model={request.name} makes samples, and classifies nothing. "
+        "Use it in train, or with --canaries=gradient."
     )
 
 
@@ -33,5 +38,7 @@ _GAN_RECIPE = Recipe(512, 60, "adam", 3e-3)
 
 LINEAR = ModelSpec(_linear, Recipe(2048, 40, "sgd", 4.0), takes_tables=True)
 MLP = ModelSpec(_mlp, Recipe(2048, 40, "sgd", 2.0), takes_tables=True, has_hidden_layers=True)
-CUSTOM = ModelSpec(_custom, Recipe(1024, 20, "adam", 1e-2), "anything", takes_tables=True, runs_user_code=True)
+CUSTOM = ModelSpec(
+    _custom, Recipe(1024, 20, "adam", 1e-2), "anything", takes_tables=True, runs_user_code=True
+)
 GAN = ModelSpec(_no_predictor, _GAN_RECIPE, "anything", _GAN_RECIPE, max_norm=1.0, generates=True)

@@ -1,4 +1,6 @@
-"""The scattering transform (Bruna and Mallat 2013): image features from fixed wavelets, which learn nothing."""
+"""The scattering transform (Bruna and Mallat 2013): image features from fixed wavelets, which learn
+nothing.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -33,7 +35,8 @@ def scatter(images: ArrayLike) -> jax.Array:
     images = jnp.asarray(images, jnp.float32)
     if images.ndim < 3 or min(images.shape[-3:-1]) < LEAST_SIDE:
         raise InputError(
-            f"Cannot scatter shape {images.shape}. Give (..., height, width, channels), at least {LEAST_SIDE} a side."
+            f"Cannot scatter shape {images.shape}. "
+            f"Give (..., height, width, channels), at least {LEAST_SIDE} a side."
         )
     planes = jnp.moveaxis(images, -1, -3)
     fine = _strengths(planes, 0)
@@ -49,12 +52,15 @@ def scattered_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def wavelets(scale: int) -> np.ndarray:
-    """Morlet wavelets as (height, width, angle), cut off at two and a half deviations of their long axis."""
+    """Morlet wavelets as (height, width, angle), cut off at two and a half deviations of their long
+    axis.
+    """
     width = _WIDTH * 2**scale
     reach = round(2.5 * width / _SLANT)
     down, across = np.mgrid[-reach : reach + 1, -reach : reach + 1][..., None]
     angles = np.pi * np.arange(_ANGLES) / _ANGLES
-    along, beside = down * np.cos(angles) + across * np.sin(angles), across * np.cos(angles) - down * np.sin(angles)
+    along = down * np.cos(angles) + across * np.sin(angles)
+    beside = across * np.cos(angles) - down * np.sin(angles)
     envelope = np.exp(-(along**2 + (_SLANT * beside) ** 2) / (2 * width**2))
     envelope /= envelope.sum(axis=(0, 1))
     waves = envelope * np.exp(1j * _FREQUENCY / 2**scale * along)
@@ -62,17 +68,23 @@ def wavelets(scale: int) -> np.ndarray:
 
 
 def _strengths(planes: jax.Array, scale: int) -> jax.Array:
-    """The wavelets' moduli at every 2^scale-th pixel of (..., height, width), on a new last axis."""
+    """The wavelets' moduli at every 2^scale-th pixel of (..., height, width), on a new last
+    axis.
+    """
     filters = wavelets(scale)
-    kernel, reach = jnp.float32(np.concatenate([filters.real, filters.imag], -1)[:, :, None]), len(filters) // 2
+    kernel = jnp.float32(np.concatenate([filters.real, filters.imag], -1)[:, :, None])
+    reach = len(filters) // 2
     padded = jnp.pad(
-        planes.reshape(-1, *planes.shape[-2:], 1), [(0, 0), (reach, reach), (reach, reach), (0, 0)], "reflect"
+        planes.reshape(-1, *planes.shape[-2:], 1),
+        [(0, 0), (reach, reach), (reach, reach), (0, 0)],
+        "reflect",
     )
     parts = lax.conv_general_dilated(
         padded, kernel, (2**scale,) * 2, "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC")
     )
     power = parts[..., :_ANGLES] ** 2 + parts[..., _ANGLES:] ** 2
-    return jnp.sqrt(power + 1e-20).reshape(*planes.shape[:-2], *power.shape[1:])  # the root's slope is infinite at 0
+    # The root's slope is infinite at 0.
+    return jnp.sqrt(power + 1e-20).reshape(*planes.shape[:-2], *power.shape[1:])
 
 
 def _average(maps: jax.Array, stride: int) -> jax.Array:

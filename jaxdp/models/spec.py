@@ -1,4 +1,6 @@
-"""What the trainer needs to know of a kind of model: how to build it, what it takes, its defaults."""
+"""What the trainer needs to know of a kind of model: how to build it, what it takes, its
+defaults.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -9,7 +11,7 @@ from jaxdp.tasks.task import Task
 
 
 class Recipe(NamedTuple):
-    """A model's default settings. docs/results.md says what each was tuned on."""
+    """A model's default settings. docs/results/accuracy.md says what each was tuned on."""
 
     batch_size: int
     epochs: float

@@ -20,7 +20,11 @@ def _lstm(request: Request, tied: bool) -> Model:
 
 def _gpt(request: Request) -> Model:
     (length,) = request.shape
-    return Model(gpt.GPT(request.num_classes, length, dtype=request.dtype, scan=request.scan, remat=request.remat))
+    return Model(
+        gpt.GPT(
+            request.num_classes, length, dtype=request.dtype, scan=request.scan, remat=request.remat
+        )
+    )
 
 
 def _pretrained(request: Request) -> Model:
@@ -34,16 +38,24 @@ def _pretrained(request: Request) -> Model:
     module: Any = model.module
     (length,) = request.shape
     if length > module.max_length:
-        raise InputError(f"Rows of {length:,} tokens are too long for this model. Use max_length={module.max_length}.")
+        raise InputError(
+            f"Rows of {length:,} tokens are too long for this model. "
+            f"Use --max_length={module.max_length}."
+        )
     if request.num_classes > module.vocabulary:
-        raise InputError(f"The data holds tokens past the model's {module.vocabulary:,}. Use the model's tokenizer.")
+        raise InputError(
+            f"The data holds tokens past the model's {module.vocabulary:,}. "
+            "Use the model's tokenizer."
+        )
     return model
 
 
 _FROM_SCRATCH = Recipe(256, 10, "adam", 1e-2)
 
 LSTM = ModelSpec(functools.partial(_lstm, tied=False), _FROM_SCRATCH, "tokens", reads_words=True)
-TIED_LSTM = ModelSpec(functools.partial(_lstm, tied=True), _FROM_SCRATCH, "tokens", reads_words=True)
+TIED_LSTM = ModelSpec(
+    functools.partial(_lstm, tied=True), _FROM_SCRATCH, "tokens", reads_words=True
+)
 GPT = ModelSpec(_gpt, _FROM_SCRATCH, "tokens", has_blocks=True)
 PRETRAINED = ModelSpec(
     _pretrained,

@@ -18,7 +18,10 @@ _WORD = re.compile(r"\w+(?:['’]\w+)*")
 
 
 class Rows(NamedTuple):
-    """One row for each record. A label is the next token, or -1 for padding and for a prompt's tokens."""
+    """One row for each record.
+
+    A label is the next token, or -1 for padding and for a prompt's tokens.
+    """
 
     inputs: np.ndarray
     labels: np.ndarray
@@ -27,7 +30,18 @@ class Rows(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Tokenizer:
-    """A vocabulary that does not depend on the training data. `start` and `end` enclose each record."""
+    """A vocabulary that does not depend on the training data.
+
+    Attributes:
+        encode, decode: from a text to its tokens, and back.
+        size: the number of tokens.
+        start, end: the tokens that enclose each record.
+
+    Example:
+        >>> letters = Tokenizer(lambda text: list(text.encode()), None, size=256, start=0, end=0)
+        >>> letters.rows(["hi"], max_length=4).labels.tolist()
+        [[104, 105, 0, -1]]
+    """
 
     encode: Callable[[str], list[int]]
     decode: Callable[[Sequence[int]], str]
@@ -36,17 +50,32 @@ class Tokenizer:
     end: int
 
     def rows(self, records: Sequence[Record], max_length: int = 128) -> Rows:
-        """Pads or cuts each record to `max_length` tokens. A line break joins a prompt to its response."""
+        """Pads or cuts each record to `max_length` tokens.
+
+        A line break joins a prompt to its response.
+        """
         require_count(1, max_length=max_length)
         if isinstance(records, str):
-            raise InputError("records is one string. Give a list of texts, or of (prompt, response) pairs.")
-        inputs, labels = (np.full((len(records), int(max_length)), fill, np.int32) for fill in (self.end, -1))
+            raise InputError(
+                "records is one string. Give a list of texts, or of (prompt, response) pairs."
+            )
+        inputs, labels = (
+            np.full((len(records), int(max_length)), fill, np.int32) for fill in (self.end, -1)
+        )
         truncated = np.zeros(len(records), bool)
         for row, record in enumerate(records):
-            given = [self.start, *([] if isinstance(record, str) else self.encode(record[0] + "\n"))]
-            tokens = [*given, *self.encode(record if isinstance(record, str) else record[1]), self.end]
+            given = [
+                self.start,
+                *([] if isinstance(record, str) else self.encode(record[0] + "\n")),
+            ]
+            tokens = [
+                *given,
+                *self.encode(record if isinstance(record, str) else record[1]),
+                self.end,
+            ]
             length, first = min(len(tokens) - 1, inputs.shape[1]), len(given) - 1
-            inputs[row, :length], labels[row, first:length] = tokens[:length], tokens[first + 1 : length + 1]
+            inputs[row, :length] = tokens[:length]
+            labels[row, first:length] = tokens[first + 1 : length + 1]
             truncated[row] = length < len(tokens) - 1
         return Rows(inputs, labels, truncated)
 

@@ -1,4 +1,6 @@
-"""`AdaptivePlan`: a run that may change its settings on what it has released, and stops within its budget."""
+"""`AdaptivePlan`: a run that may change its settings on what it has released, and stops within its
+budget.
+"""
 
 from typing import Any
 
@@ -35,7 +37,8 @@ class AdaptivePlan(Plan):
             noisy_count, statistics_share: as for `Plan`.
 
     Example:
-        >>> plan = jaxdp.AdaptivePlan(num_examples=1000, batch_size=100, steps=20, epsilon=3, max_norm=1)
+        >>> run = dict(num_examples=1000, batch_size=100, steps=20)
+        >>> plan = jaxdp.AdaptivePlan(**run, epsilon=3, max_norm=1)
         >>> state = plan.aggregate().init(jnp.zeros(2))
         >>> state = plan.adapt(state, noise_multiplier=2 * plan.noise_multiplier)
         >>> plan.steps_left() > 20
@@ -60,13 +63,24 @@ class AdaptivePlan(Plan):
         statistics_share: float | None = None,
     ) -> None:
         require_positive(epsilon=epsilon)
-        design = make_design(num_examples, batch_size, epochs, steps, delta, statistics_share=statistics_share)
+        design = make_design(
+            num_examples, batch_size, epochs, steps, delta, statistics_share=statistics_share
+        )
         self.epsilon, rate = float(epsilon), design.batch_size / design.num_examples
-        privacy_filter, noise = make_filter(self.epsilon, design.delta, rate, design.steps, 1 - (statistics_share or 0))
+        privacy_filter, noise = make_filter(
+            self.epsilon, design.delta, rate, design.steps, 1 - (statistics_share or 0)
+        )
         check_levels(noise, max_norm)
         # The filter pays for the statistics, so the steps' own design has none.
         design = make_design(num_examples, batch_size, None, design.steps, delta)
-        shared = design, float(noise), float(max_norm), unit, as_clipping(clipping), bool(noisy_count)
+        shared = (
+            design,
+            float(noise),
+            float(max_norm),
+            unit,
+            as_clipping(clipping),
+            bool(noisy_count),
+        )
         spec = Spec(*shared, epsilon=self.epsilon, filter_statistics_share=statistics_share)
         self._filtered = FilterBudget(spec, self.epsilon, privacy_filter)
         self._begin(spec, self._filtered, key, secure)
@@ -84,9 +98,12 @@ class AdaptivePlan(Plan):
         batch_size: float | None = None,
         max_norm: float | None = None,
     ) -> Any:
-        """`state` with new settings for the steps to come. Call it after an update, and before the next batch.
+        """`state` with new settings for the steps to come.
 
-        The settings may depend on the noisy updates and on public data, but on no loss or norm of the training data.
+        Call it after an update, and before the next batch.
+
+        The settings may depend on the noisy updates and on public data, but on no loss or norm of
+        the training data.
         """
         self.guarantee(state)
         noise = self._filtered.noise_multiplier if noise_multiplier is None else noise_multiplier
@@ -96,14 +113,22 @@ class AdaptivePlan(Plan):
         budget.check_sampling(size / self.num_examples, 1, "poisson")
         self._filtered.begin_phase(self._spending.drawn, noise, size)
         levels = Levels(max_norm, noise, size)._asdict()
-        return aggregate.with_levels(state, {name: jnp.float32(x) for name, x in levels.items() if x is not None})
+        return aggregate.with_levels(
+            state, {name: jnp.float32(x) for name, x in levels.items() if x is not None}
+        )
 
     def guarantee(self, state: Any) -> Guarantee:
         found = super().guarantee(state)
         (release,) = (node.release for node in aggregate.states_in(state))
-        noise, size = jax.device_get((release.adapted["noise_multiplier"], release.adapted["batch_size"]))
-        if (noise, size) != (np.float32(self._filtered.noise_multiplier), np.float32(self._filtered.batch_size)):
+        noise, size = jax.device_get(
+            (release.adapted["noise_multiplier"], release.adapted["batch_size"])
+        )
+        if (noise, size) != (
+            np.float32(self._filtered.noise_multiplier),
+            np.float32(self._filtered.batch_size),
+        ):
             raise InputError(
-                "This state lacks the settings that were charged. Go on with the state that adapt returns."
+                "This state lacks the settings that were charged. "
+                "Go on with the state that adapt returns."
             )
         return found

@@ -37,7 +37,10 @@ class ClippedSum:
 
 
 class Owner(NamedTuple):
-    """A plan's checksums. Only the first is compiled into a step, which can then be cached without a secret."""
+    """A plan's checksums.
+
+    Only the first is compiled into a step, which can then be cached without a secret.
+    """
 
     settings: int
     key: int
@@ -45,12 +48,15 @@ class Owner(NamedTuple):
 
     def owns(self, state: "AggregateState") -> bool:
         settings, key = np.asarray(state.owner).reshape(-1, 2).T
-        return bool(np.isin(settings, (self.settings, *self.earlier)).all() and (key == self.key).all())
+        return bool(
+            np.isin(settings, (self.settings, *self.earlier)).all() and (key == self.key).all()
+        )
 
 
 class _Fields(NamedTuple):
     release: ReleaseState  # secret
-    merges: jax.Array  # summed over all updates, for the plan to compare with the pieces it made
+    # Summed over all updates, for the plan to compare with the microbatches it made.
+    merges: jax.Array
     owner: jax.Array  # of the plan that made this state
     receipt: jax.Array | None = None  # of the last update. A state that format 1 pickled has none.
 
@@ -67,7 +73,9 @@ class AggregateState(_Fields):
 
 
 class StateOfFormat1(NamedTuple):
-    """What `init` gives after a snapshot of format 1, so that the state stored with it can be loaded into it."""
+    """What `init` gives after a snapshot of format 1, so that the state stored with it can be
+    loaded into it.
+    """
 
     release: ReleaseState
     merges: jax.Array
@@ -84,9 +92,13 @@ def states_in(tree: Any) -> list[AggregateState]:
 
 def with_levels(tree: Any, levels: dict[str, jax.Array]) -> Any:
     def change(state: AggregateState) -> AggregateState:
-        return state._replace(release=state.release._replace(adapted=state.release.adapted | levels))
+        return state._replace(
+            release=state.release._replace(adapted=state.release.adapted | levels)
+        )
 
-    return jax.tree.map(lambda node: change(node) if _is_state(node) else node, tree, is_leaf=_is_state)
+    return jax.tree.map(
+        lambda node: change(node) if _is_state(node) else node, tree, is_leaf=_is_state
+    )
 
 
 def accumulate(
@@ -98,7 +110,9 @@ def accumulate(
             "Use jaxdp.per_example_grad, and put plan.aggregate() first in the chain."
         )
     if not grads.has_mask:
-        raise InputError("These gradients were built without a mask, so padding counts as data. Pass mask=mask.")
+        raise InputError(
+            "These gradients were built without a mask, so padding counts as data. Pass mask=mask."
+        )
     part, max_norm = clip(grads, max_norm, release.clipping), jnp.asarray(max_norm, float)
     used = receipts.usage(grads, part.total)
     if total is None:
@@ -106,7 +120,12 @@ def accumulate(
     _check_owner(total, owner)
     part = jax.tree.map(jnp.add, total.clipped, part)
     return ClippedSum(
-        seal(), part, total.merges + 1, jnp.maximum(total.max_norm, max_norm), total.used.plus(used), owner
+        seal(),
+        part,
+        total.merges + 1,
+        jnp.maximum(total.max_norm, max_norm),
+        total.used.plus(used),
+        owner,
     )
 
 
@@ -123,11 +142,15 @@ def aggregate(
         fields = state._replace(noise=noise), jnp.int32(0), jnp.array(owner[:2], jnp.int32)
         return StateOfFormat1(*fields) if receipt is None else AggregateState(*fields, receipt)
 
-    def update(grads: Any, state: AggregateState, params: optax.Params | None = None) -> tuple[Any, AggregateState]:
+    def update(
+        grads: Any, state: AggregateState, params: optax.Params | None = None
+    ) -> tuple[Any, AggregateState]:
         refuse_explicit_axes()
         total = grads
         if not isinstance(grads, ClippedSum):
-            total = accumulate(None, grads, release.levels(state.release).max_norm, release, owner.settings)
+            total = accumulate(
+                None, grads, release.levels(state.release).max_norm, release, owner.settings
+            )
         _check_owner(total, owner.settings)
         mean, released = release.finish(total.clipped, total.max_norm, state.release)
         # A state that an aggregate with other settings has touched belongs to neither plan.
@@ -135,14 +158,18 @@ def aggregate(
         used = total.used._replace(digest=total.used.digest + scramble(glance(params)))
         receipt = receipts.following(state.receipt, used, released.noise, state.owner[1])
         tracing.note_update(grads, state.receipt, receipt, on_rebuild)
-        return mean, AggregateState(released, state.merges + total.merges, jnp.where(is_own, state.owner, -1), receipt)
+        return mean, AggregateState(
+            released, state.merges + total.merges, jnp.where(is_own, state.owner, -1), receipt
+        )
 
     return optax.GradientTransformation(init, update)
 
 
 def _check_owner(total: ClippedSum, owner: int) -> None:
     if not isinstance(total, ClippedSum) or total.owner != owner:
-        raise InputError("This running sum was not clipped by this plan. Start each step's sum from None.")
+        raise InputError(
+            "This running sum was not clipped by this plan. Start each step's sum from None."
+        )
 
 
 def _is_state(node: Any) -> bool:

@@ -20,7 +20,8 @@ class Budget:
     Attributes:
         adapts: the fields of `Levels` that may change as the run goes.
         design: all the steps, if they are known beforehand.
-        statistics_noise: the noise multiplier of the share that is set aside for statistics, if any.
+        statistics_noise: the noise multiplier of the share that is set aside for statistics, if
+            any.
     """
 
     adapts: tuple[str, ...] = ()
@@ -59,12 +60,15 @@ class FilterBudget(Budget):
     def __init__(self, spec: Spec, epsilon: float, privacy_filter: Filter) -> None:
         super().__init__(spec)
         self.design, self.filter, self._epsilon = None, privacy_filter, epsilon
-        self.noise_multiplier, self.batch_size = spec.noise_multiplier, float(spec.design.batch_size)
+        self.noise_multiplier = spec.noise_multiplier
+        self.batch_size = float(spec.design.batch_size)
         self._past: list[phases.Phase] = []
         self._spent = 0.0  # on statistics and the past phases, in the filter's own units
         if spec.filter_statistics_share:  # a Gaussian mechanism costs order / 2z²
             self._spent = spec.filter_statistics_share * privacy_filter.allowance
-            self.statistics_noise = float(round_up(math.sqrt(privacy_filter.order / (2 * self._spent)), 5))
+            self.statistics_noise = float(
+                round_up(math.sqrt(privacy_filter.order / (2 * self._spent)), 5)
+            )
 
     def begin_phase(self, drawn: int, noise_multiplier: float, batch_size: float) -> None:
         ended = self._current_phase(drawn)
@@ -82,7 +86,9 @@ class FilterBudget(Budget):
     def guarantee(self, steps: int, drawn: int) -> Guarantee:
         """The filter's, whatever `steps`. It describes the steps taken so far."""
         taken = [*self._past, self._current_phase(drawn)]
-        return self.filter.guarantee(self._epsilon, self._spec.design.delta, taken, self.statistics_noise)
+        return self.filter.guarantee(
+            self._epsilon, self._spec.design.delta, taken, self.statistics_noise
+        )
 
     def ledger(self, drawn: int) -> Ledger:
         return {
@@ -95,15 +101,26 @@ class FilterBudget(Budget):
         }
 
     def stored(self) -> dict[str, Any]:
-        return {"noise": self.noise_multiplier, "size": self.batch_size, "past": self._past, "spent": self._spent}
+        return {
+            "noise": self.noise_multiplier,
+            "size": self.batch_size,
+            "past": self._past,
+            "spent": self._spent,
+        }
 
     def restore(self, stored: Mapping[str, Any]) -> None:
-        self.noise_multiplier, self.batch_size, self._spent = stored["noise"], stored["size"], stored["spent"]
+        self.noise_multiplier = stored["noise"]
+        self.batch_size = stored["size"]
+        self._spent = stored["spent"]
         self._past = [phases.Phase(*phase) for phase in stored["past"]]
 
     def _current_phase(self, drawn: int) -> phases.Phase:
         steps = drawn - sum(phase.steps for phase in self._past)
-        return phases.Phase(steps, self.batch_size / self._spec.design.num_examples, self.noise_multiplier)
+        return phases.Phase(
+            steps, self.batch_size / self._spec.design.num_examples, self.noise_multiplier
+        )
 
     def _step_cost(self) -> float:
-        return self.filter.cost(self.noise_multiplier, self.batch_size / self._spec.design.num_examples)
+        return self.filter.cost(
+            self.noise_multiplier, self.batch_size / self._spec.design.num_examples
+        )

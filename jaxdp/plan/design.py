@@ -1,4 +1,6 @@
-"""All that is fixed before a run but its noise's level: its phases, its sampler and its noise's correlation."""
+"""All that is fixed before a run but its noise's level: its phases, its sampler and its noise's
+correlation.
+"""
 
 import bisect
 import dataclasses
@@ -11,18 +13,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxdp.accounting import budget, curves, phases, strategies
-from jaxdp.accounting.curves import Course
+from jaxdp.accounting.curves import SampledGaussian
 from jaxdp.accounting.guarantee import Guarantee
 from jaxdp.accounting.schedule import SCHEDULES, count_steps
 from jaxdp.accounting.trade_off import TradeOff
-from jaxdp.errors import InputError, require_count, require_positive, require_share
-from jaxdp.sampling.samplers import SAMPLERS, CyclicPoissonSampler, FixedSizeSampler, RepeatedOrderSampler
+from jaxdp.errors import InputError, require_count, require_positive, require_share, spelt
+from jaxdp.sampling.samplers import (
+    SAMPLERS,
+    CyclicPoissonSampler,
+    FixedSizeSampler,
+    RepeatedOrderSampler,
+)
 from jaxdp.transforms.correlation import Banded, Buffered, Correlation
 
 _MOST_FACTORS = 16
 
 
-class Stage(NamedTuple):
+class Period(NamedTuple):
     start: int
     stop: int
     noise: float  # a factor, as is the norm
@@ -47,12 +54,19 @@ class Design:
     def __post_init__(self) -> None:
         for name in SCHEDULES:
             if len(getattr(self, name)) > self.steps:
-                raise InputError(f"{name} has more factors than the run has steps. Give at most {self.steps}.")
-        for stage in self.stages:
-            count_steps(self.num_examples, stage.batch_size, None, self.steps, self.sampling)
-            budget.check_run(stage.batch_size / self.num_examples, self.steps, self.delta, self.sampling)
+                raise InputError(
+                    f"{name} has more factors than the run has steps. Give at most {self.steps}."
+                )
+        for period in self.periods:
+            count_steps(self.num_examples, period.batch_size, None, self.steps, self.sampling)
+            budget.check_run(
+                period.batch_size / self.num_examples, self.steps, self.delta, self.sampling
+            )
         if self.sampling == "shuffle" and self.batch_schedule != (1,):
-            raise InputError("Shuffled epochs have one batch size. Drop batch_schedule, or use sampling=poisson.")
+            raise InputError(
+                "Shuffled epochs have one batch size. "
+                f"Drop batch_schedule, or use {spelt('sampling')}=poisson."
+            )
         if self.is_correlated:
             self._check_correlation()
 
@@ -61,19 +75,32 @@ class Design:
         return self.bands is not None or self.buffers is not None
 
     @functools.cached_property
-    def stages(self) -> list[Stage]:
+    def periods(self) -> list[Period]:
         """Each schedule's factors share the steps evenly."""
         schedules = [getattr(self, name) for name in SCHEDULES]
-        starts = [[self.steps * part // len(factors) for part in range(len(factors))] for factors in schedules]
+        starts = [
+            [self.steps * part // len(factors) for part in range(len(factors))]
+            for factors in schedules
+        ]
         found = []
         for start, stop in itertools.pairwise(sorted({self.steps, *itertools.chain(*starts)})):
-            noise, batch, norm = (f[bisect.bisect(s, start) - 1] for f, s in zip(schedules, starts, strict=True))
+            noise, batch, norm = (
+                f[bisect.bisect(s, start) - 1] for f, s in zip(schedules, starts, strict=True)
+            )
             size = batch * self.batch_size
-            found.append(Stage(start, stop, noise, size if self.sampling == "poisson" else round(size), norm))
+            found.append(
+                Period(
+                    start, stop, noise, size if self.sampling == "poisson" else round(size), norm
+                )
+            )
         return found
 
     def sampler(self, step: int, key: tuple[int, ...]) -> FixedSizeSampler:
-        given = self.num_examples, next(stage.batch_size for stage in self.stages if step < stage.stop), key
+        given = (
+            self.num_examples,
+            next(period.batch_size for period in self.periods if step < period.stop),
+            key,
+        )
         if not self.is_correlated:
             return SAMPLERS[self.sampling](*given)
         if self.sampling == "shuffle":
@@ -92,37 +119,57 @@ class Design:
 
     def account(self, noise: float, steps: int) -> Guarantee:
         require_count(0, steps=steps)
-        found = budget.account_courses(self.courses(noise, int(steps)), self.delta)
+        found = budget.account_gaussians(self.gaussians(noise, int(steps)), self.delta)
         found = phases.describe(found, self._phases(noise, int(steps)))
         found = dataclasses.replace(found, statistics_noise=self.statistics_noise(noise))
         if not self.is_correlated:
             return found
         sampling = "repeated_order" if self.sampling == "shuffle" else "cyclic_poisson"
-        method = f"DP-FTRL ({self.bands} bands)" if self.bands else f"DP-FTRL ({self.buffers} buffers)"
+        method = (
+            f"DP-FTRL ({self.bands} bands)" if self.bands else f"DP-FTRL ({self.buffers} buffers)"
+        )
         return dataclasses.replace(found, sampling=sampling, method=method)
 
     def trade_off(self, noise: float) -> TradeOff:
-        return functools.reduce(TradeOff.compose, map(curves.curve, self.courses(noise, self.steps)))
+        return functools.reduce(
+            TradeOff.compose, map(curves.curve, self.gaussians(noise, self.steps))
+        )
 
     def statistics_noise(self, noise: float) -> float | None:
-        """The multiplier that gives the features' statistics about their share of the whole run's μ²."""
+        """The multiplier that gives the features' statistics about their share of the whole run's
+        μ².
+        """
         if self.statistics_share is None:
             return None
-        mu = math.hypot(*(course.rough_mu for course in self._training(noise, self.steps)))
-        return float(f"{math.sqrt(1 / self.statistics_share - 1) / mu * (2 if self.sampling == 'fixed' else 1):.5g}")
+        mu = math.hypot(*(gaussian.rough_mu for gaussian in self._training(noise, self.steps)))
+        sensitivity = 2 if self.sampling == "fixed" else 1
+        return float(f"{math.sqrt(1 / self.statistics_share - 1) / mu * sensitivity:.5g}")
 
     def least_noise(self, epsilon: float) -> float:
         require_positive(epsilon=epsilon)
-        return budget.least_noise(lambda noise: self.account(noise, self.steps).epsilon / epsilon, f"epsilon={epsilon}")
+        return budget.least_noise(
+            lambda noise: self.account(noise, self.steps).epsilon / epsilon,
+            f"{spelt('epsilon')}={epsilon}",
+        )
 
     def error(self, noise: float) -> float:
-        """Without schedules: the root mean square of the noise in the updates' running sums, in clip norms."""
-        return noise * math.sqrt(self._strategy.error if self.is_correlated else (self.steps + 1) / 2) / self.batch_size
+        """Without schedules: the root mean square of the noise in the updates' running sums, in
+        clip norms.
+        """
+        return (
+            noise
+            * math.sqrt(self._strategy.error if self.is_correlated else (self.steps + 1) / 2)
+            / self.batch_size
+        )
 
     @property
     def most_bands(self) -> int:
         """No example may take part twice within the bands."""
-        per_epoch = self._steps_per_epoch if self.sampling == "shuffle" else int(self.num_examples // self.batch_size)
+        per_epoch = (
+            self._steps_per_epoch
+            if self.sampling == "shuffle"
+            else int(self.num_examples // self.batch_size)
+        )
         return min(per_epoch, self.steps, strategies.MOST_BANDS)
 
     @property
@@ -132,56 +179,79 @@ class Design:
     @property
     def _strategy(self) -> strategies.Strategy:
         if self.buffers:
-            return strategies.buffered(self.steps, self.buffers, min(self._steps_per_epoch, self.steps))
+            return strategies.buffered(
+                self.steps, self.buffers, min(self._steps_per_epoch, self.steps)
+            )
         return strategies.banded(self.steps, int(self.bands or 0))
 
     def _phases(self, noise: float, steps: int) -> list[phases.Phase]:
-        stops = [min(stage.stop, steps) for stage in self.stages[:-1]] + [steps]
+        stops = [min(period.stop, steps) for period in self.periods[:-1]] + [steps]
         return [
-            phases.Phase(stop - stage.start, stage.batch_size / self.num_examples, noise * stage.noise)
-            for stage, stop in zip(self.stages, stops, strict=True)
+            phases.Phase(
+                stop - period.start, period.batch_size / self.num_examples, noise * period.noise
+            )
+            for period, stop in zip(self.periods, stops, strict=True)
         ]
 
-    def courses(self, noise: float, steps: int) -> tuple[Course, ...]:
+    def gaussians(self, noise: float, steps: int) -> tuple[SampledGaussian, ...]:
         training, statistics = self._training(noise, steps), self.statistics_noise(noise)
         if statistics is None:
             return training
-        return Course(statistics, 1.0, 1, self.sampling), *(course for course in training if course.steps)
+        return SampledGaussian(statistics, 1.0, 1, self.sampling), *(
+            gaussian for gaussian in training if gaussian.steps
+        )
 
-    def _training(self, noise: float, steps: int) -> tuple[Course, ...]:
+    def _training(self, noise: float, steps: int) -> tuple[SampledGaussian, ...]:
         if not self.is_correlated:
-            return phases.courses(self._phases(noise, steps), self.sampling)
+            return phases.gaussians(self._phases(noise, steps), self.sampling)
         if steps > self.steps:
             raise InputError(
-                f"steps={steps} is past the {self.steps:,} that this noise was made for. Plan a longer run."
+                f"{spelt('steps')}={steps} is past the {self.steps:,} that this noise was made "
+                "for. Plan a longer run."
             )
         column, rate = self._strategy.column, self.batch_size / self.num_examples
         if self.sampling == "shuffle":
-            reach = strategies.sensitivity(column[:steps], min(self._steps_per_epoch, self.steps)) if steps else 1
-            return (Course(noise / reach, 1.0, min(steps, 1), "shuffle"),)
+            reach = (
+                strategies.sensitivity(column[:steps], min(self._steps_per_epoch, self.steps))
+                if steps
+                else 1
+            )
+            return (SampledGaussian(noise / reach, 1.0, min(steps, 1), "shuffle"),)
         # Choquette-Choo et al. (2023), Theorem 1: an example's turns are as many steps of DP-SGD.
         bands, reach = int(self.bands or 0), float(np.linalg.norm(column))
-        return (Course(noise / reach, min(1.0, rate * bands), -(-steps // bands), "poisson"),)
+        return (
+            SampledGaussian(noise / reach, min(1.0, rate * bands), -(-steps // bands), "poisson"),
+        )
 
     def _check_correlation(self) -> None:
         name, count = ("bands", self.bands) if self.buffers is None else ("buffers", self.buffers)
         if self.bands is not None and self.buffers is not None:
-            raise InputError(f"bands={self.bands} and buffers={self.buffers} are two kinds of noise. Give one.")
+            raise InputError(
+                f"{spelt('bands')}={self.bands} and {spelt('buffers')}={self.buffers} are two "
+                "kinds of noise. Give one."
+            )
         if self.noise_schedule != (1,) or self.batch_schedule != (1,):
-            raise InputError(f"{name}={count} needs one noise level and batch size. Drop it, or their schedules.")
+            raise InputError(
+                f"{spelt(name)}={count} needs one noise level and batch size. "
+                "Drop it, or their schedules."
+            )
         allowed = ("poisson", "shuffle") if name == "bands" else ("shuffle",)
         if self.sampling not in allowed:
             raise InputError(
-                f"{name}={count} has no accounting for sampling={self.sampling}. Use {' or '.join(allowed)}."
+                f"{spelt(name)}={count} has no accounting for {spelt('sampling')}={self.sampling}. "
+                f"Use {' or '.join(allowed)}."
             )
         if self.steps > strategies.MOST_CORRELATED_STEPS:
             raise InputError(
-                f"{name}={count} is for up to {strategies.MOST_CORRELATED_STEPS:,} steps. Use larger batches."
+                f"{spelt(name)}={count} is for up to {strategies.MOST_CORRELATED_STEPS:,} steps. "
+                "Use larger batches."
             )
         most = self.most_bands if name == "bands" else strategies.MOST_BUFFERS
         if int(count or 0) > most:
-            fix = f"Use at most {most}" if most > 1 else "Use smaller batches, more steps, or buffers"
-            raise InputError(f"{name}={count} is too many for this run. {fix}.")
+            fix = (
+                f"Use at most {most}" if most > 1 else "Use smaller batches, more steps, or buffers"
+            )
+            raise InputError(f"{spelt(name)}={count} is too many for this run. {fix}.")
 
 
 def make_design(
@@ -201,21 +271,28 @@ def make_design(
 ) -> Design:
     """From `Plan`'s arguments."""
     noise, batch, norm = map(_factors, SCHEDULES, (noise_schedule, batch_schedule, norm_schedule))
-    count_steps(num_examples, batch_size, epochs, steps, sampling)  # so that an error quotes what was given
-    steps = count_steps(num_examples, batch_size, epochs and epochs * len(batch) / sum(batch), steps, sampling)
+    # Checked first, so that an error quotes what was given.
+    count_steps(num_examples, batch_size, epochs, steps, sampling)
+    steps = count_steps(
+        num_examples, batch_size, epochs and epochs * len(batch) / sum(batch), steps, sampling
+    )
     require_count(2, bands=2 if bands is None else bands)
     require_count(1, buffers=1 if buffers is None else buffers)
     require_share(statistics_share=0.5 if statistics_share is None else statistics_share)
     size = float(batch_size) if batch_size % 1 else int(batch_size)
     run = int(num_examples), size, steps, budget.choose_delta(delta, num_examples), sampling
-    return Design(*run, noise, batch, norm, bands and int(bands), buffers and int(buffers), statistics_share)
+    return Design(
+        *run, noise, batch, norm, bands and int(bands), buffers and int(buffers), statistics_share
+    )
 
 
 def _factors(name: str, given: Any) -> tuple[float, ...]:
     if given is None:
         return (1.0,)
     if np.ndim(given) != 1 or not 0 < len(given) <= _MOST_FACTORS:
-        raise InputError(f"{name} is not a short list. Give 1 to {_MOST_FACTORS} factors, such as [1, 0.8, 0.6].")
+        raise InputError(
+            f"{name} is not a short list. Give 1 to {_MOST_FACTORS} factors, such as [1, 0.8, 0.6]."
+        )
     for factor in given:
         require_positive(**{name: factor})
     return tuple(map(float, given))

@@ -9,12 +9,13 @@ from jaxdp.devices.hosts import require_same
 from jaxdp.errors import InputError
 from jaxdp.plan.aggregate import Owner
 from jaxdp.plan.budgets import Budget
-from jaxdp.plan.conduct import Conduct
 from jaxdp.plan.journal import Draw
+from jaxdp.plan.loop_check import LoopCheck
 from jaxdp.plan.snapshots import VERSION, checksums_1
 from jaxdp.plan.spec import Spec, checksum
 from jaxdp.sampling.batches import Batch, Marks, open_data
-from jaxdp.sampling.buckets import Buckets, equal_microbatches
+from jaxdp.sampling.buckets import Buckets, cut_batch
+from jaxdp.sampling.containers import as_pytree
 from jaxdp.sampling.prefetch import ReadAhead, Request
 
 
@@ -36,7 +37,7 @@ class Draws:
     spec: Spec
     budget: Budget
     spending: Spending
-    conduct: Conduct
+    loop_check: LoopCheck
 
     def owner(self) -> Owner:
         earlier = tuple(checksums_1(self.spec).values())
@@ -48,12 +49,20 @@ class Draws:
     def batches(self, data: Any, prefetch: bool) -> Iterator[Batch]:
         read, length = self._open(data, prefetch, None)
         guess = functools.partial(self._next_request, length)
-        return (self._marked(draw, read(request, guess), is_last=True) for request, draw in self._remaining(length))
+        return (
+            self._marked(draw, read(request, guess), is_last=True)
+            for request, draw in self._remaining(length)
+        )
 
-    def microbatches(self, data: Any, size: int, prefetch: bool, lengths: Any) -> Iterator[Iterator[Batch]]:
-        buckets = None if lengths is None else Buckets(data, lengths, size, self.spec.design.batch_size)
+    def microbatches(
+        self, data: Any, size: int, prefetch: bool, lengths: Any, even: bool
+    ) -> Iterator[Iterator[Batch]]:
+        data = as_pytree(data)
+        buckets = (
+            None if lengths is None else Buckets(data, lengths, size, self.spec.design.batch_size)
+        )
         read, length = self._open(data, prefetch, buckets)
-        cut = buckets.microbatches if buckets else functools.partial(equal_microbatches, size=size)
+        cut = functools.partial(cut_batch, size=size, buckets=buckets, even=even)
 
         def following(requests: list[Request], place: int) -> Request | None:
             if place + 1 < len(requests):
@@ -65,7 +74,9 @@ class Draws:
             self.spending.merges += len(requests) - 1
             return (
                 self._marked(
-                    draw, read(request, functools.partial(following, requests, place)), request is requests[-1]
+                    draw,
+                    read(request, functools.partial(following, requests, place)),
+                    request is requests[-1],
                 )
                 for place, request in enumerate(requests)
             )
@@ -78,7 +89,8 @@ class Draws:
         read, length = open_data(data, expected, marked=True)
         require_same(
             f"{self.owner()} {length}",
-            "The processes made different plans, which could draw an example twice. Give all one key and one design.",
+            "The processes made different plans, which could draw an example twice. "
+            "Give all one key and one design.",
         )
         if buckets:
             read = buckets.reader(lambda cut: open_data(cut, length, marked=True)[0])
@@ -89,23 +101,28 @@ class Draws:
         if not self.steps_left():
             return None
         drawn = self.spending.drawn
-        sampler = dataclasses.replace(self.budget.sampler(drawn, self.spending.sampling_key), length=length)
+        sampler = dataclasses.replace(
+            self.budget.sampler(drawn, self.spending.sampling_key), length=length
+        )
         indices = sampler.indices(drawn)
         return indices, sampler.padded_size(len(indices))
 
     def _marked(self, draw: Draw, read: tuple[Any, Any, Marks], is_last: bool) -> Batch:
         batch, mask, marks = read
-        self.conduct.mark(draw, marks.words, is_last)
+        self.loop_check.mark(draw, marks.words, is_last)
         return batch, mask
 
     def _remaining(self, length: int) -> Iterator[tuple[Request, Draw]]:
         if not self.steps_left():
-            raise InputError(f"The budget is spent: all {self.spending.drawn:,} batches were drawn. Plan a longer run.")
+            raise InputError(
+                f"The budget is spent: all {self.spending.drawn:,} batches were drawn. "
+                "Plan a longer run."
+            )
 
         def each_step() -> Iterator[tuple[Request, Draw]]:
             while request := self._next_request(length):
                 step, size = self.spending.drawn, len(request[0])
                 self.spending.drawn += 1
-                yield request, self.conduct.issue(step, size, is_everyone=size == length)
+                yield request, self.loop_check.issue(step, size, is_everyone=size == length)
 
         return each_step()

@@ -1,8 +1,9 @@
-"""Brings receipts from the device to the journals of this process's plans, with no wait for a step to end.
+"""Brings receipts from the device to the journals of this process's plans, with no wait for a step
+to end.
 
-A jitted step is pure, so a state that is dropped leaves no trace in the one that is kept. But each state that a step
-returns is put together on the host, which posts its receipt here. A callback in the step would do as well, and
-would cost it fast dispatch, the compilation cache and a GPU's queue.
+A jitted step is pure, so a state that is dropped leaves no trace in the one that is kept. But each
+state that a step returns is put together on the host, which posts its receipt here. A callback in
+the step would do as well, and would cost it fast dispatch, the compilation cache and a GPU's queue.
 """
 
 import collections
@@ -21,14 +22,18 @@ Address: TypeAlias = tuple[int, int]  # a receipt's key and serial
 
 _READ_AT_ONCE, _OUTLIVING = 8, 4
 _journals: weakref.WeakValueDictionary[Address, Journal] = weakref.WeakValueDictionary()
-_recent = collections.deque[Journal](maxlen=_OUTLIVING)  # for a snapshot that is restored after its plan is gone
+# For a snapshot that is restored after its plan is gone.
+_recent = collections.deque[Journal](maxlen=_OUTLIVING)
 _serials = collections.Counter[int]()
 _waiting = collections.deque[Any]()
 _copy, lock = jax.jit(jnp.copy), threading.RLock()
 
 
 def new_serial(key: int) -> int:
-    """Plans of one seed share a key. Every host of a job counts them alike. 0 is for plans of format 1."""
+    """Plans of one seed share a key.
+
+    Every host of a job counts them alike. 0 is for plans of format 1.
+    """
     _serials[key] += 1
     return _serials[key]
 
@@ -56,7 +61,9 @@ def post(words: Any) -> None:
     with jax.core.eval_context():  # a copy, since the next step may take over the state's memory
         is_plain = len(words.sharding.device_set) == 1 and jax.sharding.get_abstract_mesh().empty
         # A compiled copy is the faster, but it must suit the mesh, and every host must make it.
-        _waiting.append(_copy(words) if is_plain else jax.device_put(words.addressable_data(0), may_alias=False))
+        _waiting.append(
+            _copy(words) if is_plain else jax.device_put(words.addressable_data(0), may_alias=False)
+        )
     if len(_waiting) >= _READ_AT_ONCE:
         deliver(wait=False)
 

@@ -1,4 +1,6 @@
-"""Matches each update that ran with a batch that the plan drew, and remembers the first that has none."""
+"""Matches each update that ran with a batch that the plan drew, and remembers the first that has
+none.
+"""
 
 import collections
 import dataclasses
@@ -12,23 +14,33 @@ from jaxdp.plan.receipts import Receipt
 
 _REMEMBERED = 2**15
 _REWOUND = (
-    "The optimizer's state was rewound or copied, so the same noise was reused on another sum, at update {:,}. "
-    "Go on from the newest state, even where the weights roll back, and restore a snapshot only with the state and "
+    "The optimizer's state was rewound or copied, so the same noise was reused on another sum, "
+    "at update {:,}. "
+    "Go on from the newest state, even where the weights roll back, and restore a snapshot only "
+    "with the state and "
     "the weights of its own step. To warm a step up on other data, use step.lower(...).compile()."
 )
 _UNDONE = (
-    "The step can return its old optimizer state, and batch {:,} left no update in it, so its noise may have been "
-    "reused. Keep the new state even where you keep the old weights, and make an update with every batch."
+    "The step can return its old optimizer state, and batch {:,} left no update in it, so its "
+    "noise may have been "
+    "reused. "
+    "Keep the new state even where you keep the old weights, and make an update with every batch."
 )
 _REUSED = (
-    "A batch was reused for more than one update, and charged for one. Make one update, of one model, with "
-    "each batch as plan.batches yields it, and restore a snapshot only with the weights of its own step."
+    "A batch was reused for more than one update, and charged for one. "
+    "Make one update, of one model, with "
+    "each batch as plan.batches yields it, and restore a snapshot only with the weights "
+    "of its own step."
 )
 _OTHER_ROWS = (
-    "The mask of update {:,} kept more rows than the plan drew for it. Pass the plan's own batch and mask, and no "
+    "The mask of update {:,} kept more rows than the plan drew for it. "
+    "Pass the plan's own batch and mask, and no "
     "other rows or copies. For several views of an example, use jaxdp.over_views."
 )
-_OUT_OF_ORDER = "This plan ties each batch to its own step's noise, and update {:,} took another's. Keep their order."
+_OUT_OF_ORDER = (
+    "This plan ties each batch to its own step's noise, and update {:,} took another's. "
+    "Keep their order."
+)
 _FOLLOWS_BATCH = f"An array that the loss reads changes its shape with the batch's. {SHARED_BATCH}"
 
 
@@ -37,14 +49,18 @@ class Draw:
     step: int
     size: int
     is_everyone: bool
-    marks: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros((MARKED_ARRAYS, 2), np.uint32))
-    pairs: frozenset[tuple[int, ...]] = frozenset()  # the marks that are not 0, once every piece has been read
+    marks: np.ndarray = dataclasses.field(
+        default_factory=lambda: np.zeros((MARKED_ARRAYS, 2), np.uint32)
+    )
+    # The marks that are not 0, once every microbatch has been read.
+    pairs: frozenset[tuple[int, ...]] = frozenset()
     is_claimed: bool = False  # by an update with its marks
     taken: int = 0  # the rows of an update that was charged to it by size alone
 
 
 class Journal:
-    """Guarantee: `verdict` is None only if the updates seen had distinct noise, and distinct draws that fit their rows.
+    """Guarantee: `verdict` is None only if the updates seen had distinct noise, and distinct draws
+    that fit their rows.
 
     An update that repeats an earlier one bit for bit releases nothing new, and is not counted.
     """
@@ -52,7 +68,8 @@ class Journal:
     def __init__(self, in_order: bool) -> None:
         self.fault: str | None = None
         self.issued, self.states, self._in_order = 0, 0, in_order
-        self.undoable_from: int | None = None  # the newest draw when a step that can undo was traced
+        # The newest draw when a step that can undo was traced.
+        self.undoable_from: int | None = None
         self._used: tuple[int, ...] = ()  # the first and the last step that an update took
         self._unused: dict[int, Draw] = {}
         self._by_size: dict[int, dict[int, Draw]] = collections.defaultdict(dict)
@@ -60,7 +77,8 @@ class Journal:
         self._newest: dict[int, Receipt] = {}  # of each stream
         self._digests: dict[tuple[int, int], int] = {}
         self._lengths, self._last_pairs = dict[int, int](), frozenset[tuple[int, ...]]()
-        self._spare_repeats = 0  # how many more draws than updates may have had the rows of the one before
+        # How many more draws than updates may have had the rows of the one before.
+        self._spare_repeats = 0
         self._restored: list[Receipt] = []
         self._marks_kept, self._digests_kept = collections.deque[Any](), collections.deque[Any]()
 
@@ -73,17 +91,25 @@ class Journal:
         return draw
 
     def mark(self, draw: Draw, marks: np.ndarray, is_last: bool) -> None:
-        """Notes the marks of one of the draw's pieces."""
+        """Notes the marks of one of the draw's microbatches."""
         draw.marks += marks
         if is_last and self._unused.get(draw.step) is draw:
             draw.pairs = _pairs(draw.marks.ravel().tolist())
-            self._spare_repeats += not draw.pairs or bool(draw.pairs & self._last_pairs) or draw.is_everyone
+            self._spare_repeats += (
+                not draw.pairs or bool(draw.pairs & self._last_pairs) or draw.is_everyone
+            )
             self._last_pairs = draw.pairs
             for pair in draw.pairs:
-                _remember(self._by_mark, self._marks_kept, pair, _trimmed([*self._by_mark.get(pair, ()), draw]))
+                _remember(
+                    self._by_mark,
+                    self._marks_kept,
+                    pair,
+                    _trimmed([*self._by_mark.get(pair, ()), draw]),
+                )
 
     def enter(self, receipt: Receipt) -> None:
-        known, last = self._digests.get((receipt.stream, receipt.position)), self._newest.get(receipt.stream)
+        known = self._digests.get((receipt.stream, receipt.position))
+        last = self._newest.get(receipt.stream)
         if known not in (None, receipt.digest):
             self._refuse(_REWOUND.format(receipt.position))
         elif known is None and (last is None or receipt.position > last.position):
@@ -92,11 +118,16 @@ class Journal:
             self._accept(receipt)
 
     def verdict(self) -> str | None:
-        """The first fault. An update that was undone leaves only a gap, which a later one may still fill."""
+        """The first fault.
+
+        An update that was undone leaves only a gap, which a later one may still fill.
+        """
         if self.fault or self.undoable_from is None or not self._used:
             return self.fault
         first, last = min(self.undoable_from, self._used[0]), self._used[-1]
-        return next((_UNDONE.format(step + 1) for step in self._unused if first <= step <= last), None)
+        return next(
+            (_UNDONE.format(step + 1) for step in self._unused if first <= step <= last), None
+        )
 
     def knows(self, receipt: Receipt) -> bool:
         return self._digests.get((receipt.stream, receipt.position)) == receipt.digest
@@ -107,7 +138,9 @@ class Journal:
 
     def continues(self, stored: dict[str, Any], drawn: int) -> bool:
         """Whether this is the journal that was stored, as it is now."""
-        return self.issued >= max(drawn, 1) and all(self.knows(Receipt(*words)) for words in stored["newest"])
+        return self.issued >= max(drawn, 1) and all(
+            self.knows(Receipt(*words)) for words in stored["newest"]
+        )
 
     @classmethod
     def restored(cls, in_order: bool, stored: dict[str, Any], drawn: int) -> "Journal":
@@ -115,12 +148,15 @@ class Journal:
         journal.fault, journal.states, journal.issued = stored["fault"], stored["states"], drawn
         for words in stored["newest"]:
             journal._accept(Receipt(*words))
-        journal._restored, journal._spare_repeats = list(journal._newest.values()), 1  # the last draw is forgotten
+        # The last draw is forgotten.
+        journal._restored, journal._spare_repeats = list(journal._newest.values()), 1
         return journal
 
     def _accept(self, receipt: Receipt) -> None:
         self._newest[receipt.stream] = receipt
-        _remember(self._digests, self._digests_kept, (receipt.stream, receipt.position), receipt.digest)
+        _remember(
+            self._digests, self._digests_kept, (receipt.stream, receipt.position), receipt.digest
+        )
 
     def _check_shared(self, receipt: Receipt) -> None:
         shapes, length = divmod(receipt.shared_shapes, LENGTHS)
@@ -139,8 +175,14 @@ class Journal:
         self._spare_repeats -= receipt.repeats - last.repeats
         if updates > len(self._unused) or (own and own.is_claimed) or self._spare_repeats < 0:
             return self._refuse(_REUSED)
-        # In one call, a state older than the snapshot passes it unseen, and ends too far on for its updates.
-        if updates > 1 and last in self._restored and own and own.step - updates > min(self._unused):
+        # In one call, a state older than the snapshot passes it unseen, and ends too far on for its
+        # updates.
+        if (
+            updates > 1
+            and last in self._restored
+            and own
+            and own.step - updates > min(self._unused)
+        ):
             return self._refuse(_REWOUND.format(last.position))
         rows = (receipt.total_rows - last.total_rows) % 2**32
         draws = self._stretch(updates, rows) if updates > 1 else self._fitting(rows, own)
@@ -155,20 +197,28 @@ class Journal:
         return None
 
     def _named_by(self, receipt: Receipt) -> Draw | None:
-        """The draw whose arrays the update took, unless they were changed on the way or are too plain to tell."""
+        """The draw whose arrays the update took, unless they were changed on the way or are too
+        plain to tell.
+        """
         pairs = _pairs(receipt.marks)
         named = [_trimmed(self._by_mark[pair])[0] for pair in pairs if pair in self._by_mark]
         if (due := self._unused.get(receipt.position - 1)) and due.pairs & pairs:
             named.insert(0, due)
-        return max(named, key=lambda draw: (len(draw.pairs & pairs), not draw.is_claimed), default=None)
+        return max(
+            named, key=lambda draw: (len(draw.pairs & pairs), not draw.is_claimed), default=None
+        )
 
     def _fitting(self, rows: int, own: Draw | None) -> list[Draw]:
-        """A loop may mask out more rows, so a larger draw will do. The smallest leaves the most for later updates."""
+        """A loop may mask out more rows, so a larger draw will do.
+
+        The smallest leaves the most for later updates.
+        """
         if own and rows > own.size:
             return []
         if own and own.step in self._unused:
             return [own]
-        rows = min(rows, own.taken) if own else rows  # an earlier update took this draw for want of its own
+        # An earlier update took this draw for want of its own.
+        rows = min(rows, own.taken) if own else rows
         sizes = (size for size, draws in self._by_size.items() if draws and size > rows)
         size = rows if self._by_size.get(rows) else min(sizes, default=None)
         if size is None:
@@ -178,7 +228,9 @@ class Journal:
         return [draw]
 
     def _stretch(self, updates: int, rows: int) -> list[Draw]:
-        """Successive draws for updates that ran in one call: the first that hold just their rows, or else more."""
+        """Successive draws for updates that ran in one call: the first that hold just their rows,
+        or else more.
+        """
         draws = list(self._unused.values())
         totals = np.cumsum([0, *(draw.size for draw in draws)])
         spare = totals[updates:] - totals[:-updates] - rows

@@ -1,4 +1,7 @@
-"""A ledger is the mechanisms that ran, as plain data. This works their guarantee out again from that alone."""
+"""A ledger is the mechanisms that ran, as plain data.
+
+This works their guarantee out again from that alone.
+"""
 
 import dataclasses
 from typing import Any, NamedTuple, TypeAlias
@@ -16,7 +19,16 @@ from jaxdp.plan.design import Design, make_design
 Ledger: TypeAlias = dict[str, Any]
 # What a ledger fixes of a guarantee. The rest of it is words.
 ACCOUNTED = (
-    *("epsilon", "delta", "noise_multiplier", "sampling", "sampling_rate", "steps", "neighbouring", "accountant"),
+    *(
+        "epsilon",
+        "delta",
+        "noise_multiplier",
+        "sampling",
+        "sampling_rate",
+        "steps",
+        "neighbouring",
+        "accountant",
+    ),
     *("phases", "statistics_noise", "search", "group_size", "facts", "evaluation_noise"),
 )
 
@@ -27,7 +39,12 @@ class Recomputed(NamedTuple):
 
 
 def of_design(design: Design, noise_multiplier: float, steps: int) -> Ledger:
-    return {"kind": "plan", "design": dataclasses.asdict(design), "noise_multiplier": noise_multiplier, "steps": steps}
+    return {
+        "kind": "plan",
+        "design": dataclasses.asdict(design),
+        "noise_multiplier": noise_multiplier,
+        "steps": steps,
+    }
 
 
 def of_like_steps(guarantee: Guarantee) -> Ledger:
@@ -38,27 +55,47 @@ def of_like_steps(guarantee: Guarantee) -> Ledger:
 def of_whole_run(whole: WholeRun, training: Ledger) -> Ledger:
     if not (whole.facts or whole.evaluation_noise):
         return training
-    return {"kind": "run", **vars(whole), "facts": whole.facts and whole.facts._asdict(), "training": training}
+    return {
+        "kind": "run",
+        **vars(whole),
+        "facts": whole.facts and whole.facts._asdict(),
+        "training": training,
+    }
 
 
 def of_first_noise(noise: FirstNoise, run: Ledger) -> Ledger:
     return {"kind": "first_noise", **noise._asdict(), "run": run}
 
 
-def with_first_noise(ideal: Guarantee, design: Design | None, multiplier: float, noise: FirstNoise) -> Guarantee:
-    """With the δ that the noise of format 1 gives. A filter has no `design`, and its guarantee lists its steps."""
+def with_first_noise(
+    ideal: Guarantee, design: Design | None, multiplier: float, noise: FirstNoise
+) -> Guarantee:
+    """With the δ that the noise of format 1 gives.
+
+    A filter has no `design`, and its guarantee lists its steps.
+    """
     if design:
-        courses = design.courses(multiplier, ideal.steps)
+        gaussians = design.gaussians(multiplier, ideal.steps)
     else:
         taken = ideal.phases or ((ideal.steps, ideal.sampling_rate, ideal.noise_multiplier),)
-        courses = phases.courses([phases.Phase(*phase) for phase in taken], "poisson")
-    return dataclasses.replace(ideal, delta=noise.delta(ideal.delta, ideal.epsilon, courses, ideal.steps))
+        gaussians = phases.gaussians([phases.Phase(*phase) for phase in taken], "poisson")
+    return dataclasses.replace(
+        ideal, delta=noise.delta(ideal.delta, ideal.epsilon, gaussians, ideal.steps)
+    )
 
 
 def recompute(ledger: Ledger) -> Recomputed:
-    entries = {name: value for name, value in ledger.items() if name not in ("kind", "format_version", "unit")}
+    entries = {
+        name: value
+        for name, value in ledger.items()
+        if name not in ("kind", "format_version", "unit")
+    }
     found = _KINDS[ledger["kind"]](**entries)
-    return found if isinstance(found, Recomputed) else Recomputed(found, TradeOff(found.epsilon, found.delta))
+    return (
+        found
+        if isinstance(found, Recomputed)
+        else Recomputed(found, TradeOff(found.epsilon, found.delta))
+    )
 
 
 def _plan(design: dict[str, Any], noise_multiplier: float, steps: int) -> Recomputed:
@@ -72,34 +109,46 @@ def _first_noise(run: Ledger, **noise: Any) -> Guarantee:
     return with_first_noise(ideal, design, run.get("noise_multiplier", 0), FirstNoise(**noise))
 
 
-def _steps(delta: float, **course: Any) -> Recomputed:
-    return Recomputed(budget.account(delta=delta, **course), budget.trade_off(**course))
+def _steps(delta: float, **gaussian: Any) -> Recomputed:
+    return Recomputed(budget.account(delta=delta, **gaussian), budget.trade_off(**gaussian))
 
 
-def _weakest_client(**course: Any) -> Guarantee:
+def _weakest_client(**gaussian: Any) -> Guarantee:
     """Its (ε, δ) holds for every asynchronous client, and its curve need not."""
-    return budget.account(**course)
+    return budget.account(**gaussian)
 
 
-def _dealt(delta: float, sampling: str, **course: Any) -> Recomputed:
-    found = dealing.account(delta=delta, in_turns=sampling == "dealt_turns", **course)
-    return Recomputed(found, budget.trade_off(sampling="fixed", **course))
+def _dealt(delta: float, sampling: str, **gaussian: Any) -> Recomputed:
+    found = dealing.account(delta=delta, in_turns=sampling == "dealt_turns", **gaussian)
+    return Recomputed(found, budget.trade_off(sampling="fixed", **gaussian))
 
 
-def _filter(epsilon: float, delta: float, order: float, taken: list[Any], statistics_noise: float | None) -> Guarantee:
-    limit, steps = Filter(order, allowance(epsilon, delta, order)), [phases.Phase(*phase) for phase in taken]
-    spent = sum(phase.steps * limit.cost(phase.noise_multiplier, phase.sampling_rate) for phase in steps)
+def _filter(
+    epsilon: float, delta: float, order: float, taken: list[Any], statistics_noise: float | None
+) -> Guarantee:
+    limit = Filter(order, allowance(epsilon, delta, order))
+    steps = [phases.Phase(*phase) for phase in taken]
+    spent = sum(
+        phase.steps * limit.cost(phase.noise_multiplier, phase.sampling_rate) for phase in steps
+    )
     spent += order / (2 * statistics_noise**2) if statistics_noise else 0
-    return limit.guarantee(epsilon + max(0, spent - limit.allowance), delta, steps, statistics_noise)
+    return limit.guarantee(
+        epsilon + max(0, spent - limit.allowance), delta, steps, statistics_noise
+    )
 
 
-def _search(distribution: str, mean_runs: float, candidates: list[Ledger], best: Ledger) -> Guarantee:
+def _search(
+    distribution: str, mean_runs: float, candidates: list[Ledger], best: Ledger
+) -> Guarantee:
     found, runs = recompute(best).guarantee, RunCount(mean_runs, distribution)
     curves = {
-        str(candidate): recompute(candidate).curve for candidate in {str(one): one for one in candidates}.values()
+        str(candidate): recompute(candidate).curve
+        for candidate in {str(one): one for one in candidates}.values()
     }
     epsilon = runs.epsilon([curves[str(candidate)] for candidate in candidates], found.delta)
-    return dataclasses.replace(found, epsilon=epsilon, accountant="selection", search=(distribution, mean_runs))
+    return dataclasses.replace(
+        found, epsilon=epsilon, accountant="selection", search=(distribution, mean_runs)
+    )
 
 
 def _run(training: Ledger, facts: dict[str, Any] | None, **rest: Any) -> Recomputed:

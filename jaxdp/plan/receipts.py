@@ -28,7 +28,10 @@ class Usage(NamedTuple):
 
 
 class Receipt(NamedTuple):
-    """Of a state's last update. Totals cover its earlier ones, which the host does not see if they ran in a `scan`."""
+    """Of a state's last update.
+
+    Totals cover its earlier ones, which the host does not see if they ran in a `scan`.
+    """
 
     key: Any  # the checksum of the plan's key
     serial: Any  # tells apart the plans of one seed
@@ -48,11 +51,20 @@ WORDS = _SCALARS + 2 * MARKED_ARRAYS + 1
 
 
 def usage(grads: PerExampleGrads, total: Any) -> Usage:
-    """`total` is their clipped sum. The digest tells it from other sums, since the norms follow all of it."""
+    """`total` is their clipped sum.
+
+    The digest tells it from other sums, since the norms follow all of it.
+    """
     source, rows = provenance_of(grads), count_unmasked(grads).astype(jnp.uint32)
     found = digest([grads.norm_bounds()]) + scramble(glance(total) + rows) + source.weights
     found += source.marks.sum(dtype=jnp.uint32)
-    words = count_unmasked(grads) - source.public_rows, found, source.marks, source.shares_batch, source.shared_shapes
+    words = (
+        count_unmasked(grads) - source.public_rows,
+        found,
+        source.marks,
+        source.shares_batch,
+        source.shared_shapes,
+    )
     return Usage(*(jnp.asarray(word).astype(jnp.uint32) for word in words))
 
 
@@ -69,12 +81,17 @@ def _following(words: jax.Array, used: Usage, noise: NoiseState, key: jax.Array)
     totals = last.updates + 1, last.total_rows + used.rows, scramble(last.digest) + used.digest
     faults = last.repeats + is_repeat, last.shared_batches + used.shares_batch
     scalars = key, serial, stream, noise.count, used.shared_shapes, *totals, *faults
-    body = jnp.concatenate([jnp.stack([word.astype(jnp.uint32) for word in scalars]), used.marks.ravel()])
+    body = jnp.concatenate(
+        [jnp.stack([word.astype(jnp.uint32) for word in scalars]), used.marks.ravel()]
+    )
     return jnp.append(body, ~body.sum(dtype=jnp.uint32))
 
 
 def following(words: jax.Array | None, used: Usage, noise: NoiseState, key: jax.Array) -> jax.Array:
-    """The receipt after `words`, for an update that left the noise at `noise`. A state of format 1 has none."""
+    """The receipt after `words`, for an update that left the noise at `noise`.
+
+    A state of format 1 has none.
+    """
     return replicated(_following(blank(0) if words is None else words, used, noise, key))
 
 

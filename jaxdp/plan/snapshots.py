@@ -1,4 +1,7 @@
-"""The formats of a plan's snapshot. Reading one gives its counts as the present format holds them."""
+"""The formats of a plan's snapshot.
+
+Reading one gives its counts as the present format holds them.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +13,15 @@ VERSION = 2
 _FIX = "Make the plan as it was made before."
 # Format 1 knew a plan by a checksum of these fields, in print.
 _DESIGN_1 = (
-    *("num_examples", "batch_size", "steps", "delta", "sampling", "noise_schedule", "batch_schedule"),
+    *(
+        "num_examples",
+        "batch_size",
+        "steps",
+        "delta",
+        "sampling",
+        "noise_schedule",
+        "batch_schedule",
+    ),
     *("norm_schedule", "bands", "buffers", "statistics_share"),
 )
 _CLIPPING_1 = ("automatic", "quantile", "stability", "speed", "output_norm")
@@ -26,8 +37,14 @@ def read(snapshot: Any, spec: Spec) -> dict[str, Any]:
     """The counts of a snapshot of a plan with `spec`."""
     version = snapshot.get("format_version") if isinstance(snapshot, Mapping) else None
     if version not in (1, VERSION) or not {"settings", "sampling_key", "drawn"} <= set(snapshot):
-        raise InputError(f"This is no snapshot of format version 1 to {VERSION}. Upgrade jaxdp, or check it.")
-    counts = {name: value for name, value in snapshot.items() if name not in ("format_version", "settings")}
+        raise InputError(
+            f"This is no snapshot of format version 1 to {VERSION}. Upgrade jaxdp, or check it."
+        )
+    counts = {
+        name: value
+        for name, value in snapshot.items()
+        if name not in ("format_version", "settings")
+    }
     counts["sampling_key"] = tuple(map(int, counts["sampling_key"]))
     if version == 1:
         secure = len(counts["sampling_key"]) == _SECURE_WORDS_1
@@ -42,7 +59,10 @@ def read(snapshot: Any, spec: Spec) -> dict[str, Any]:
 
 
 def checksums_1(spec: Spec) -> dict[bool, int]:
-    """What format 1 called this plan, by whether it was secure. Empty if it has a setting that came later."""
+    """What format 1 called this plan, by whether it was secure.
+
+    Empty if it has a setting that came later.
+    """
     if not set(spec.settings()) <= {*_DESIGN_1, *_CLIPPING_1, *_OTHERS_1}:
         return {}
     design, groups = spec.design, spec.clipping.groups
@@ -52,12 +72,14 @@ def checksums_1(spec: Spec) -> dict[bool, int]:
 
     def text(secure: bool) -> str:
         return (
-            f"Plan({'' if spec.epsilon is None else f'epsilon={spec.epsilon!r}, '}unit={spec.unit!r}, "
+            f"Plan({'' if spec.epsilon is None else f'epsilon={spec.epsilon!r}, '}"
+            f"unit={spec.unit!r}, "
             f"steps={design.steps!r}, secure={secure}, num_examples={design.num_examples!r}, "
             f"batch_size={design.batch_size!r}, noise_multiplier={spec.noise_multiplier!r}, "
             f"max_norm={spec.max_norm!r}, delta={design.delta!r}, sampling={design.sampling!r}, "
             f"sampling_rate={design.batch_size / design.num_examples!r}, "
-            f"clipping={printed('Clipping', spec.clipping, _CLIPPING_1)}) {printed('Design', design, _DESIGN_1)} "
+            f"clipping={printed('Clipping', spec.clipping, _CLIPPING_1)}) "
+            f"{printed('Design', design, _DESIGN_1)} "
             f"{name_of(groups) if callable(groups) else groups}"
         )
 

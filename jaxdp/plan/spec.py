@@ -1,4 +1,6 @@
-"""A plan's settings as plain data, which is its identity in snapshots and in the optimizer's state."""
+"""A plan's settings as plain data, which is its identity in snapshots and in the optimizer's
+state.
+"""
 
 import dataclasses
 import json
@@ -12,7 +14,10 @@ from jaxdp.transforms.clipping import Clipping
 
 @dataclasses.dataclass(frozen=True)
 class Spec:
-    """A new field, here or in a part, needs a default that means what plans did before it. Never change a default."""
+    """A new field, here or in a part, needs a default that means what plans did before it.
+
+    Never change a default.
+    """
 
     design: Design
     noise_multiplier: float
@@ -24,7 +29,10 @@ class Spec:
     filter_statistics_share: float | None = None
 
     def settings(self) -> dict[str, Any]:
-        """As JSON holds them. Those at their defaults are left out, so that a new one changes no stored plan."""
+        """As JSON holds them.
+
+        Those at their defaults are left out, so that a new one changes no stored plan.
+        """
         return _changed_fields(self)
 
     def checksum(self) -> int:
@@ -47,7 +55,9 @@ def _changed_fields(part: Any) -> dict[str, Any]:
         value = getattr(part, field.name)
         if dataclasses.is_dataclass(value):
             found |= _changed_fields(value)
-        elif value != (field.default_factory() if callable(field.default_factory) else field.default):
+        elif value != (
+            field.default_factory() if callable(field.default_factory) else field.default
+        ):
             found[field.name] = _plain(value)
     return found
 
@@ -59,4 +69,8 @@ def _plain(value: Any) -> Any:
         return value
     if callable(value):
         return name_of(value)
-    return int(value) if isinstance(value, numbers.Integral) or float(value).is_integer() else float(value)
+    return (
+        int(value)
+        if isinstance(value, numbers.Integral) or float(value).is_integer()
+        else float(value)
+    )

@@ -31,10 +31,13 @@ class Noise(NamedTuple):
 
 
 def noisy_scale(values: np.ndarray, noise: Noise, count: int) -> tuple[float, float]:
-    """A centre and a spread, for values of any size. `count` is public, and near their number. NaN is a blank.
+    """A centre and a spread, for values of any size.
+
+    `count` is public, and near their number. NaN is a blank.
 
     Guarantee: all of it is one Gaussian mechanism. A value adds 1 to one bin of each histogram, and
-    at most 1 to each sum. Each round finds how far the values lie from the centre, and then moves it.
+    at most 1 to each sum. Each round finds how far the values lie from the centre, and then moves
+    it.
     """
     parts, centre = 2 * _ROUNDS + 1, 0.0
     values = values[~np.isnan(values)].astype(np.float64)
@@ -46,12 +49,15 @@ def noisy_scale(values: np.ndarray, noise: Noise, count: int) -> tuple[float, fl
     if count < 10 * stddev:
         raise InputError(
             f"{count:,} rows are too few to estimate the label's scale at this ε. "
-            'Give its public bounds with schema=FILE, as {"price": [0, 500]}.'
+            'Give its public bounds with --schema=FILE, as {"price": [0, 500]}.'
         )
     for _ in range(_ROUNDS):
         bins = np.searchsorted(_EDGES[:-1], np.abs(values - centre))
         counts = noise.add(np.bincount(bins, minlength=len(_EDGES)), parts)
-        radius = _EDGES[np.flatnonzero(counts >= min(max(4.5 * stddev, 0.02 * count), counts.max()))[-1]] * 2
+        radius = (
+            _EDGES[np.flatnonzero(counts >= min(max(4.5 * stddev, 0.02 * count), counts.max()))[-1]]
+            * 2
+        )
         centre += radius * mean((values - centre) / radius)
     spread = radius * max(1.25 * mean(np.abs(values - centre) / radius), 1 / 32)
     return float(np.float32(centre)), float(np.float32(spread))

@@ -1,4 +1,6 @@
-"""Watches a function that is being traced for states that it drops, since only those it returns leave a receipt."""
+"""Watches a function that is being traced for states that it drops, since only those it returns
+leave a receipt.
+"""
 
 import collections
 import weakref
@@ -25,16 +27,23 @@ _latest = collections.deque[_Update](maxlen=64)
 
 
 def note_update(grads: Any, before: Any, after: jax.Array, on_rebuild: Callable[[], None]) -> None:
-    """`on_rebuild` is called if this trace goes on to build another state, as `jnp.where` over two of them does."""
+    """`on_rebuild` is called if this trace goes on to build another state, as `jnp.where` over two
+    of them does.
+    """
     if not isinstance(after, jax.core.Tracer) or not isinstance(before, jax.Array):
         return
-    if any(update.before() is before and update.grads() is not grads for update in _of_this_trace()):
+    if any(
+        update.before() is before and update.grads() is not grads for update in _of_this_trace()
+    ):
         raise InputError(
-            "One optimizer state is used for two updates, which would draw the same noise. Pass each update's new "
+            "One optimizer state is used for two updates, which would draw the same noise. "
+            "Pass each update's new "
             "state to the next, and give each update a batch of its own."
         )
     trace = get_opaque_trace_state()
-    _latest.append(_Update(trace, weakref.ref(grads), weakref.ref(before), weakref.ref(after), on_rebuild))
+    _latest.append(
+        _Update(trace, weakref.ref(grads), weakref.ref(before), weakref.ref(after), on_rebuild)
+    )
 
 
 def note_state(receipt: Any) -> None:

@@ -12,7 +12,9 @@ from jaxdp.reports.folders import publishing, write_json
 from jaxdp.studies.verdict import Audited
 
 
-def write(folder: Path, audited: Audited, seed: int | None, sensitive: bool = False) -> dict[str, Any]:
+def write(
+    folder: Path, audited: Audited, seed: int | None, sensitive: bool = False
+) -> dict[str, Any]:
     """Fills a claimed folder. An audit is `sensitive` if its figures come from real rows."""
     verdict, guarantee, claim, details = audited
     run_folder.write_private(folder, {"seed": seed})

@@ -15,7 +15,9 @@ def writer_class() -> Any:
     try:
         from tensorboardX import SummaryWriter
     except ImportError as error:
-        raise InputError("--tensorboard needs tensorboardX. Install jaxdp with its [tensorboard] extra.") from error
+        raise InputError(
+            "--tensorboard needs tensorboardX. Install jaxdp with its [tensorboard] extra."
+        ) from error
     return SummaryWriter
 
 
@@ -41,7 +43,9 @@ def streaming(folder: Path, metric: Metric, done: int) -> Iterator[Callable[[Pro
         log_training()
 
 
-def write_events(folder: Path, metric: Metric, curve: Sequence[Point], guarantee: Guarantee | None) -> None:
+def write_events(
+    folder: Path, metric: Metric, curve: Sequence[Point], guarantee: Guarantee | None
+) -> None:
     """The curve that a finished run publishes."""
     with writer_class()(str(folder / "tensorboard")) as writer:
         for point in curve:
@@ -52,5 +56,8 @@ def _add_point(writer: Any, metric: Metric, point: Point, guarantee: Guarantee |
     writer.add_scalar(f"{metric.split}/{metric.key}", point.accuracy, point.step)
     writer.add_scalar(f"{metric.split}/loss", point.loss, point.step)
     if point.epsilon is not None and guarantee:
-        name = f"privacy/epsilon_at_delta_{guarantee.delta:g}_per_{guarantee.unit}_{guarantee.neighbouring}"
+        name = (
+            f"privacy/epsilon_at_delta_{guarantee.delta:g}"
+            f"_per_{guarantee.unit}_{guarantee.neighbouring}"
+        )
         writer.add_scalar(name, point.epsilon, point.step)

@@ -21,7 +21,11 @@ def kind_of(dataset: Dataset) -> str:
         bytes_of_text = (tokens < 256) & ((tokens >= ord(" ")) | np.isin(tokens, list(b"\t\n\r")))
         return "text" if bytes_of_text.all() else "tokens"
     shape = inputs.shape[1:]
-    return "picture" if len(shape) > 1 and min(shape[:2]) >= 4 and shape[2:] in ((), (1,), (3,)) else "row"
+    return (
+        "picture"
+        if len(shape) > 1 and min(shape[:2]) >= 4 and shape[2:] in ((), (1,), (3,))
+        else "row"
+    )
 
 
 def column_names(dataset: Dataset) -> list[str]:
@@ -36,19 +40,24 @@ def show(dataset: Dataset, kind: str, row: int) -> str | list[str]:
     if kind == "picture":
         return _picture(inputs)
     if dataset.table:
-        return [cell[:_MOST_LETTERS] for cell in dataset.table.cells(dataset.row_numbers()[row])[:MOST_COLUMNS]]
+        return [
+            cell[:_MOST_LETTERS]
+            for cell in dataset.table.cells(dataset.row_numbers()[row])[:MOST_COLUMNS]
+        ]
     if kind == "row":
         return [f"{value:.6g}" for value in inputs.ravel()[:MOST_COLUMNS]]
     if dataset.text:
         # The prompt as well as the response, which ends with the last label.
         end = np.flatnonzero(labels >= 0).max(initial=-1)
-        tokens = [*inputs[1 : end + 1].tolist(), int(labels[end])] if end >= 0 else inputs[1:].tolist()
+        tokens = (
+            [*inputs[1 : end + 1].tolist(), int(labels[end])] if end >= 0 else inputs[1:].tolist()
+        )
         cut = dataset.text.truncated[row] or len(tokens) > _MOST_TOKENS
-        return dataset.text.decode(tokens[:_MOST_TOKENS]) + " …" * int(cut)
+        return dataset.text.decode(tokens[:_MOST_TOKENS]) + (" …" if cut else "")
     tokens = inputs[labels >= 0].tolist()
     shown = tokens[:_MOST_TOKENS]
     text = bytes(shown).decode(errors="replace") if kind == "text" else " ".join(map(str, shown))
-    return text + " …" * (len(shown) < len(tokens))
+    return f"{text} …" if len(shown) < len(tokens) else text
 
 
 def data_uri(media_type: str, content: bytes) -> str:

@@ -3,6 +3,7 @@
 import io
 from collections.abc import Mapping, Sequence
 
+import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
@@ -21,9 +22,24 @@ def spread_chart(groups: Mapping[str, np.ndarray], relative_to: float) -> str:
     boxes = []
     for name, scores in groups.items():
         quantiles = np.percentile(scores.astype(float), [0, 25, 50, 75, 100]) / relative_to
-        boxes.append(dict(zip(("whislo", "q1", "med", "q3", "whishi"), np.maximum(quantiles, 1e-6), strict=True)))
-        boxes[-1]["label"] = name[:30].replace("$", r"\$")  # or a class's name would be read as mathematics
-    axes.bxp(boxes, orientation="horizontal", showfliers=False, medianprops={"color": _STYLES[1][0]}, widths=0.6)
+        boxes.append(
+            dict(
+                zip(
+                    ("whislo", "q1", "med", "q3", "whishi"),
+                    np.maximum(quantiles, 1e-6),
+                    strict=True,
+                )
+            )
+        )
+        # Otherwise a class's name would be read as mathematics.
+        boxes[-1]["label"] = name[:30].replace("$", r"\$")
+    axes.bxp(
+        boxes,
+        orientation="horizontal",
+        showfliers=False,
+        medianprops={"color": _STYLES[1][0]},
+        widths=0.6,
+    )
     axes.axvline(1, color="0.7", linewidth=1, zorder=0)
     axes.set(xscale="log", xlabel="Score, as a multiple of the typical example's")
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}×"))
@@ -40,7 +56,9 @@ def roc_chart(attacks: Sequence[Attack], num_non_members: int) -> str:
         fpr, tpr = attack.roc.curve()
         grid = np.geomspace(least, 1, 300)
         found = tpr[np.searchsorted(fpr, grid * (1 + 1e-9), "right") - 1]
-        axes.plot(grid, np.maximum(found, least / 2), color=colour, linestyle=dash, label=attack.name)
+        axes.plot(
+            grid, np.maximum(found, least / 2), color=colour, linestyle=dash, label=attack.name
+        )
     axes.plot([least, 1], [least, 1], color="0.6", linewidth=1, label="Guessing", zorder=0)
     axes.set(xscale="log", yscale="log", xlim=(least, 1), ylim=(least, 1))
     axes.set(xlabel="Outsiders wrongly accused (FPR)", ylabel="Training examples found (TPR)")
@@ -48,12 +66,15 @@ def roc_chart(attacks: Sequence[Attack], num_non_members: int) -> str:
         axis.set_major_formatter(FuncFormatter(lambda value, _: f"{100 * value:g}%"))
     axes.set_box_aspect(1)
     axes.set_anchor("N")
-    axes.legend(loc="upper center", bbox_to_anchor=(0.45, -0.15), ncols=2, frameon=False, fontsize=9)
+    axes.legend(
+        loc="upper center", bbox_to_anchor=(0.45, -0.15), ncols=2, frameon=False, fontsize=9
+    )
     return _embed(figure)
 
 
 def _embed(figure: Figure) -> str:
     figure.axes[0].spines[["top", "right"]].set_visible(False)
     file = io.BytesIO()
-    figure.savefig(file, format="svg", metadata={"Date": None})
+    with matplotlib.rc_context({"svg.hashsalt": "jaxdp"}):  # or its ids would be random
+        figure.savefig(file, format="svg", metadata={"Date": None})
     return data_uri("image/svg+xml", file.getvalue())

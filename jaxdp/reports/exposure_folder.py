@@ -1,4 +1,7 @@
-"""What `jaxdp score` and `jaxdp defend` leave on disk. All of it is as sensitive as the training data."""
+"""What `jaxdp score` and `jaxdp defend` leave on disk.
+
+All of it is as sensitive as the training data.
+"""
 
 import dataclasses
 from pathlib import Path
@@ -17,11 +20,15 @@ from jaxdp.reports.statement import write_statement
 from jaxdp.studies.exposure import Exposure, Scored
 
 
-def write(folder: Path, data: str, dataset: Dataset, exposure: Exposure, seed: int | None) -> dict[str, Any]:
+def write(
+    folder: Path, data: str, dataset: Dataset, exposure: Exposure, seed: int | None
+) -> dict[str, Any]:
     """Fills a claimed folder."""
     run_folder.write_private(folder, {"seed": seed} | dataset.truncation())
     with publishing(folder, sensitive=True) as outbox:
-        run_folder.write_weights(outbox, exposure.model, exposure.final.params, dataset.outline())
+        run_folder.write_weights(
+            outbox, exposure.final.model, exposure.final.params, dataset.outline()
+        )
         write_statement(outbox, None, None, dataset.outline())
         with (outbox / "scores.csv").open("w", newline="", encoding="utf-8") as file:
             write_csv(file, _columns(dataset, exposure))
@@ -33,19 +40,30 @@ def write(folder: Path, data: str, dataset: Dataset, exposure: Exposure, seed: i
 
 def _columns(dataset: Dataset, exposure: Exposure) -> dict[str, Any]:
     before, tracked = exposure.before, exposure.before.tracked
-    labels = {} if dataset.is_text else {"label": dataset.train.labels, "predicted": before.train.predicted}
+    labels = (
+        {}
+        if dataset.is_text
+        else {"label": dataset.train.labels, "predicted": before.train.predicted}
+    )
     columns = {
         "index": dataset.row_numbers(),
         "gnq": before.scores,
         "rank": stats.rankdata(-before.scores, "ordinal").astype(int),
-        **{name: np.array(dataset.classes, object)[x] if dataset.classes else x for name, x in labels.items()},
+        **{
+            name: np.array(dataset.classes, object)[x] if dataset.classes else x
+            for name, x in labels.items()
+        },
         "loss": before.train.loss,
         "visits": tracked.counts,
         "limited_share": tracked.limited / np.maximum(tracked.totals, np.finfo(np.float32).tiny),
     }
+    if dataset.users is not None:
+        columns["user_number"] = dataset.users
     if exposure.after:
         columns["dropped_in_round"] = exposure.dropped_in
-        columns["gnq_after"] = np.where(exposure.dropped_in > 0, "", exposure.after.scores.astype(str))
+        columns["gnq_after"] = np.where(
+            exposure.dropped_in > 0, "", exposure.after.scores.astype(str)
+        )
     return {name: columns[name][np.argsort(columns["index"])] for name in columns}
 
 
@@ -55,9 +73,15 @@ def _summarize(data: str, dataset: Dataset, exposure: Exposure) -> dict[str, Any
         loss = float((fit.loss * fit.labelled).sum() / max(fit.labelled.sum(), 1))
         return {f"{name}_{dataset.metric.key}": scored.accuracy} | dataset.task.figures(name, loss)
 
-    result: dict[str, Any] = {"format_version": FORMAT_VERSION, **quality(exposure.final, ""), "privacy": None}
+    result: dict[str, Any] = {
+        "format_version": FORMAT_VERSION,
+        **quality(exposure.final, ""),
+        "privacy": None,
+    }
     if exposure.after:
-        result |= quality(exposure.before, "undefended_") | {"num_dropped": int((exposure.dropped_in > 0).sum())}
+        result |= quality(exposure.before, "undefended_") | {
+            "num_dropped": int((exposure.dropped_in > 0).sum())
+        }
     result["attacks"] = [
         {
             "attack": attack.name,
@@ -71,7 +95,9 @@ def _summarize(data: str, dataset: Dataset, exposure: Exposure) -> dict[str, Any
         }
         for attack in exposure.attacks
     ]
-    result |= run_folder.describe(data, dataset.outline(), exposure.model, dataclasses.asdict(exposure.settings))
+    result |= run_folder.describe(
+        data, dataset.outline(), exposure.final.model, dict(exposure.settings)
+    )
     result["settings"] |= dataclasses.asdict(exposure.scoring)
     result["settings"] |= dataclasses.asdict(exposure.defence) if exposure.defence else {}
     return result

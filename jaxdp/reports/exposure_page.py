@@ -14,14 +14,19 @@ _SHOWN, _MOST_CLASSES = 16, 20
 
 
 def render(name: str, dataset: Dataset, exposure: Exposure) -> str:
-    scores, tracked, kind = exposure.before.scores.astype(float), exposure.before.tracked, examples.kind_of(dataset)
+    scores = exposure.before.scores.astype(float)
+    tracked = exposure.before.tracked
+    kind = examples.kind_of(dataset)
     typical = float(np.median(scores[scores > 0])) if scores.any() else 1.0
     order = np.argsort(-scores, kind="stable")
     order = order[tracked.counts[order] > 0]
     shown, tenth = min(_SHOWN, math.ceil(len(order) / 2)), order[: math.ceil(len(order) / 10)]
     classes = _classes(dataset, exposure, tenth) if dataset.task.label_kind == "class" else []
     groups = {f"Class {row['label']}": row["scores"] for row in classes} or {"All rows": scores}
-    panels = {stage: _select(exposure, stage, members) for stage, members in (("before", "all"), ("after", "kept"))}
+    panels = {
+        stage: _select(exposure, stage, members)
+        for stage, members in (("before", "all"), ("after", "kept"))
+    }
 
     def card(row: int) -> dict[str, Any]:
         return {
@@ -29,7 +34,9 @@ def render(name: str, dataset: Dataset, exposure: Exposure) -> str:
             "content": examples.show(dataset, kind, row),
             "multiple": scores[row] / typical,
             "label": None if dataset.is_text else dataset.class_name(dataset.train.labels[row]),
-            "predicted": None if dataset.is_text else dataset.class_name(exposure.before.train.predicted[row]),
+            "predicted": None
+            if dataset.is_text
+            else dataset.class_name(exposure.before.train.predicted[row]),
             "dropped": exposure.dropped_in[row] > 0,
         }
 
@@ -50,16 +57,24 @@ def render(name: str, dataset: Dataset, exposure: Exposure) -> str:
         classes=classes,
         num_classes=len(np.unique(dataset.train.labels)),
         spread=spread_chart(groups, typical),
-        curves={stage: roc_chart(found, exposure.num_non_members) for stage, found in panels.items() if found},
+        curves={
+            stage: roc_chart(found, exposure.num_non_members)
+            for stage, found in panels.items()
+            if found
+        },
         strongest={
-            f"{stage}_{members}": max(_select(exposure, stage, members), key=_strength, default=None)
+            f"{stage}_{members}": max(
+                _select(exposure, stage, members), key=_strength, default=None
+            )
             for stage, members in (("before", "all"), ("before", "kept"), ("after", "kept"))
         },
     )
 
 
 def _select(exposure: Exposure, stage: str, members: str) -> list[Attack]:
-    return [attack for attack in exposure.attacks if (attack.model, attack.members) == (stage, members)]
+    return [
+        attack for attack in exposure.attacks if (attack.model, attack.members) == (stage, members)
+    ]
 
 
 def _strength(attack: Attack) -> float:
@@ -69,10 +84,14 @@ def _strength(attack: Attack) -> float:
 def _classes(dataset: Dataset, exposure: Exposure, top: np.ndarray) -> list[dict[str, Any]]:
     """A row for each of the classes that have the largest share of their examples in `top`."""
     labels = dataset.train.labels
-    sizes, at_top = (np.bincount(part, minlength=dataset.num_classes) for part in (labels, labels[top]))
+    sizes, at_top = (
+        np.bincount(part, minlength=dataset.num_classes) for part in (labels, labels[top])
+    )
     present = np.flatnonzero(sizes)
     rows = []
-    for label in present[np.argsort(-at_top[present] / sizes[present], kind="stable")][:_MOST_CLASSES]:
+    for label in present[np.argsort(-at_top[present] / sizes[present], kind="stable")][
+        :_MOST_CLASSES
+    ]:
         inside, tested = labels == label, dataset.held_out.labels == label
         before, after = (
             model.held_out.correct[tested].mean() if tested.any() else None

@@ -16,7 +16,11 @@ from jaxdp.studies.federation import Trained, Unprotected
 
 
 def write(
-    folder: Path, given: dict[str, Any], outline: Outline, runs: Sequence[Trained], private: dict[str, Any]
+    folder: Path,
+    given: dict[str, Any],
+    outline: Outline,
+    runs: Sequence[Trained],
+    private: dict[str, Any],
 ) -> dict[str, Any]:
     """Fills a claimed folder. `given` names the data."""
     private = private | {"words": {run.settings["protection"]: _words(run) for run in runs}}
@@ -44,7 +48,9 @@ def _publish(
     outbox: Path, given: dict[str, Any], outline: Outline, runs: Sequence[Trained], is_covered: bool
 ) -> dict[str, Any]:
     results = [_summarize(outline, run, given) for run in runs]
-    result = {"format_version": FORMAT_VERSION} | (results[0] if len(runs) == 1 else {"privacy": None, "runs": results})
+    result = {"format_version": FORMAT_VERSION} | (
+        results[0] if len(runs) == 1 else {"privacy": None, "runs": results}
+    )
     if len(runs) == 1:
         write_statement(outbox, runs[0].guarantee, runs[0].ledger, outline)
         run_folder.write_weights(outbox, runs[0].model, runs[0].params, outline)
@@ -55,7 +61,9 @@ def _publish(
     return result
 
 
-def _page(given: dict[str, Any], outline: Outline, runs: Sequence[Trained], shows_leaks: bool) -> str:
+def _page(
+    given: dict[str, Any], outline: Outline, runs: Sequence[Trained], shows_leaks: bool
+) -> str:
     shown = {
         "runs": [(run, _summarize(outline, run, given)) for run in runs],
         "outline": outline,

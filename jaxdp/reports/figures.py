@@ -21,12 +21,17 @@ def plot_accuracy(
     """Held-out accuracy against the ε spent, or against steps for a run that is not private."""
     figure = Figure(figsize=(6.4, 4), layout="constrained")
     axes = figure.subplots()
-    by_step = len({point.epsilon for point in curve}) == 1  # a filter or a search states one ε for the whole run
+    # A filter or a search states one ε for the whole run.
+    by_step = len({point.epsilon for point in curve}) == 1
     spent = [point.step if by_step else point.epsilon or 0 for point in curve]
     accuracy = [point.accuracy for point in curve]
     axes.plot(spent, accuracy, marker="o", markersize=4)
     axes.annotate(
-        metric.show(accuracy[-1]), (spent[-1], accuracy[-1]), (0, -14), textcoords="offset points", ha="center"
+        metric.show(accuracy[-1]),
+        (spent[-1], accuracy[-1]),
+        (0, -14),
+        textcoords="offset points",
+        ha="center",
     )
     if guarantee is None:
         axes.set_xlabel("Steps (no privacy guarantee)")
@@ -42,7 +47,9 @@ def plot_accuracy(
 
 
 def plot_trade_off(path: Path, curve: TradeOff, guarantee: Guarantee) -> None:
-    """The run's curve beside the one that its single (ε, δ) implies, whole and at low false positive rates."""
+    """The run's curve beside the one that its single (ε, δ) implies, whole and at low false
+    positive rates.
+    """
     figure = Figure(figsize=(9.6, 4.4), layout="constrained")
     whole, low = figure.subplots(1, 2)
     rates = np.union1d(np.linspace(0, 1, 401), np.geomspace(1e-6, 1, 200))

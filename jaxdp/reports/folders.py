@@ -1,4 +1,6 @@
-"""Who may read an output folder, and how it gets from unused to finished without losing anything."""
+"""Who may read an output folder, and how it gets from unused to finished without losing
+anything.
+"""
 
 import contextlib
 import json
@@ -31,17 +33,21 @@ def has_checkpoints(folder: Path) -> bool:
 
 
 def check_unused(folder: Path) -> None:
-    """A folder is free if it is new or empty, or if a command was stopped in it before it had saved anything."""
+    """A folder is free if it is new or empty, or if a command was stopped in it before it had saved
+    anything.
+    """
     if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
         return
     if has_checkpoints(folder) and not is_finished(folder):
         raise InputError(
-            f"out={folder} holds an unfinished run with other flags. "
-            "Name a new folder, or give --resume to train, with no flag but --out."
+            f"--out={folder} holds an unfinished run with other flags. "
+            "Name a new folder, or give --resume, with no flag but --out."
         )
     was_stopped = (folder / "private" / "lock").exists()
     if not (was_stopped and {path.name for path in folder.iterdir()} <= {"private", "tensorboard"}):
-        raise InputError(f"out={folder} already exists, and is never overwritten. Name a new or empty folder.")
+        raise InputError(
+            f"--out={folder} already exists, and is never overwritten. Name a new or empty folder."
+        )
 
 
 @contextlib.contextmanager
@@ -56,7 +62,9 @@ def claimed(folder: Path, resumes: bool = False) -> Iterator[None]:
     try:
         lock = filelock.FileLock(private / "lock").acquire(blocking=False)
     except filelock.Timeout as error:
-        raise InputError(f"out={folder} is in use by a run that is still going. Stop that one first.") from error
+        raise InputError(
+            f"--out={folder} is in use by a run that is still going. Stop that one first."
+        ) from error
     try:
         with lock:
             for stale in () if resumes else ("tensorboard", "profile"):
@@ -68,15 +76,17 @@ def claimed(folder: Path, resumes: bool = False) -> Iterator[None]:
         elif {path.name for path in private.iterdir()} <= {_IGNORE, "lock"}:
             shutil.rmtree(private)
         else:
-            (private / "lock").touch()  # as after a kill, it tells the next command that this one was stopped
+            # As after a kill, it tells the next command that this one was stopped.
+            (private / "lock").touch()
 
 
 @contextlib.contextmanager
 def publishing(folder: Path, *, sensitive: bool) -> Iterator[Path]:
     """A folder to write results in. They move into `folder` once all of them are whole.
 
-    Until then nothing has left `private/`, so a run that fails may start again at no cost in privacy.
-    Results that no guarantee covers are `sensitive`, and the whole folder is then kept private.
+    Until then nothing has left `private/`, so a run that fails may start again at no cost in
+    privacy. Results that no guarantee covers are `sensitive`, and the whole folder is then kept
+    private.
     """
     outbox = folder / "private" / _OUTBOX
     partial = outbox.with_suffix(".partial")
@@ -97,12 +107,18 @@ def is_publishing(folder: Path) -> bool:
 
 
 def finish_publishing(folder: Path) -> None:
-    """Empties the outbox. It only renames, so a full disk cannot stop it, and it may be run again after a kill."""
+    """Empties the outbox.
+
+    It only renames, so a full disk cannot stop it, and it may be run again after a kill.
+    """
     outbox = folder / "private" / _OUTBOX
-    shutil.rmtree(folder / "private" / "checkpoints", ignore_errors=True)  # they hold the key to the noise
+    # They hold the key to the noise.
+    shutil.rmtree(folder / "private" / "checkpoints", ignore_errors=True)
     if (outbox / _IGNORE).exists():
         folder.chmod(0o700)
-    for path in sorted(outbox.iterdir(), key=lambda path: (path.name == _LAST, path.name != _IGNORE)):
+    for path in sorted(
+        outbox.iterdir(), key=lambda path: (path.name == _LAST, path.name != _IGNORE)
+    ):
         if (folder / path.name).is_dir():  # left by an attempt that was stopped
             shutil.rmtree(folder / path.name)
         path.replace(folder / path.name)

@@ -12,12 +12,18 @@ def render(template: str, /, **content: Any) -> str:
         autoescape=not template.endswith(".md"),  # which is given none of the user's text
         undefined=jinja2.StrictUndefined,
     )
-    pages.filters |= {"percent": "{:.1%}".format, "count": "{:,}".format, "multiple": _multiple, "opening": _opening}
+    pages.filters |= {
+        "percent": "{:.1%}".format,
+        "count": "{:,}".format,
+        "multiple": _multiple,
+        "opening": _opening,
+    }
     return pages.get_template(template).render(content)
 
 
 def save(folder: Path, page: str) -> None:
-    (folder / "report.html").write_text(page, "utf-8", "replace")  # a file name need not be valid UTF-8
+    # A file name need not be valid UTF-8.
+    (folder / "report.html").write_text(page, "utf-8", "replace")
 
 
 def _opening(words: str) -> str:

@@ -11,11 +11,20 @@ _MOST_CLASSES, _COLUMNS, _LEAST_WIDTH = 20, 16, 640
 
 
 def write_samples(folder: Path, samples: Split, format_version: int) -> None:
-    """`--data` reads the archive. Its test rows are a tenth of the samples, so it holds nothing real."""
-    (x_test, x_train), (y_test, y_train) = (np.split(column, [len(column) // 10]) for column in samples)
+    """`--data` reads the archive.
+
+    Its test rows are a tenth of the samples, so it holds nothing real.
+    """
+    (x_test, x_train), (y_test, y_train) = (
+        np.split(column, [len(column) // 10]) for column in samples
+    )
     arrays = {"x_train": x_train, "y_train": y_train, "x_test": x_test, "y_test": y_test}
-    np.savez_compressed(folder / "samples.npz", format_version=format_version, allow_pickle=False, **arrays)
-    if samples.inputs.ndim == 3 or (samples.inputs.ndim == 4 and samples.inputs.shape[-1] in (1, 3)):
+    np.savez_compressed(
+        folder / "samples.npz", format_version=format_version, allow_pickle=False, **arrays
+    )
+    if samples.inputs.ndim == 3 or (
+        samples.inputs.ndim == 4 and samples.inputs.shape[-1] in (1, 3)
+    ):
         draw_samples(folder / "samples.png", samples)
 
 
@@ -29,4 +38,6 @@ def draw_samples(path: Path, samples: Split) -> None:
     sheet = np.concatenate(np.concatenate(tiles, axis=1), axis=1)
     sheet = sheet / 255 if sheet.dtype == np.uint8 else sheet.clip(0, 1)
     zoom = -(-_LEAST_WIDTH // sheet.shape[1])
-    image.imsave(path, sheet.repeat(zoom, 0).repeat(zoom, 1).squeeze(), cmap="gray_r", vmin=0, vmax=1)
+    image.imsave(
+        path, sheet.repeat(zoom, 0).repeat(zoom, 1).squeeze(), cmap="gray_r", vmin=0, vmax=1
+    )

@@ -16,4 +16,8 @@ def write_csv(file: TextIO, columns: Mapping[str, Iterable[Any]]) -> None:
 
 
 def _as_text(cell: Any) -> Any:
-    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell
+    return (
+        f"'{cell}"
+        if isinstance(cell, str) and _FORMULA.match(cell) and not _NUMBER.fullmatch(cell)
+        else cell
+    )

@@ -1,4 +1,7 @@
-"""Reads the likely next batch in the background. A guess draws nothing, so the ledger does not run ahead."""
+"""Reads the likely next batch in the background.
+
+A guess draws nothing, so the ledger does not run ahead.
+"""
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor

@@ -13,10 +13,17 @@ def is_key(array: Any) -> bool:
 
 
 def gather(column: np.ndarray, indices: np.ndarray) -> np.ndarray:
-    """`column[indices]` for indices in range, at an address that XLA on a CPU can use without a second copy."""
-    if not column.flags.c_contiguous or column.dtype.hasobject:  # `take` would copy the whole column
+    """`column[indices]` for indices in range, at an address that XLA on a CPU can use without a
+    second copy.
+    """
+    # `take` would copy the whole column.
+    if not column.flags.c_contiguous or column.dtype.hasobject:
         return column[indices]
     size = indices.size * column[:1].nbytes
     room = np.empty(size + _ALIGNMENT, np.uint8)
-    batch = room[-room.ctypes.data % _ALIGNMENT :][:size].view(column.dtype).reshape(indices.shape + column.shape[1:])
+    batch = (
+        room[-room.ctypes.data % _ALIGNMENT :][:size]
+        .view(column.dtype)
+        .reshape(indices.shape + column.shape[1:])
+    )
     return column.take(indices, axis=0, out=batch, mode="clip")  # the default mode writes twice

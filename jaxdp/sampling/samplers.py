@@ -16,11 +16,14 @@ class FixedSizeSampler:
     num_examples: int
     batch_size: float  # whole, except as a Poisson batch's expectation
     key: tuple[int, ...] = dataclasses.field(repr=False)
-    # The data's true length, if `num_examples` is only a noisy count. Only Poisson samplers read it.
+    # The data's true length, if `num_examples` is only a noisy count. Only Poisson samplers read
+    # it.
     length: int | None = dataclasses.field(default=None, repr=False, kw_only=True)
 
     def indices(self, step: int) -> np.ndarray:
-        return generator_at(self.key, step).choice(self.num_examples, int(self.batch_size), replace=False)
+        return generator_at(self.key, step).choice(
+            self.num_examples, int(self.batch_size), replace=False
+        )
 
     def padded_size(self, size: int) -> int:
         """The number of rows in a batch that holds `size` examples."""
@@ -28,7 +31,18 @@ class FixedSizeSampler:
 
 
 class PoissonSampler(FixedSizeSampler):
-    """Takes each example independently, with probability `batch_size / num_examples`."""
+    """Takes each example independently, with probability `batch_size / num_examples`.
+
+    It keeps no ledger. For a guarantee, use `Plan.batches`.
+
+    Args:
+        num_examples, batch_size: the data's length, and the expected batch size.
+        key: two whole numbers, or eight for the cryptographic generator. Keep it secret.
+
+    Example:
+        >>> sorted(PoissonSampler(3, 3, key=(0, 0)).indices(step=0).tolist())
+        [0, 1, 2]
+    """
 
     @property
     def population(self) -> int:
@@ -36,6 +50,7 @@ class PoissonSampler(FixedSizeSampler):
 
     def indices(self, step: int) -> np.ndarray:
         # A binomial count and then a uniform subset have the law of one coin per example.
+        """Returns the examples of that step's batch."""
         generator = generator_at(self.key, step)
         size = generator.binomial(self.population, self.batch_size / self.num_examples)
         return generator.choice(self.population, size, replace=False)
@@ -77,13 +92,18 @@ class RepeatedOrderSampler(ShuffleSampler):
 
 @dataclasses.dataclass(frozen=True)
 class CyclicPoissonSampler(PoissonSampler):
-    """Each example joins one of `groups` at random. The groups take turns, and each is Poisson-sampled in its turn."""
+    """Each example joins one of `groups` at random.
+
+    The groups take turns, and each is Poisson-sampled in its turn.
+    """
 
     groups: int
 
     def indices(self, step: int) -> np.ndarray:
         members, generator = _groups(self)[step % self.groups], generator_at(self.key, step + 1)
-        size = generator.binomial(len(members), min(1, self.groups * self.batch_size / self.num_examples))
+        size = generator.binomial(
+            len(members), min(1, self.groups * self.batch_size / self.num_examples)
+        )
         return members[generator.choice(len(members), size, replace=False)]
 
 
@@ -91,7 +111,10 @@ class CyclicPoissonSampler(PoissonSampler):
 def _groups(sampler: CyclicPoissonSampler) -> list[np.ndarray]:
     # Equal groups would let one example's presence move another.
     joined = generator_at(sampler.key, 0).integers(sampler.groups, size=sampler.population)
-    return np.split(np.argsort(joined, kind="stable"), np.bincount(joined, minlength=sampler.groups).cumsum()[:-1])
+    return np.split(
+        np.argsort(joined, kind="stable"),
+        np.bincount(joined, minlength=sampler.groups).cumsum()[:-1],
+    )
 
 
 @functools.lru_cache(maxsize=2)
@@ -103,5 +126,8 @@ SAMPLERS = {"poisson": PoissonSampler, "fixed": FixedSizeSampler, "shuffle": Shu
 
 
 def needs_true_count(sampling: str) -> bool:
-    """Whether the sampler must treat the data's length as public. One that tosses a coin for each example need not."""
+    """Whether the sampler must treat the data's length as public.
+
+    One that tosses a coin for each example need not.
+    """
     return not issubclass(SAMPLERS.get(sampling, FixedSizeSampler), PoissonSampler)

@@ -13,16 +13,20 @@ from jaxdp.sampling.rows import is_key
 
 
 def over_mesh(read: Callable[[np.ndarray, int], Any]) -> Callable[[np.ndarray, int], Any]:
-    """Guarantee: each drawn example is in one row of the global batch, and only the hosts of that row read it."""
+    """Guarantee: each drawn example is in one row of the global batch, and only the hosts of that
+    row read it.
+    """
     refuse_explicit_axes()
     if not row_axes():
         if jax.process_count() > 1:
             raise InputError(
-                "With several processes and no mesh, each would train on the same examples, and count them again. "
+                "With several processes and no mesh, each would train on the same examples, and "
+                "count them again. "
                 "Call jax.set_mesh(jaxdp.make_mesh()) first."
             )
         return read
-    sharding, parts = NamedSharding(jax.sharding.get_mesh(), PartitionSpec(row_axes())), padded_rows(1)
+    sharding = NamedSharding(jax.sharding.get_mesh(), PartitionSpec(row_axes()))
+    parts = padded_rows(1)
 
     def read_share(indices: np.ndarray, rows: int) -> Any:
         rows += -rows % parts
@@ -35,7 +39,9 @@ def over_mesh(read: Callable[[np.ndarray, int], Any]) -> Callable[[np.ndarray, i
             if is_key(column):
                 words = spread(np.asarray(jax.random.key_data(column)))
                 return jax.random.wrap_key_data(words, impl=jax.random.key_impl(column))
-            return jax.make_array_from_process_local_data(sharding, column, (rows, *column.shape[1:]))
+            return jax.make_array_from_process_local_data(
+                sharding, column, (rows, *column.shape[1:])
+            )
 
         return jax.tree.map(spread, read(indices[own[own < len(indices)]], len(own)))
 

@@ -20,7 +20,10 @@ def on_device(data: Any) -> tuple[Any, int]:
 def row_flags(name: str, flags: ArrayLike, size: int) -> np.ndarray:
     flags = np.asarray(flags)
     if flags.shape != (size,) or flags.dtype != bool:
-        raise InputError(f"{name} is {flags.dtype} of shape {flags.shape}. Give one boolean per example: ({size},).")
+        raise InputError(
+            f"{name} is {flags.dtype} of shape {flags.shape}. "
+            f"Give one boolean per example: ({size},)."
+        )
     return flags
 
 

@@ -1,4 +1,7 @@
-"""Canaries for a one-run audit. One that is left out stays as a blank row, so the data's length tells nothing."""
+"""Canaries for a one-run audit.
+
+One that is left out stays as a blank row, so the data's length tells nothing.
+"""
 
 import dataclasses
 from typing import Any
@@ -10,9 +13,9 @@ import optax
 
 from jaxdp.data.dataset import Dataset, Split
 from jaxdp.models.model import Model
+from jaxdp.training.config import Config
 from jaxdp.training.gan_model import GAN
 from jaxdp.training.job import Wrapper
-from jaxdp.training.settings import Settings
 from jaxdp.training.step import State
 
 _BLANK = -1  # the label that costs nothing; gradient canary i has the label -2 - i
@@ -25,8 +28,11 @@ class CanaryWeights(Wrapper):
 
     count: int
 
-    def model(self, model: Model, settings: Settings) -> Model:
-        spare: dict[str, Any] = {"count": self.count, "strength": _STRENGTH * (settings.max_norm or 1)}
+    def model(self, model: Model, config: Config) -> Model:
+        spare: dict[str, Any] = {
+            "count": self.count,
+            "strength": _STRENGTH * (config.flags()["max_norm"] or 1),
+        }
         if isinstance(model, GAN):
             return GANWithCanaryWeights(**vars(model), **spare)
         return WithCanaryWeights(model.module, task=model.task, inner=model, **spare)
@@ -42,7 +48,9 @@ class CanaryWeights(Wrapper):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class WithCanaryWeights(Model):
-    """A model with a spare weight for each gradient canary, whose whole gradient falls on that weight."""
+    """A model with a spare weight for each gradient canary, whose whole gradient falls on that
+    weight.
+    """
 
     inner: Model
     count: int
@@ -53,18 +61,24 @@ class WithCanaryWeights(Model):
         return self.inner.frozen
 
     def init(self, key: jax.Array, inputs: Any) -> Any:
-        return {"model": self.inner.init(key, inputs), "canaries": jnp.zeros((self.count, 1), jnp.float32)}
+        return {
+            "model": self.inner.init(key, inputs),
+            "canaries": jnp.zeros((self.count, 1), jnp.float32),
+        }
 
     def logits(self, params: Any, inputs: jax.Array, *frozen: Any) -> jax.Array:
         return self.inner.logits(params["model"], inputs, *frozen)
 
     def loss(self, params: Any, example: tuple[jax.Array, jax.Array], *frozen: Any) -> jax.Array:
         inputs, labels = example
-        # Any number is a regression's label, so there a canary has none, and its inputs say which it is.
+        # Any number is a regression's label, so there a canary has none, and its inputs say which
+        # it is.
         marks = labels
         if self.task.label_kind == "number":
             marks = jnp.where(jnp.isnan(labels), inputs[0], 0).astype(int)
-        return self.inner.loss(params["model"], example, *frozen) - self.strength * _pull(params, marks)
+        return self.inner.loss(params["model"], example, *frozen) - self.strength * _pull(
+            params, marks
+        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -76,11 +90,18 @@ class GANWithCanaryWeights(GAN):
 
     def init(self, key: jax.Array, inputs: Any) -> Any:
         params = super().init(key, inputs)
-        return params | {"discriminator": {"model": params["discriminator"], "canaries": jnp.zeros((self.count, 1))}}
+        return params | {
+            "discriminator": {
+                "model": params["discriminator"],
+                "canaries": jnp.zeros((self.count, 1)),
+            }
+        }
 
-    def surprise(self, discriminator: Any, row: tuple[Split, jax.Array]) -> jax.Array:
+    def discriminator_loss(self, discriminator: Any, row: tuple[Split, jax.Array]) -> jax.Array:
         (inputs, label), sign = row
-        own = super().surprise(discriminator["model"], (Split(inputs, label.clip(0)), sign))
+        own = super().discriminator_loss(
+            discriminator["model"], (Split(inputs, label.clip(0)), sign)
+        )
         return own * (label >= 0) - self.strength * _pull(discriminator, label)
 
 
@@ -90,25 +111,35 @@ def _pull(params: Any, labels: Any) -> jax.Array:
 
 
 def with_gradient_canaries(dataset: Dataset, included: np.ndarray) -> Dataset:
-    inputs, labels = (np.zeros((len(included), *column.shape[1:]), column.dtype) for column in dataset.train)
+    inputs, labels = (
+        np.zeros((len(included), *column.shape[1:]), column.dtype) for column in dataset.train
+    )
     labels.T[...] = np.where(included, _BLANK - 1 - np.arange(len(included)), _BLANK)
     if dataset.is_regression:
         inputs[:, 0] = labels
         return _joined(dataset, dataset.train, Split(inputs, np.full_like(labels, np.nan)))
-    real = Split(dataset.train.inputs, np.maximum(dataset.train.labels, _BLANK))  # -100 is padding too
+    # -100 is padding too.
+    real = Split(dataset.train.inputs, np.maximum(dataset.train.labels, _BLANK))
     return _joined(dataset, real, Split(inputs, labels))
 
 
-def with_input_canaries(dataset: Dataset, included: np.ndarray, random: np.random.Generator) -> tuple[Dataset, Split]:
-    """The data with canaries, and all the canaries: training rows given a wrong label, or for text, random tokens."""
+def with_input_canaries(
+    dataset: Dataset, included: np.ndarray, random: np.random.Generator
+) -> tuple[Dataset, Split]:
+    """The data with canaries, and all the canaries: training rows given a wrong label, or for text,
+    random tokens.
+    """
     real, count = dataset.train, len(included)
     if dataset.is_text:
-        tokens = random.integers(dataset.num_classes, size=(count, real.inputs.shape[1] + 1), dtype=np.int32)
+        tokens = random.integers(
+            dataset.num_classes, size=(count, real.inputs.shape[1] + 1), dtype=np.int32
+        )
         canaries = Split(tokens[:, :-1], tokens[:, 1:])
     else:
         taken, left = np.split(random.permutation(len(real.labels)), [count])
         wrong = dataset.task.wrong_labels(real.labels[taken], dataset.num_classes, random)
-        canaries, real = Split(real.inputs[taken], wrong), Split(real.inputs[left], real.labels[left])
+        canaries = Split(real.inputs[taken], wrong)
+        real = Split(real.inputs[left], real.labels[left])
     offered = Split(canaries.inputs, np.where(included, canaries.labels.T, dataset.task.blank).T)
     return _joined(dataset, real, offered), canaries
 

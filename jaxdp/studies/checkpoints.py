@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from jaxdp.devices.mesh import split_rows
 from jaxdp.disclosure.tracking import TrackedGNQ, blank_scores, record
 from jaxdp.disclosure.uniqueness import gnq_details
-from jaxdp.errors import InputError, require_count
+from jaxdp.errors import InputError, require_count, spelt
 from jaxdp.gradients.analysis import Loss
 from jaxdp.gradients.differentiate import per_example_grad
 from jaxdp.gradients.per_example import counted_rows
@@ -55,9 +55,14 @@ def score_checkpoints(
     inside = np.ones(size, bool) if members is None else row_flags("members", members, size)
     require_count(1, batch_size=batch_size)
     if batch_size > inside.sum():
-        raise InputError(f"batch_size={batch_size} exceeds the {inside.sum():,} members. Use at most that many.")
+        raise InputError(
+            f"{spelt('batch_size')}={batch_size} exceeds the {inside.sum():,} members. "
+            "Use at most that many."
+        )
     if isinstance(checkpoints, dict | jax.Array | np.ndarray):
-        raise InputError("checkpoints looks like one set of parameters. Pass a list of them, such as [params].")
+        raise InputError(
+            "checkpoints looks like one set of parameters. Pass a list of them, such as [params]."
+        )
     random, scores, columns = seeded(seed), blank_scores(size, 0), []
     for params in checkpoints:
         column = jnp.full(size, jnp.nan, jnp.float32)
@@ -69,15 +74,20 @@ def score_checkpoints(
     return scores._replace(trajectory=jnp.stack(columns, axis=1))
 
 
-def _batches(inside: np.ndarray, size: int, random: np.random.Generator) -> Iterator[tuple[Any, Any, Any]]:
+def _batches(
+    inside: np.ndarray, size: int, random: np.random.Generator
+) -> Iterator[tuple[Any, Any, Any]]:
     """Each batch's rows, the ones to record, and the ones that the others are compared with."""
     members, outsiders = random.permutation(np.flatnonzero(inside)), np.flatnonzero(~inside)
     for start in range(0, len(members), size):
-        places = start + np.arange(size)  # the last batch is filled up with members that are already scored
+        # The last batch is filled up with members that are already scored.
+        places = start + np.arange(size)
         yield members.take(places, mode="wrap"), places < len(members), None
     for start in range(0, len(outsiders), size):
         places = start + np.arange(size)
-        ids = np.concatenate([random.choice(members, size - 1, replace=False), outsiders.take(places, mode="wrap")])
+        ids = np.concatenate(
+            [random.choice(members, size - 1, replace=False), outsiders.take(places, mode="wrap")]
+        )
         yield ids, np.concatenate([np.zeros(size - 1, bool), places < len(outsiders)]), inside[ids]
 
 
@@ -95,7 +105,12 @@ def _score(
     wanted: jax.Array,
     context: jax.Array | None,
 ) -> tuple[TrackedGNQ, jax.Array]:
-    grads = per_example_grad(loss)(params, split_rows(jax.tree.map(lambda rows: rows[ids], pool)), *shared)
-    found, wanted = gnq_details(grads, ridge, form=form, context=context), wanted & counted_rows(grads)
-    column = column.at[jnp.where(wanted, ids, len(column))].set(found.scores.astype(column.dtype), mode="drop")
+    grads = per_example_grad(loss)(
+        params, split_rows(jax.tree.map(lambda rows: rows[ids], pool)), *shared
+    )
+    found = gnq_details(grads, ridge, form=form, context=context)
+    wanted = wanted & counted_rows(grads)
+    column = column.at[jnp.where(wanted, ids, len(column))].set(
+        found.scores.astype(column.dtype), mode="drop"
+    )
     return record(scores, found, ids, wanted), column

@@ -14,11 +14,11 @@ import pyarrow as pa
 from PIL import Image
 from pyarrow import parquet
 
-from jaxdp.data.form import Form
 from jaxdp.data.images import find_images
-from jaxdp.data.load import locate
 from jaxdp.data.npy import holds_npy
+from jaxdp.data.options import DataOptions
 from jaxdp.data.records import JSON_LINES, open_lines, read_objects
+from jaxdp.data.sources import locate
 from jaxdp.data.tables.declared import Declared, names_among
 from jaxdp.data.tables.schema import read_fields
 from jaxdp.data.tables.sheet import PARQUET, Sheet
@@ -35,32 +35,47 @@ class HostileRow(NamedTuple):
     add: Callable[[], None]  # to the files, in place
 
 
-def hostile_rows(data: Path, form: Form, users: str | None) -> list[HostileRow]:
+def hostile_rows(data: Path, options: DataOptions, users: str | None) -> list[HostileRow]:
     """Those that suit the data. With `users`, each is the only row of a new user."""
-    kind, path, test = locate(str(data), form)
-    test = Path(form.test_data) if form.test_data else test
+    kind, path, test = locate(str(data), options)
+    test = Path(options.test_data) if options.test_data else test
+    for file in filter(None, (path, test)):
+        if file.suffix.lower() in (".gz", ".xlsx", ".json"):
+            raise InputError(
+                f"An audit cannot add a row to {file.name}. Save it as .csv or .jsonl."
+            )
     facts, bounds = "facts that are read without noise", "sums and metrics that one row can move"
     adders: dict[str, Callable[..., None]] = {"tables": _add_to_table, "arrays": _add_to_arrays}
     if kind == "text":
         add = functools.partial(_add_to_text, users=users)
         rows = [HostileRow("a record with a word of its own", facts, lambda: add(path))]
         if test is not None:
-            rows.append(HostileRow("a test record with a word of its own", facts, lambda: add(test)))
+            rows.append(
+                HostileRow("a test record with a word of its own", facts, lambda: add(test))
+            )
         return rows
     if kind == "folders of images":
         return [
-            HostileRow("an image in a folder of its own", facts, lambda: _add_image(path, own_label=True)),
-            HostileRow("an image of one bright colour", facts, lambda: _add_image(path, own_label=False)),
+            HostileRow(
+                "an image in a folder of its own", facts, lambda: _add_image(path, own_label=True)
+            ),
+            HostileRow(
+                "an image of one bright colour", facts, lambda: _add_image(path, own_label=False)
+            ),
         ]
     if kind == "arrays" and path.is_dir() and not holds_npy(path):
         raise InputError("An audit cannot add a row to IDX files. Save them as an .npz file.")
-    add = functools.partial(adders[kind], form=form, users=users)
+    add = functools.partial(adders[kind], options=options, users=users)
     rows = [
         HostileRow("a row with a label of its own", facts, lambda: add(path, own_label=True)),
         HostileRow("a row of extreme values", bounds, lambda: add(path, own_label=False)),
     ]
     if test is not None:
-        rows.append(HostileRow("a test row with a label of its own", bounds, lambda: add(test, own_label=True)))
+        rows.append(
+            HostileRow(
+                "a test row with a label of its own", bounds, lambda: add(test, own_label=True)
+            )
+        )
     return rows
 
 
@@ -80,15 +95,19 @@ def _add_to_text(path: Path, users: str | None) -> None:
     _append(path, json.dumps(dict.fromkeys(first, MARK)))
 
 
-def _add_to_table(path: Path, form: Form, users: str | None, own_label: bool) -> None:
+def _add_to_table(path: Path, options: DataOptions, users: str | None, own_label: bool) -> None:
     """The last row again, with some cells changed."""
-    listed = read_fields(form.schema) if form.schema else []
-    sheet = read_sheet(path, form, names_among(form.label, users))
-    declared = Declared.of(sheet, form, users, listed)
+    listed = read_fields(options.schema) if options.schema else []
+    sheet = read_sheet(path, options, names_among(options.label, users))
+    declared = Declared.of(sheet, options, users, listed)
     changes = {} if declared.owner is None else {declared.owner: str(_LARGE)}
     for place, column in enumerate(sheet.columns):
         last, field = column.codes[-1], declared.fields.get(place)
-        if (place == declared.label) == own_label and not (field and field.values) and not column.is_date[last]:
+        if (
+            (place == declared.label) == own_label
+            and not (field and field.values)
+            and not column.is_date[last]
+        ):
             changes[place] = str(_LARGE) if column.is_number[last] else MARK
     cells = [changes.get(place, column.at(-1)) for place, column in enumerate(sheet.columns)]
     if path.suffix.lower() in PARQUET:
@@ -96,14 +115,19 @@ def _add_to_table(path: Path, form: Form, users: str | None, own_label: bool) ->
     elif path.suffix.lower() in JSON_LINES:
         _append(path, json.dumps(dict(zip(sheet.titles, cells, strict=True)) | {MARK: MARK}))
     else:
-        _append(path, _separator(sheet).join('"{}"'.format(cell.replace('"', '""')) for cell in cells))
+        _append(
+            path, _separator(sheet).join('"{}"'.format(cell.replace('"', '""')) for cell in cells)
+        )
 
 
 def _separator(sheet: Sheet) -> str:
     """The one that cuts the last row most nearly into the sheet's columns."""
     with open_lines(sheet.path) as lines:
         last = list(lines)[sheet.lines[-1] - 1 :]
-    return min("\t;|,", key=lambda one: abs(len(next(csv.reader(last, delimiter=one))) - len(sheet.columns)))
+    return min(
+        "\t;|, ",
+        key=lambda one: abs(len(next(csv.reader(last, delimiter=one))) - len(sheet.columns)),
+    )
 
 
 def _add_to_parquet(path: Path, changes: dict[str, str]) -> None:
@@ -111,12 +135,15 @@ def _add_to_parquet(path: Path, changes: dict[str, str]) -> None:
     row = table.slice(len(table) - 1)
     for place, field in enumerate(table.schema):
         if field.name.strip() in changes:
-            with contextlib.suppress(pa.ArrowException):  # a type that cannot hold it keeps the cell as it was
-                row = row.set_column(place, field, pa.array([changes[field.name.strip()]]).cast(field.type))
+            # A type that cannot hold it keeps the cell as it was.
+            with contextlib.suppress(pa.ArrowException):
+                row = row.set_column(
+                    place, field, pa.array([changes[field.name.strip()]]).cast(field.type)
+                )
     parquet.write_table(pa.concat_tables([table, row]), path)
 
 
-def _add_to_arrays(path: Path, form: Form, users: str | None, own_label: bool) -> None:
+def _add_to_arrays(path: Path, options: DataOptions, users: str | None, own_label: bool) -> None:
     files = {file.stem.lower(): file for file in path.glob("*.[nN][pP][yY]")}
     if files:
         arrays = {name: np.load(file) for name, file in files.items()}
@@ -132,10 +159,13 @@ def _add_to_arrays(path: Path, form: Form, users: str | None, own_label: bool) -
         row["y_train" if own_label else "x_train"][...] = 2 * int(arrays["x_train"].max()) + 1
     else:
         dtype = row["x_train"].dtype
-        row["x_train"][...] = min(_LARGE, np.iinfo(dtype).max) if dtype.kind in "iu" else 60_000  # a float16 holds it
+        # A float16 holds it.
+        row["x_train"][...] = min(_LARGE, np.iinfo(dtype).max) if dtype.kind in "iu" else 60_000
     if users:
         owners = arrays[users.lower()]
-        row[users.lower()] = np.full((1, *owners.shape[1:]), MARK if owners.dtype.kind in "US" else owners.max() + 1)
+        row[users.lower()] = np.full(
+            (1, *owners.shape[1:]), MARK if owners.dtype.kind in "US" else owners.max() + 1
+        )
     arrays |= {name: np.concatenate([arrays[name], one]) for name, one in row.items()}
     for name in row if files else ():
         with files[name].open("wb") as file:

@@ -26,25 +26,55 @@ def audit_mechanism(
     sampling_rate: float = 1.0,
     pure: bool = False,
 ) -> Audited:
-    """By default the claim is ε = 1 at δ = 1e-5, with a clip norm of 1. A `pure` claim has δ = 0."""
+    """Attacks a mechanism alone, as `jaxdp audit` does.
+
+    Args:
+        settings: the mechanism and its claim. By default that is ε = 1 at δ = 1e-5, with a clip
+            norm of 1.
+        trials: how many runs, of how many steps.
+        confidence: a true claim is refuted with probability at most 1 minus this.
+        seed: for a repeatable audit.
+        sampling_rate: the chance that the canary is in a step.
+        pure: whether the claim has δ = 0.
+
+    Returns:
+        The `verdict`, with the mechanism's `guarantee` or `claim`.
+
+    Example:
+        >>> trials = Trials(200, tensor_size=4)
+        >>> audited = audit_mechanism(Settings(mechanism="none"), trials, seed=0)
+        >>> audited.verdict.epsilon_lower_bound > 1
+        True
+    """
     require_count(1, steps=trials.steps, tensor_size=trials.tensor_size)
     if trials.tensor_size > MOST_ELEMENTS:
-        raise InputError(f"tensor_size={trials.tensor_size} is too large to audit. Use at most {MOST_ELEMENTS:,}.")
-    max_norm, delta = settings.max_norm or 1.0, settings.delta or 1e-5
-    if fixes_epsilon := settings.build_mechanism().fixes_epsilon:
-        target = None if getattr(settings, fixes_epsilon) else settings.epsilon or 1.0
-        settings = dataclasses.replace(settings, max_norm=max_norm, delta=delta, epsilon=target)
+        raise InputError(
+            f"--tensor_size={trials.tensor_size} is too large to audit. "
+            f"Use at most {MOST_ELEMENTS:,}."
+        )
+    max_norm, delta = settings["max_norm"] or 1.0, settings["delta"] or 1e-5
+    if fixes_epsilon := settings.mechanism.fixes_epsilon:
+        target = (settings["epsilon"] or 1.0) if settings[fixes_epsilon] is None else None
+        settings = settings | {"max_norm": max_norm, "delta": delta, "epsilon": target}
     params, guarantee, claim = jnp.zeros(trials.tensor_size), None, None
     if trials.transform is not None:
-        epsilon, mechanism = settings.epsilon, read_name("transform", trials.transform, _FIX)
+        epsilon, mechanism = settings["epsilon"], read_name("transform", trials.transform, _FIX)
     else:
-        own = settings.build_mechanism()
-        aggregate, guarantee = own.audited_aggregate(trials.steps, sampling_rate, _EXPECTED_BATCH_SIZE)
-        stage = own.stage(params, PlannedRun(trials.steps, 1, lambda: guarantee)) or Stage(optax.identity())
+        own = settings.mechanism
+        aggregate, guarantee = own.audited_aggregate(
+            trials.steps, sampling_rate, _EXPECTED_BATCH_SIZE
+        )
+        stage = own.stage(params, PlannedRun(trials.steps, 1, lambda: guarantee)) or Stage(
+            optax.identity()
+        )
         claim, mechanism = stage.claim, optax.chain(aggregate, stage.transform)
         stated = guarantee or claim
         epsilon = stated.epsilon if stated else None
-    with told_in_one_line("transform", trials.transform, _FIX) if trials.transform else contextlib.nullcontext():
+    with (
+        told_in_one_line("transform", trials.transform, _FIX)
+        if trials.transform
+        else contextlib.nullcontext()
+    ):
         verdict = audit(
             mechanism,
             epsilon=epsilon,
@@ -58,7 +88,15 @@ def audit_mechanism(
             confidence=confidence,
             seed=seed,
         )
-    shown = "mechanism", "max_norm", "clip_rule", "clip_quantile", "buffers", "block_size", "padded_blocks"
-    used = {name: vars(settings)[name] for name in shown}
-    used["mechanism"] = None if trials.transform else settings.mechanism
+    shown = (
+        "mechanism",
+        "max_norm",
+        "clip_rule",
+        "clip_quantile",
+        "buffers",
+        "block_size",
+        "padded_blocks",
+    )
+    used = {name: settings[name] for name in shown}
+    used["mechanism"] = None if trials.transform else settings["mechanism"]
     return Audited(verdict, guarantee, claim, {"settings": used | dataclasses.asdict(trials)})

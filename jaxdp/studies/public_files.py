@@ -1,4 +1,6 @@
-"""What an attacker reads in a run's folder, and the attack that best tells two sets of such folders apart."""
+"""What an attacker reads in a run's folder, and the attack that best tells two sets of such folders
+apart.
+"""
 
 import collections
 import json
@@ -44,7 +46,9 @@ def _clues(path: Path) -> Iterator[tuple[str, float]]:
     if path.suffix == ".json":
         yield from _fields("", json.loads(path.read_bytes()))
     elif path.suffix in (".md", ".txt", ".html", ".csv"):
-        yield from ((f"the word {word}", 1) for word in re.findall(r"[\w.]+", path.read_text("utf-8")))
+        yield from (
+            (f"the word {word}", 1) for word in re.findall(r"[\w.]+", path.read_text("utf-8"))
+        )
     elif path.suffix == ".safetensors":
         with safe_open(path, "flax") as file:
             yield from _arrays({name: np.asarray(file.get_tensor(name)) for name in file.keys()})  # noqa: SIM118
@@ -80,12 +84,18 @@ def _arrays(arrays: dict[str, np.ndarray]) -> Iterator[tuple[str, float]]:
 
 def choose_attack(inside: Sequence[View], outside: Sequence[View]) -> Attack:
     """The clue that differs most for its spread, unless the row's own text ever shows."""
-    if sum(view.get(OWN_TEXT, 0) for view in inside) > sum(view.get(OWN_TEXT, 0) for view in outside):
+    if sum(view.get(OWN_TEXT, 0) for view in inside) > sum(
+        view.get(OWN_TEXT, 0) for view in outside
+    ):
         return Attack(OWN_TEXT, 1)
     clues = list(dict.fromkeys(clue for view in (*inside, *outside) for clue in view))
-    first, second = (np.array([[view.get(clue, 0.0) for clue in clues] for view in side]) for side in (inside, outside))
+    first, second = (
+        np.array([[view.get(clue, 0.0) for clue in clues] for view in side])
+        for side in (inside, outside)
+    )
     gaps = first.mean(axis=0) - second.mean(axis=0)
-    # A clue with no noise has no spread. Of several such, the one with the shortest name is the plainest.
+    # A clue with no noise has no spread. Of several such, the one with the shortest name is the
+    # plainest.
     spreads = np.sqrt(first.var(axis=0) + second.var(axis=0)) + 1e-6 * np.abs(gaps) + 1e-300
     best = np.lexsort(([len(clue) for clue in clues], -np.round(np.abs(gaps) / spreads, 3)))[0]
     return Attack(clues[best], 1 if gaps[best] >= 0 else -1)

@@ -13,13 +13,22 @@ from jax.flatten_util import ravel_pytree
 
 from jaxdp import attacks
 from jaxdp.attacks.bounds import check_delta
-from jaxdp.errors import InputError, require_count, require_non_negative, require_positive, require_share
+from jaxdp.errors import (
+    InputError,
+    require_count,
+    require_non_negative,
+    require_positive,
+    require_share,
+    spelt,
+)
 from jaxdp.studies.arguments import seeded
 from jaxdp.studies.audit_settings import NEIGHBOURINGS
 from jaxdp.studies.verdict import Finding, Verdict
 from jaxdp.transforms.chacha import KEY_WORDS
 
-Mechanism: TypeAlias = optax.GradientTransformation | Callable[[jax.Array], optax.GradientTransformation]
+Mechanism: TypeAlias = (
+    optax.GradientTransformation | Callable[[jax.Array], optax.GradientTransformation]
+)
 
 MOST_TRIALS, MOST_ELEMENTS = 10**7, 2**24
 _OTHER_ROWS, _ELEMENTS_AT_ONCE, _ORIENTING_SHARE, _MOST_SHAPES = 15, 2**18, 0.05, 4
@@ -47,7 +56,9 @@ class _Test(NamedTuple):
 
 
 def default_params(size: int = 256) -> dict[str, jax.Array]:
-    """About `size` elements: two tensors of one shape and a small one, since some faults lie between tensors."""
+    """About `size` elements: two tensors of one shape and a small one, since some faults lie
+    between tensors.
+    """
     twin, small = jnp.zeros(max(15 * size // 32, 1)), jnp.zeros(max(size // 16, 1))
     return {"first": twin, "second": twin, "small": small}
 
@@ -60,12 +71,28 @@ def _tests(params: Any, neighbouring: str) -> list[_Test]:
     tests = [
         _Test("a canary at the clip norm", "too little noise", quiet, even),
         _Test("a very large canary", "missing or partial clipping", quiet, 1e4 * even),
-        _Test("a canary opposed to the rest", "clipping after the sum", quiet - 100 * even, 3000 * even),
-        _Test("the difference of two steps", "noise that is used again", quiet, even, "last_change"),
+        _Test(
+            "a canary opposed to the rest",
+            "clipping after the sum",
+            quiet - 100 * even,
+            3000 * even,
+        ),
+        _Test(
+            "the difference of two steps", "noise that is used again", quiet, even, "last_change"
+        ),
         _Test("the largest value", "values that are moved and not hidden", quiet, spike, "peak"),
-        _Test("one row against two", "a divisor that depends on the batch", quiet[:1], quiet[1], "size"),
+        _Test(
+            "one row against two",
+            "a divisor that depends on the batch",
+            quiet[:1],
+            quiet[1],
+            "size",
+        ),
     ]
-    between = [_Test(name, looks_for, quiet, canary) for name, looks_for, canary in _tensor_canaries(params, even)]
+    between = [
+        _Test(name, looks_for, quiet, canary)
+        for name, looks_for, canary in _tensor_canaries(params, even)
+    ]
     return (tests if neighbouring == "add_or_remove" else tests[:-1]) + between
 
 
@@ -73,13 +100,23 @@ def _tensor_canaries(params: Any, signs: np.ndarray) -> Iterator[tuple[str, str,
     shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(params) if jnp.size(leaf)]
     owners = np.repeat(np.arange(len(shapes)), [math.prod(shape) for shape in shapes])
     if len(shapes) > 1:
-        for shape in sorted(set(shapes), key=lambda shape: (math.prod(shape), shape))[:_MOST_SHAPES]:
+        for shape in sorted(set(shapes), key=lambda shape: (math.prod(shape), shape))[
+            :_MOST_SHAPES
+        ]:
             alone = signs * (owners == shapes.index(shape))
-            yield f"a canary in one tensor of shape {shape}", "a tensor without noise", alone / np.linalg.norm(alone)
+            yield (
+                f"a canary in one tensor of shape {shape}",
+                "a tensor without noise",
+                alone / np.linalg.norm(alone),
+            )
     if twins := [shape for shape, count in collections.Counter(shapes).items() if count > 1]:
         first, second = [index for index, shape in enumerate(shapes) if shape == twins[0]][:2]
         opposed = (owners == first).astype(float) - (owners == second)
-        yield "opposite canaries in two tensors", "noise that tensors share", opposed / np.linalg.norm(opposed)
+        yield (
+            "opposite canaries in two tensors",
+            "noise that tensors share",
+            opposed / np.linalg.norm(opposed),
+        )
 
 
 def audit(
@@ -109,12 +146,15 @@ def audit(
             its randomness elsewhere, give a function from a JAX key to the transform.
         epsilon, delta: the claim. With `epsilon=None`, the audit only measures.
         max_norm: the transform's clip norm, which sets the canaries' scale.
-        steps: how many updates the claim covers. At 1, it must also survive a second update without the example.
-        sampling_rate: the chance that the example is in each batch, if the claim counts on Poisson sampling.
+        steps: how many updates the claim covers. At 1, it must also survive a second update without
+            the example.
+        sampling_rate: the chance that the example is in each batch, if the claim counts on Poisson
+            sampling.
         neighbouring: "add_or_remove", or "zero_out" for a claim that takes the batch's size as
             public. A claim for replacing an example implies the latter.
         params: the parameters to run it on; by default three vectors, with 256 elements in all.
-        trials: for each test, with and without its canary. Clipping after the sum takes about 100,000.
+        trials: for each test, with and without its canary. Clipping after the sum takes about
+            100,000.
         confidence: for all tests together.
         seed: for a repeatable result.
 
@@ -135,33 +175,50 @@ def audit(
     params = default_params() if params is None else params
     size = optax.tree.size(params)
     if not 0 < sampling_rate <= 1:
-        raise InputError(f"sampling_rate={sampling_rate} is out of range. Use a number above 0, up to 1.")
+        raise InputError(
+            f"{spelt('sampling_rate')}={sampling_rate} is out of range. "
+            "Use a number above 0, up to 1."
+        )
     if neighbouring not in NEIGHBOURINGS:
-        raise InputError(f"neighbouring={neighbouring} is unknown. Use one of: {', '.join(NEIGHBOURINGS)}.")
+        raise InputError(
+            f"{spelt('neighbouring')}={neighbouring} is unknown. "
+            f"Use one of: {', '.join(NEIGHBOURINGS)}."
+        )
     if trials > MOST_TRIALS or not 0 < size <= MOST_ELEMENTS:
         raise InputError(
-            f"trials={trials} on {size:,} parameters is out of range. "
+            f"{spelt('trials')}={trials} on {size:,} parameters is out of range. "
             f"Use at most {MOST_TRIALS:,} trials, and 1 to {MOST_ELEMENTS:,} parameters."
         )
-    observe = _observer(_starter(mechanism, params), params, int(trials), sampling_rate, neighbouring)
+    observe = _observer(
+        _starter(mechanism, params), params, int(trials), sampling_rate, neighbouring
+    )
     random, tests, findings, varied = seeded(seed), _tests(params, neighbouring), [], False
     each = 1 - (1 - confidence) / len(tests)
     for test in tests:
         present = np.ones(int(steps), bool)
-        if test.statistic == "last_change":  # with fresh noise, a last step without the canary costs it nothing
+        # With fresh noise, a last step without the canary costs it nothing.
+        if test.statistic == "last_change":
             present = np.append(present[: max(int(steps) - 1, 1)], False)
         rows = [jnp.asarray(max_norm * part, jnp.float32) for part in (test.others, test.canary)]
         inside, outside = (
-            getattr(observe(random.integers(2**32, size=2, dtype=np.uint32), *rows, world), test.statistic)
+            getattr(
+                observe(random.integers(2**32, size=2, dtype=np.uint32), *rows, world),
+                test.statistic,
+            )
             for world in (present, np.zeros_like(present))
         )
         varied |= bool((outside != outside[0]).any())
         findings.append(Finding(test.name, test.looks_for, _bound(inside, outside, delta, each)))
-    reach, notes = _bound(np.ones(int(trials)), np.zeros(int(trials)), delta, each), () if varied else (_NO_RANDOMNESS,)
-    return Verdict(epsilon, delta, confidence, neighbouring, tuple(findings), reach, "trials", notes)
+    reach = _bound(np.ones(int(trials)), np.zeros(int(trials)), delta, each)
+    notes = () if varied else (_NO_RANDOMNESS,)
+    return Verdict(
+        epsilon, delta, confidence, neighbouring, tuple(findings), reach, "trials", notes
+    )
 
 
-def _starter(mechanism: Any, params: Any) -> Callable[[jax.Array], tuple[optax.GradientTransformation, Any]]:
+def _starter(
+    mechanism: Any, params: Any
+) -> Callable[[jax.Array], tuple[optax.GradientTransformation, Any]]:
     """From a trial's key to its transform and that transform's first state."""
     if hasattr(mechanism, "update"):
         state = mechanism.init(params)
@@ -170,7 +227,10 @@ def _starter(mechanism: Any, params: Any) -> Callable[[jax.Array], tuple[optax.G
     def start(key: jax.Array) -> tuple[optax.GradientTransformation, Any]:
         transform = mechanism(key) if callable(mechanism) else None
         if transform is None or not hasattr(transform, "update"):
-            raise InputError("The mechanism is not an optax transform. Give one, or a function from a key to one.")
+            raise InputError(
+                "The mechanism is not an optax transform. "
+                "Give one, or a function from a key to one."
+            )
         return transform, transform.init(params)
 
     return start
@@ -191,7 +251,11 @@ def _with_new_keys(state: Any, key: jax.Array) -> Any:
 
 
 def _observer(
-    start: Callable[[jax.Array], Any], params: Any, trials: int, sampling_rate: float, neighbouring: str
+    start: Callable[[jax.Array], Any],
+    params: Any,
+    trials: int,
+    sampling_rate: float,
+    neighbouring: str,
 ) -> Callable[..., _Seen]:
     flat, unravel = ravel_pytree(params)
 
@@ -212,10 +276,14 @@ def _observer(
                     "If it takes a batch's gradient, chain jaxdp.mean_over_examples() before it."
                 )
             values = ravel_pytree(updates)[0].astype(canary.dtype)
-            return state, jnp.stack([(values * direction).sum(), jnp.square(values).sum(), jnp.abs(values).max()])
+            return state, jnp.stack(
+                [(values * direction).sum(), jnp.square(values).sum(), jnp.abs(values).max()]
+            )
 
         def step(state: Any, is_present: jax.Array) -> tuple[Any, jax.Array]:
-            return jax.lax.cond(is_present, lambda: update(state, canary[None]), lambda: update(state, blank))
+            return jax.lax.cond(
+                is_present, lambda: update(state, canary[None]), lambda: update(state, blank)
+            )
 
         along, sizes, peaks = jax.lax.scan(step, state, present)[1].T
         return _Seen(along.sum(), along[-2:][0] - along[-1], sizes.sum(), peaks.max())
@@ -224,7 +292,9 @@ def _observer(
 
     @jax.jit
     def observe(words: jax.Array, *world: jax.Array) -> _Seen:
-        keys = jax.random.split(jax.random.wrap_key_data(words, impl="threefry2x32"), (-(-trials // at_once), at_once))
+        keys = jax.random.split(
+            jax.random.wrap_key_data(words, impl="threefry2x32"), (-(-trials // at_once), at_once)
+        )
         seen = jax.lax.map(jax.vmap(lambda key: trial(key, *world)), keys)
         return jax.tree.map(lambda column: column.ravel()[:trials], seen)
 
@@ -232,8 +302,15 @@ def _observer(
 
 
 def _bound(inside: Any, outside: Any, delta: float, confidence: float) -> float:
-    """An optimizer may flip the update's sign, so a few trials are spent on finding which way is "in"."""
+    """An optimizer may flip the update's sign, so a few trials are spent on finding which way is
+    "in".
+    """
     spent = max(1, int(_ORIENTING_SHARE * len(inside)))
-    first, second = (np.nan_to_num(np.asarray(side, np.float64), nan=np.finfo(float).max) for side in (inside, outside))
+    first, second = (
+        np.nan_to_num(np.asarray(side, np.float64), nan=np.finfo(float).max)
+        for side in (inside, outside)
+    )
     sign = 1 if attacks.roc(first[:spent], second[:spent]).auc.value >= 0.5 else -1
-    return attacks.epsilon_lower_bound(sign * first[spent:], sign * second[spent:], delta=delta, confidence=confidence)
+    return attacks.epsilon_lower_bound(
+        sign * first[spent:], sign * second[spent:], delta=delta, confidence=confidence
+    )

@@ -42,21 +42,27 @@ class Verdict:
     @property
     def headline(self) -> str:
         measured = (
-            f"the empirical lower bound is ε ≥ {round_down(self.epsilon_lower_bound, 3)} at δ = {self.delta:g}, "
+            f"the empirical lower bound is ε ≥ {round_down(self.epsilon_lower_bound, 3)} at δ = "
+            f"{self.delta:g}, "
             f"for one {self.unit} ({self.neighbouring}), with {100 * self.confidence:g}% confidence"
         )
         if self.epsilon is None:
             return f"No ε is claimed; {measured}."
         if self.out_of_reach:
             return (
-                f"The claim of ε = {round_up(self.epsilon)} is not tested: {measured}, but even a perfect attack "
-                f"would show only {round_down(self.reach, 3)}. Use more {self.limited_by}, or test a smaller ε."
+                f"The claim of ε = {round_up(self.epsilon)} is not tested: {measured}, but even "
+                "a perfect attack "
+                f"would show only {round_down(self.reach, 3)}. "
+                f"Use more {self.limited_by}, or test a smaller ε."
             )
         outcome = "is REFUTED" if self.refuted else "is not refuted, which does not prove it"
         return f"The claim of ε = {round_up(self.epsilon)} {outcome}: {measured}."
 
     def __str__(self) -> str:
-        lines = [f"  ε ≥ {round_down(bound, 3):<7}{test}, which looks for {bug}" for test, bug, bound in self.findings]
+        lines = [
+            f"  ε ≥ {round_down(bound, 3):<7}{test}, which looks for {bug}"
+            for test, bug, bound in self.findings
+        ]
         return "\n".join([self.headline, *lines, *self.notes])
 
 

@@ -1,17 +1,5 @@
 """What a model learns to predict. Each task owns its loss, its metrics and its predictions."""
 
-from typing import TYPE_CHECKING
+from jaxdp.exports import from_stub
 
-from jaxdp.registry import Registry
-
-if TYPE_CHECKING:
-    from jaxdp.tasks.task import Task
-
-TASKS: Registry[type["Task"]] = Registry(
-    "task",
-    {
-        "classification": "jaxdp.tasks.classification:Classification",
-        "regression": "jaxdp.tasks.regression:Regression",
-        "next_token": "jaxdp.tasks.next_token:NextToken",
-    },
-)
+__getattr__, __dir__, __all__ = from_stub(__name__, __file__)

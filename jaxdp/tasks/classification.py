@@ -1,6 +1,7 @@
 """Predicts one of a few classes."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
@@ -16,12 +17,26 @@ from jaxdp.tasks.task import Fit, NoisyMeans, NoisyScore, Task
 
 @dataclasses.dataclass(frozen=True)
 class Classification(Task):
-    """The outputs are logits, the loss is their cross entropy, and the score is the accuracy."""
+    """The outputs are logits, the loss is their cross entropy, and the score is the accuracy.
+
+    Example:
+        >>> round(float(Classification().loss(jnp.zeros(2), jnp.int32(1))), 2)
+        0.69
+    """
 
     label_kind: ClassVar[Literal["class", "number", "tokens"]] = "class"
     blank = -1
     metric = "accuracy"
     metric_name = "accuracy"
+
+    # A factor for the logits and a shift for the last, which make the probabilities true.
+    correction: tuple[float, float] | None = None
+
+    def outputs(self, raw: jax.Array) -> jax.Array:
+        if self.correction is None:
+            return raw
+        scale, shift = self.correction
+        return (scale * raw).at[..., -1].add(shift)
 
     def loss(self, outputs: jax.Array, labels: jax.Array) -> jax.Array:
         return mean_over_labels(cross_entropy(outputs, labels), labels)
@@ -36,7 +51,9 @@ class Classification(Task):
         # A row whose class the model lacks has no label, and is a wrong answer.
         return float(correct / len(labels)), float(loss / max(labelled, 1))
 
-    def noisy_score(self, tally: np.ndarray, labels: np.ndarray, num_classes: int, means: NoisyMeans) -> NoisyScore:
+    def noisy_score(
+        self, tally: np.ndarray, labels: np.ndarray, num_classes: int, means: NoisyMeans
+    ) -> NoisyScore:
         correct, loss, labelled = tally
         labelled = np.maximum(labelled, 1)
         loss_cap = 2 + 2 * math.log(num_classes)
@@ -49,9 +66,17 @@ class Classification(Task):
         odds = label_log_odds(outputs, jnp.maximum(labels, 0))
         # The training loss rounds to 0 when the model is sure, and ties would weaken an attack.
         loss = jax.nn.softplus(-odds).sum(where=counted) / count
-        return Fit(odds.sum(where=counted) / count, loss, predicted, (predicted == labels).sum(), counted.sum())
+        return Fit(
+            odds.sum(where=counted) / count,
+            loss,
+            predicted,
+            (predicted == labels).sum(),
+            counted.sum(),
+        )
 
-    def wrong_labels(self, labels: np.ndarray, num_classes: int, random: np.random.Generator) -> np.ndarray:
+    def wrong_labels(
+        self, labels: np.ndarray, num_classes: int, random: np.random.Generator
+    ) -> np.ndarray:
         return (labels + random.integers(1, num_classes, labels.shape, np.int32)) % num_classes
 
     def predictions(self, outputs: np.ndarray, classes: Sequence[str] | None) -> dict[str, Any]:
@@ -59,7 +84,11 @@ class Classification(Task):
         best = probabilities.argmax(axis=-1).tolist()
         if classes:
             best = [classes[label] for label in best]
-        return {"prediction": best, "probability": probabilities.max(axis=-1)}
+        columns = {"prediction": best, "probability": probabilities.max(axis=-1)}
+        if self.label_kind == "class":
+            for name, column in zip(classes or itertools.count(), probabilities.T, strict=False):
+                columns[f"probability_{name}"] = column
+        return columns
 
     def show(self, score: float, digits: int) -> str:
         return f"{score:.{digits}%}"

@@ -6,7 +6,20 @@ import optax
 
 
 def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
-    """The negative log-likelihood of each integer label. A negative label is padding, and costs 0."""
+    """The negative log-likelihood of each integer label.
+
+    Args:
+        logits: (..., classes).
+        labels: (...). A negative one is padding, and costs 0.
+
+    Returns:
+        A loss for each label.
+
+    Example:
+        >>> losses = cross_entropy(jnp.zeros((2, 2)), jnp.array([1, -1]))
+        >>> [round(loss, 2) for loss in losses.tolist()]
+        [0.69, 0.0]
+    """
     losses = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.maximum(labels, 0))
     return jnp.where(labels >= 0, losses, 0)
 

@@ -14,7 +14,12 @@ _LARGEST_EXPONENT = 700  # that a float can take
 
 @dataclasses.dataclass(frozen=True)
 class NextToken(Classification):
-    """A classification at each position. A row's loss is the mean over its own tokens."""
+    """A classification at each position. A row's loss is the mean over its own tokens.
+
+    Example:
+        >>> round(float(NextToken().loss(jnp.zeros((3, 2)), jnp.array([1, 0, -1]))), 2)
+        0.69
+    """
 
     label_kind = "tokens"
 
@@ -22,7 +27,9 @@ class NextToken(Classification):
         correct, loss, labelled = tally.sum(axis=1)
         return float(correct / max(labelled, 1)), float(loss / max(labelled, 1))
 
-    def figures(self, split: str, loss: float, initial_loss: float | None = None) -> dict[str, float]:
+    def figures(
+        self, split: str, loss: float, initial_loss: float | None = None
+    ) -> dict[str, float]:
         found = {}
         if initial_loss is not None:
             found[f"initial_{split}_perplexity"] = math.exp(min(initial_loss, _LARGEST_EXPONENT))

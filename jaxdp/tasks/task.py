@@ -67,26 +67,35 @@ class Task(abc.ABC):
         """Returns the exact score and mean loss of all the held-out rows, from their `tally`."""
 
     @abc.abstractmethod
-    def noisy_score(self, tally: np.ndarray, labels: np.ndarray, num_classes: int, means: NoisyMeans) -> NoisyScore:
-        """Returns `score` for publishing. It must read the rows only through one call of `means`."""
+    def noisy_score(
+        self, tally: np.ndarray, labels: np.ndarray, num_classes: int, means: NoisyMeans
+    ) -> NoisyScore:
+        """Returns `score` for publishing.
+
+        It must read the rows only through one call of `means`.
+        """
 
     @abc.abstractmethod
     def fit(self, outputs: jax.Array, labels: jax.Array) -> Fit:
         """Returns how well the outputs fit one example."""
 
     @abc.abstractmethod
-    def wrong_labels(self, labels: np.ndarray, num_classes: int, random: np.random.Generator) -> np.ndarray:
+    def wrong_labels(
+        self, labels: np.ndarray, num_classes: int, random: np.random.Generator
+    ) -> np.ndarray:
         """Returns other labels for the same rows, which turn them into an audit's canaries."""
 
     @abc.abstractmethod
     def predictions(self, outputs: np.ndarray, classes: Sequence[str] | None) -> dict[str, Any]:
-        """Returns the columns that `jaxdp predict` writes for a batch's outputs."""
+        """Returns the columns that `jaxdp predict` writes, with the prediction itself first."""
 
     @abc.abstractmethod
     def show(self, score: float, digits: int) -> str:
         """Writes a score for a reader, with `digits` decimals of a percentage."""
 
-    def figures(self, split: str, loss: float, initial_loss: float | None = None) -> dict[str, float]:
+    def figures(
+        self, split: str, loss: float, initial_loss: float | None = None
+    ) -> dict[str, float]:
         """Returns result.json's other figures, from the mean loss after and before training."""
         return {}
 

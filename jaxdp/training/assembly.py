@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -13,15 +13,15 @@ from jaxdp.data.dataset import Dataset, Split
 from jaxdp.data.limits import check_size
 from jaxdp.errors import InputError
 from jaxdp.models import catalog
+from jaxdp.models.bins import Bins
 from jaxdp.models.features import Backbone, OnFeatures, unchanged, whitened, whitening_shape
 from jaxdp.models.model import Model
-from jaxdp.models.rulers import Rulers
 from jaxdp.models.saved import read_backbone
 from jaxdp.plan.plan import Plan
 from jaxdp.plan.statistics import Noise, noisy_scale
 from jaxdp.tasks.task import Task
-from jaxdp.training.settings import Settings
-from jaxdp.transforms.keys import Key, Stream, host_generator
+from jaxdp.training.config import Config, ExecutionConfig, ModelConfig
+from jaxdp.transforms.keys import Key, Stream, host_generator, stream_key
 from jaxdp.transforms.whitening import check_channels, fit_whitening
 
 _ROWS_AT_ONCE = 128
@@ -33,58 +33,91 @@ class Shapes(NamedTuple):
     example: tuple[int, ...]
     num_classes: int
     task: Task
-    ruler_lengths: tuple[int, ...] | None
+    bins: Bins | None
 
 
-def build_model(settings: Settings, dataset: Dataset) -> Model:
-    """For resolved settings. A regression still needs `with_scale`."""
-    shape, name = dataset.train.inputs.shape[1:], str(settings.model)
-    if (dataset.is_text or dataset.table) and (settings.features or settings.whiten or settings.augment):
+def build_model(config: Config, dataset: Dataset) -> Model:
+    """A regression still needs `with_scale`."""
+    shape, wanted = dataset.train.inputs.shape[1:], config.model
+    if (dataset.is_text or dataset.table) and (wanted.features or wanted.whiten or wanted.augment):
         raise InputError("Text and tables take no features, whitening or augmentation. Drop them.")
-    if dataset.table and not settings.spec.takes_tables:
-        raise InputError(f"model={name} takes no table. Use linear, mlp or FILE.py:FUNCTION.")
-    if settings.augment and len(shape) not in (2, 3):
-        raise InputError(f"augment={settings.augment} needs images, and these have shape {shape}. Drop it.")
-    shapes = Shapes(shape, dataset.num_classes, dataset.task, dataset.table and dataset.table.lengths)
-    return assemble(settings, shapes, read_backbone(settings.features, shape) if settings.features else None)
+    if dataset.table and not catalog.spec_of(wanted.name).takes_tables:
+        raise InputError(
+            f"--model={wanted.name} takes no table. Use linear, mlp or FILE.py:FUNCTION."
+        )
+    if wanted.augment and len(shape) not in (2, 3):
+        raise InputError(
+            f"--augment={wanted.augment} needs images, and these have shape {shape}. Drop it."
+        )
+    bins = Bins(dataset.table.lengths, dataset.table.heights) if dataset.table else None
+    shapes = Shapes(shape, dataset.num_classes, dataset.task, bins)
+    backbone = read_backbone(wanted.features, shape) if wanted.features else None
+    return assemble(wanted, config.execution, shapes, backbone)
 
 
-def assemble(settings: Settings, shapes: Shapes, backbone: tuple[Backbone, Any, int] | None) -> Model:
-    options: dict[str, Any] = {"dtype": settings.dtype, "scan": settings.scan_layers, "remat": settings.remat}
+def assemble(
+    wanted: ModelConfig,
+    execution: ExecutionConfig,
+    shapes: Shapes,
+    backbone: tuple[Backbone, Any, int] | None,
+) -> Model:
+    options: dict[str, Any] = {
+        "dtype": execution.dtype,
+        "scan": execution.scan_layers,
+        "remat": execution.remat,
+    }
     build: Callable[..., Model] = functools.partial(
-        catalog.build, str(settings.model), num_classes=shapes.num_classes, task=shapes.task, **options
+        catalog.build, wanted.name, num_classes=shapes.num_classes, task=shapes.task, **options
     )
-    if shapes.ruler_lengths:
-        rulers = Rulers(shapes.ruler_lengths)
-        return dataclasses.replace(build((rulers.width,)), rulers=rulers)
+    if shapes.bins:
+        return dataclasses.replace(build((shapes.bins.width,)), bins=shapes.bins)
     if backbone:
         extractor, weights, width = backbone
         model: Model = OnFeatures.of(build((width,)), extractor, (width,), weights)
     else:
-        model = build(shapes.example, lora_rank=settings.lora_rank)
-    if not settings.whiten:
+        model = build(shapes.example, lora_rank=wanted.lora_rank)
+    if not wanted.whiten:
         return model
-    model = model if isinstance(model, OnFeatures) else OnFeatures.of(model, unchanged, shapes.example)
+    model = (
+        model if isinstance(model, OnFeatures) else OnFeatures.of(model, unchanged, shapes.example)
+    )
     check_channels(np.empty(model.shape).reshape(whitening_shape(model.shape)).shape)
     return model
 
 
-def estimates_scale(dataset: Dataset) -> bool:
-    """Whether it is a regression whose label has no public bounds."""
-    return dataset.is_regression and not (dataset.table and dataset.table.schema.target.bounds)
+def initial_weights(model: Model, dataset: Dataset, seed: Key | None) -> Any:
+    key = jax.random.wrap_key_data(stream_key(seed, Stream.MODEL), impl="threefry2x32")
+    # Zeros, since a model may set its first weights from its input.
+    return model.init(key, jax.numpy.zeros_like(dataset.train.inputs[:1]))
 
 
-def with_scale(model: Model, dataset: Dataset, noise: Noise | None = None, seed: Key | None = None) -> Model:
-    """A regression's labels are scaled by their public bounds, or else by statistics with any `noise`."""
+def not_covered(wanted: ModelConfig) -> Iterator[str]:
+    """What the model holds before training, which no ε covers."""
+    spec = catalog.spec_of(wanted.name)
+    if spec.is_pretrained or wanted.features:
+        yield "the data that the model was pretrained on"
+    if spec.runs_user_code:
+        yield "whatever the model's own code holds or reads"
+
+
+def with_scale(
+    model: Model, dataset: Dataset, noise: Noise | None = None, seed: Key | None = None
+) -> Model:
+    """A regression's labels are scaled as the data set says, or else by statistics with any
+    `noise`.
+    """
     if not dataset.is_regression:
         return model
     labels = dataset.train.labels
-    if bounds := dataset.table and dataset.table.schema.target.bounds:
-        scale = (bounds[0] + bounds[1]) / 2, (bounds[1] - bounds[0]) / 4
+    if dataset.known_scale:
+        scale = dataset.known_scale
     elif noise:
         scale = noisy_scale(_one_for_each_user(labels, dataset.users, seed), noise, dataset.count)
     else:
-        scale = float(np.nanmean(labels, dtype=np.float64)), float(np.nanstd(labels, dtype=np.float64)) or 1.0
+        scale = (
+            float(np.nanmean(labels, dtype=np.float64)),
+            float(np.nanstd(labels, dtype=np.float64)) or 1.0,
+        )
     return dataclasses.replace(model, task=dataclasses.replace(model.task, scale=scale))
 
 
@@ -96,13 +129,31 @@ def _one_for_each_user(rows: np.ndarray, users: np.ndarray | None, seed: Key | N
     return rows[order[np.unique(users[order], return_index=True)[1]]]
 
 
-def extract(model: OnFeatures, dataset: Dataset) -> Dataset:
-    """The data set with features for inputs, not yet whitened."""
+def extract_features(model: Model, dataset: Dataset) -> Dataset | None:
+    """Computes a model's frozen features once, so that several jobs can share them.
+
+    Args:
+        model: a job's model, such as a ScatterNet or a head on another run's layers.
+        dataset: the job's data.
+
+    Returns:
+        The data set with features for its inputs, not yet whitened, for `prepare`. It is None if
+        the model has no frozen features.
+
+    Example:
+        >>> digits = jaxdp.data.load("digits")
+        >>> extract_features(jaxdp.models.build("mlp", (8, 8), 10), digits) is None
+        True
+    """
+    if not isinstance(model, OnFeatures):
+        return None
     check_size("The data, as features,", 4 * len(dataset.train.labels) * math.prod(model.shape))
     return _mapped(model.extractor, model.fixed["features"], dataset)
 
 
-def with_whitening(model: OnFeatures, features: Dataset, plan: Plan | None, seed: Key | None) -> OnFeatures:
+def with_whitening(
+    model: OnFeatures, features: Dataset, plan: Plan | None, seed: Key | None
+) -> OnFeatures:
     """The statistics are noised and charged by the plan, if there is one."""
     rows, is_blank = features.train.inputs, features.train.labels < 0
     if is_blank.any():  # as an audit's left-out canaries are
@@ -117,7 +168,9 @@ def whiten_rows(model: OnFeatures, features: Dataset) -> Dataset:
     return _mapped(whitened, model.fixed["whitening"], features)
 
 
-def _mapped(function: Callable[[Any, jax.Array], jax.Array], weights: Any, dataset: Dataset) -> Dataset:
+def _mapped(
+    function: Callable[[Any, jax.Array], jax.Array], weights: Any, dataset: Dataset
+) -> Dataset:
     compiled = jax.jit(function)
 
     def apply(inputs: np.ndarray) -> np.ndarray:
@@ -125,8 +178,13 @@ def _mapped(function: Callable[[Any, jax.Array], jax.Array], weights: Any, datas
         outputs = np.empty((len(inputs), *shape), np.float32)
         for start in range(0, len(inputs), _ROWS_AT_ONCE):
             rows = inputs[np.arange(start, start + _ROWS_AT_ONCE).clip(max=len(inputs) - 1)]
-            outputs[start : start + _ROWS_AT_ONCE] = np.asarray(compiled(weights, rows))[: len(inputs) - start]
+            outputs[start : start + _ROWS_AT_ONCE] = np.asarray(compiled(weights, rows))[
+                : len(inputs) - start
+            ]
         return outputs
 
-    train, held_out = (Split(apply(inputs), np.asarray(labels)) for inputs, labels in (dataset.train, dataset.held_out))
+    train, held_out = (
+        Split(apply(inputs), np.asarray(labels))
+        for inputs, labels in (dataset.train, dataset.held_out)
+    )
     return dataclasses.replace(dataset, train=train, held_out=held_out)

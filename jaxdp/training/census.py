@@ -1,14 +1,14 @@
 """The noisy counts from which a private run learns about its data, and what they cost."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from scipy import special
 
 from jaxdp.accounting import budget
 from jaxdp.accounting.whole_run import Facts, WholeRun, gaussian_epsilon
-from jaxdp.data.census import Tally
+from jaxdp.data.census import Tally, reaches
 from jaxdp.data.dataset import Dataset
 from jaxdp.transforms import host_noise
 from jaxdp.transforms.keys import Key, Stream, generator_at, guarded_key
@@ -20,10 +20,12 @@ _DELTA_SHARE = 0.049  # for the Gaussian noise, and as much again for the thresh
 
 
 class NoisyCensus:
-    """A `jaxdp.data.census.Census` that spends a part of a run's `epsilon`: less, the more units there are.
+    """A `jaxdp.data.census.Census` that spends a part of a run's `epsilon`: less, the more units
+    there are.
 
-    Guarantee: `facts` covers all that it returns. Each tally may be chosen from those before it, since Gaussian
-    mechanisms whose inverse variances add up to a fixed total compose as one (Smith and Thakurta 2022).
+    Guarantee: `facts` covers all that it returns. Each tally may be chosen from those before it,
+    since Gaussian mechanisms whose inverse variances add up to a fixed total compose as one (Smith
+    and Thakurta 2022).
     """
 
     count: int
@@ -43,7 +45,7 @@ class NoisyCensus:
         self._key, self._draws = guarded_key(key, Stream.CENSUS).tolist(), 0
         self.random = self._next_random()
 
-    def open(self, units: int, precision: float) -> None:
+    def open(self, units: int, precision: float, finer: Sequence[float] = ()) -> None:
         self.count, spent = (units, 0.0) if self.is_count_public else self._noisy_count(units)
         self.delta = budget.choose_delta(self._given_delta, self.count)
         self.facts = Facts(spent, None, 0, 0, self.is_count_public)
@@ -60,6 +62,7 @@ class NoisyCensus:
             )
             for share in (_MOST_SHARE, _LEAST_SHARE)
         )
+        precision = next((one for one in finer if reaches(self.count, least, one)), precision)
         noise = float(f"{min(max(self.count / precision, least), most):.5g}")
         leak = delta / (1 + math.exp(gaussian_epsilon(noise, delta, self.is_count_public)))
         self.facts = Facts(spent, noise, delta, leak, self.is_count_public)
@@ -80,8 +83,14 @@ class NoisyCensus:
         noisy, stddev = self.tally(np.array([weights[name] for name in names], float), share)
         # A unit's k names that nobody else holds must all stay under the threshold, whatever k is.
         held = np.arange(1, most + 1)
-        threshold = (1 / np.sqrt(held) - stddev * special.ndtri(share * self.facts.leak / held)).max()
-        passed = {name: count for name, count in zip(names, noisy, strict=True) if count > threshold + stddev / 1000}
+        threshold = (
+            1 / np.sqrt(held) - stddev * special.ndtri(share * self.facts.leak / held)
+        ).max()
+        passed = {
+            name: count
+            for name, count in zip(names, noisy, strict=True)
+            if count > threshold + stddev / 1000
+        }
         return sorted(passed, key=lambda name: (-passed[name], name))
 
     def coins(self, units: int, share: float) -> np.ndarray:
@@ -109,4 +118,8 @@ class NoisyCensus:
 def spent_on_facts(dataset: Dataset, epsilon: float | None) -> WholeRun:
     """`epsilon` is the run's target, if it has one."""
     census = dataset.census
-    return WholeRun(census.facts, None, epsilon, census.delta) if isinstance(census, NoisyCensus) else WholeRun()
+    return (
+        WholeRun(census.facts, None, epsilon, census.delta)
+        if isinstance(census, NoisyCensus)
+        else WholeRun()
+    )

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,37 +13,87 @@ from jaxdp.devices.mesh import replicated
 from jaxdp.errors import InputError
 from jaxdp.models.model import Model
 from jaxdp.sampling.batches import open_reader
-from jaxdp.tasks.task import NoisyScore, Task
+from jaxdp.tasks.quality import Quality, binned_counts, noisy_quality
+from jaxdp.tasks.task import Fit, NoisyScore, Task
 from jaxdp.transforms.host_noise import add_normals
 from jaxdp.transforms.keys import Key, Stream, generator_at, guarded_key
 
 _MOST_ROWS, _MOST_LOGITS = 256, 2**25
-_LAST_SHARE = 0.7  # of the metrics' budget
-
-
-def rows_at_once(split: Split, num_classes: int) -> int:
-    """How many rows' logits to hold at a time."""
-    return max(1, min(len(split.labels), _MOST_ROWS, _MOST_LOGITS // (split.labels[0].size * num_classes)))
+# Of the metrics' budget. A classifier's counts take theirs from the last evaluation's.
+_LAST_SHARE, _ANSWERS_SHARE, _HISTOGRAMS_SHARE = 0.7, 0.1, 0.25
+_QUALITY_DRAW = 2**32  # past any step's
 
 
 def evaluate(model: Model, params: Any, split: Split, num_classes: int) -> tuple[float, float]:
-    """The score and the mean loss, as the model's task measures them."""
+    """Measures a model on some rows, exactly. No ε covers the result.
+
+    Args:
+        model, params: the model and its weights.
+        split: the rows.
+        num_classes: how many outputs the model has for each label.
+
+    Returns:
+        The task's score, such as the accuracy, and the mean loss.
+
+    Example:
+        >>> model = jaxdp.models.build("linear", (8, 8), 10)
+        >>> rows = jaxdp.data.load("digits").held_out
+        >>> params = optax.tree.zeros_like(model.init(jax.random.key(0), rows.inputs[:1]))
+        >>> [round(value, 2) for value in evaluate(model, params, rows, 10)]
+        [0.1, 2.3]
+    """
     return model.task.score(tally_rows(model, params, split, num_classes), split.labels)
+
+
+def fit_rows(model: Model, params: Any, split: Split, num_classes: int) -> Fit:
+    """Measures how well a model fits each row, which is what membership attacks read.
+
+    Args:
+        model, params, split, num_classes: as for `evaluate`.
+
+    Returns:
+        Each row's `log_odds`, `loss` and `predicted` label, and how many of its labels are
+        `correct` and `labelled`.
+
+    Example:
+        >>> model = jaxdp.models.build("linear", (8, 8), 10)
+        >>> rows = jaxdp.data.load("digits").held_out
+        >>> fit_rows(model, model.init(jax.random.key(0), rows.inputs[:1]), rows, 10).loss.shape
+        (360,)
+    """
+    return _for_each_row(_fit_batch, model, params, split, num_classes)
 
 
 class NoisyEvaluation:
     """The metrics of a run's last model, and of up to `early` before it, as one Gaussian mechanism.
 
-    Each is a mean over the held-out rows, or over their users, who then count alike. The number of those is noisy
-    too. A step's noise depends on the key and the step alone, so a resumed run draws the same.
+    Each is a mean over the held-out rows, or over their users, who then count alike. The number of
+    those is noisy too. A step's noise depends on the key and the step alone, so a resumed run draws
+    the same.
     """
 
-    def __init__(self, noise_multiplier: float, early: int, key: Key | None, dataset: Dataset) -> None:
-        self._noise_multiplier, self._key = noise_multiplier, guarded_key(key, Stream.EVALUATION).tolist()
+    def __init__(
+        self,
+        noise_multiplier: float,
+        early: int,
+        key: Key | None,
+        dataset: Dataset,
+        with_quality: bool = False,
+    ) -> None:
+        self._quality_left = with_quality
+        self._last_share = _LAST_SHARE
+        if with_quality:
+            self._last_share -= _ANSWERS_SHARE + _HISTOGRAMS_SHARE
+        self._noise_multiplier = noise_multiplier
+        self._key = guarded_key(key, Stream.EVALUATION).tolist()
         self.early_share = (1 - _LAST_SHARE) / early
         self._labels, self._num_classes = np.asarray(dataset.held_out.labels), dataset.num_classes
         users = dataset.held_out_users
-        self._units = np.arange(len(self._labels)) if users is None else np.unique(users, return_inverse=True)[1]
+        self._units = (
+            np.arange(len(self._labels))
+            if users is None
+            else np.unique(users, return_inverse=True)[1]
+        )
 
     def __call__(self, tally: np.ndarray, task: Task, step: int | None) -> NoisyScore:
         """As `task.score`, with each row's loss capped. A `step` of None is the last."""
@@ -52,36 +102,97 @@ class NoisyEvaluation:
         def means(*columns: np.ndarray) -> tuple[list[float], float]:
             nonlocal released
             if released:  # it would get the same noise, and spend what no ledger has
-                raise InputError(f"{type(task).__name__} asked for noisy means twice. Give it all columns at once.")
+                raise InputError(
+                    f"{type(task).__name__} asked for noisy means twice. "
+                    "Give it all columns at once."
+                )
             released = True
             return self._means(step, *columns)
 
         return task.noisy_score(tally, self._labels, self._num_classes, means)
 
+    def quality(self, logits: np.ndarray) -> Quality:
+        """Of the last model, which gives the held-out rows these `logits`."""
+        assert self._quality_left, "the classifier's counts have no share of the budget"
+        self._quality_left = False
+        shares = shares_of_units(self._units, len(logits))
+        answers, histograms = binned_counts(logits, self._labels, shares)
+        stddevs = (
+            self._noise_multiplier / math.sqrt(_ANSWERS_SHARE),
+            self._noise_multiplier * math.sqrt(len(histograms) / _HISTOGRAMS_SHARE),
+        )
+        random = generator_at(self._key, _QUALITY_DRAW)
+        noisy = (
+            add_normals(answers, stddevs[0], random),
+            add_normals(histograms, stddevs[1], random),
+        )
+        return noisy_quality(*noisy, stddevs)
+
     def _means(self, step: int | None, *columns: np.ndarray) -> tuple[list[float], float]:
         """With about the noise in each."""
         shares = np.nan_to_num(columns, nan=1).clip(0, 1)
         # A share and its complement count a unit once, and together have a norm of at most 1.
-        sums = [(np.bincount(self._units, x) / np.bincount(self._units)).sum() for x in (1 - shares[0], *shares)]
-        stddev = self._noise_multiplier * math.sqrt(len(columns) / (_LAST_SHARE if step is None else self.early_share))
-        noisy = add_normals(np.array(sums), stddev, generator_at(self._key, 0 if step is None else step + 1)).clip(0)
+        sums = [
+            (np.bincount(self._units, x) / np.bincount(self._units)).sum()
+            for x in (1 - shares[0], *shares)
+        ]
+        stddev = self._noise_multiplier * math.sqrt(
+            len(columns) / (self._last_share if step is None else self.early_share)
+        )
+        noisy = add_normals(
+            np.array(sums), stddev, generator_at(self._key, 0 if step is None else step + 1)
+        ).clip(0)
         count = max(noisy[:2].sum(), stddev)
         return (noisy[1:] / count).clip(0, 1).astype(np.float32).tolist(), float(stddev / count)
 
 
 def tally_rows(model: Model, params: Any, split: Split, num_classes: int) -> np.ndarray:
     """For each row: its right answers, its total loss, and its labels that are not padding."""
-    count, rows = len(split.labels), rows_at_once(split, num_classes)
+    return np.ascontiguousarray(
+        _for_each_row(_tally_batch, model, params, split, num_classes).T, np.float64
+    )
+
+
+def outputs_of_rows(model: Model, params: Any, split: Split, num_classes: int) -> np.ndarray:
+    return _for_each_row(_outputs_of_batch, model, params, split, num_classes)
+
+
+def shares_of_units(users: np.ndarray | None, rows: int) -> np.ndarray:
+    """A weight for each row, such that each user's add up to 1."""
+    if users is None:
+        return np.ones(rows)
+    _, units, sizes = np.unique(users, return_inverse=True, return_counts=True)
+    return 1 / sizes[units]
+
+
+def _for_each_row(
+    measure: Callable[..., Any], model: Model, params: Any, split: Split, num_classes: int
+) -> Any:
+    """`measure` takes a batch, and gives arrays with an entry for each of its rows."""
+    count = len(split.labels)
+    rows = max(1, min(count, _MOST_ROWS, _MOST_LOGITS // (split.labels[0].size * num_classes)))
     read = open_reader(split, count)
-
-    def parts() -> Iterator[np.ndarray]:
-        for start in range(0, count, rows):
-            batch, _ = read(np.arange(start, min(start + rows, count)), rows)
-            yield np.asarray(_tally_batch(model, params, batch, *model.frozen), np.float64)[:, :rows]
-
-    return np.concatenate(list(parts()), axis=1)[:, :count]
+    batches = (
+        read(np.arange(start, min(start + rows, count)), rows)[0] for start in range(0, count, rows)
+    )
+    parts = [jax.device_get(measure(model, params, batch, *model.frozen)) for batch in batches]
+    return jax.tree.map(
+        lambda *columns: np.concatenate([column[:rows] for column in columns])[:count], *parts
+    )
 
 
 @functools.partial(jax.jit, static_argnames="model")
 def _tally_batch(model: Model, params: Any, batch: Any, *frozen: Any) -> jax.Array:
-    return replicated(model.task.tally(model.logits(params, batch.inputs, *frozen), batch.labels))
+    return replicated(model.task.tally(model.logits(params, batch.inputs, *frozen), batch.labels).T)
+
+
+@functools.partial(jax.jit, static_argnames="model")
+def _outputs_of_batch(model: Model, params: Any, batch: Any, *frozen: Any) -> jax.Array:
+    return replicated(model.logits(params, batch.inputs, *frozen))
+
+
+@functools.partial(jax.jit, static_argnames="model")
+def _fit_batch(model: Model, params: Any, batch: Any, *frozen: Any) -> Fit:
+    return replicated(
+        jax.vmap(lambda row: model.task.fit(model.logits(params, row[0], *frozen), row[1]))(batch)
+    )

@@ -14,8 +14,11 @@ from jaxdp.training.step import StepInfo
 class History:
     curve: list[Point] = dataclasses.field(default_factory=list)  # exact
     noisy_curve: list[Point] = dataclasses.field(default_factory=list)
-    _totals: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros((0, len(StepInfo._fields))))
-    _recent: list[StepInfo] = dataclasses.field(default_factory=list)  # left on the device, so that no step waits
+    _totals: np.ndarray = dataclasses.field(
+        default_factory=lambda: np.zeros((0, len(StepInfo._fields)))
+    )
+    # Left on the device, so that no step waits.
+    _recent: list[StepInfo] = dataclasses.field(default_factory=list)
 
     @property
     def steps(self) -> int:
@@ -33,7 +36,9 @@ class History:
         loss, examples, nonfinite = self.totals().T
         counts = examples - nonfinite
         return {
-            "train_loss": [total / count if count else None for total, count in zip(loss, counts, strict=True)],
+            "train_loss": [
+                total / count if count else None for total, count in zip(loss, counts, strict=True)
+            ],
             "batch_sizes": examples.astype(int).tolist(),
             "nonfinite_gradients": int(nonfinite.sum()),
         }

@@ -4,8 +4,6 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -14,21 +12,28 @@ from jaxdp.accounting.whole_run import WholeRun
 from jaxdp.data.dataset import Dataset, Split
 from jaxdp.errors import InputError
 from jaxdp.mechanisms.mechanism import PlannedRun, RunSize, Stage
+from jaxdp.models.catalog import spec_of
 from jaxdp.models.model import Model
+from jaxdp.options import from_flags
 from jaxdp.plan.plan import Plan
-from jaxdp.training import assembly
+from jaxdp.training.assembly import build_model, initial_weights
 from jaxdp.training.census import spent_on_facts
+from jaxdp.training.config import Config
 from jaxdp.training.gan_model import build_gan
 from jaxdp.training.optimizers import build_optimizer
 from jaxdp.training.settings import Settings
 from jaxdp.training.step import State, Step
-from jaxdp.transforms.keys import Key, Stream, secured, stream_key
+from jaxdp.transforms.keys import Key, secured
 
 
+@dataclasses.dataclass(frozen=True)
 class Wrapper:
-    """Changes what a job trains, as an audit's canaries do. This base class changes nothing."""
+    """Lets a study change or watch what a job trains. This base class does neither."""
 
-    def model(self, model: Model, settings: Settings) -> Model:
+    even_batches = False  # whether to keep all batches, and all microbatches, about equally full
+    reports_quality = True  # whether to measure a classifier by more than its accuracy
+
+    def model(self, model: Model, config: Config) -> Model:
         """Returns the model to train in place of `model`."""
         return model
 
@@ -40,38 +45,70 @@ class Wrapper:
         """Returns the weights to evaluate and keep, given the usual ones and the whole state."""
         return weights
 
+    def tracker(self, num_examples: int) -> optax.GradientTransformation | None:
+        """Returns a transform that sees each example's gradient and number, as `track_gnq` does."""
+        return None
+
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """A run whose settings have all been checked. `trainer.fit` carries it out, once.
+    """A run whose settings have all been checked. `prepare` makes one, and `fit` runs it, once.
 
     Attributes:
-        settings: with every default filled in.
+        config: the settings, with every default filled in.
+        dataset: the training rows and the held-out ones.
         model: before any statistics of the data are fitted, and before the `wrapper`.
         initial: the first weights of the wrapped model.
         plan: draws the batches and keeps the ledger, if the mechanism adds noise.
         stage: what the mechanism does between the aggregate and the optimizer.
+        steps: the run's length.
         whole: how the run's ε is shared between facts, training and metrics.
-        key: the source of all the run's randomness. `seed` is the user's, if they gave one.
+        key: the source of all the run's randomness.
+        seed: the user's own, if they gave one.
         features: the data set as frozen features, if several jobs share them.
         evaluations: how many times the held-out rows are evaluated, after the start.
+        compiled: the steps that this job shares with those from `on_other_rows`.
+
+    Example:
+        >>> settings = jaxdp.training.Settings(mechanism="none", batch_size=479, epochs=2)
+        >>> job = jaxdp.training.prepare(settings, jaxdp.data.load("digits"))
+        >>> job.config.model.name, job.steps
+        ('linear', 6)
     """
 
-    settings: Settings
+    config: Config
     dataset: Dataset
     model: Model
     initial: Any
     plan: Plan | None
     stage: Stage | None
-    optimizer: optax.GradientTransformation
-    batch_size: int
     steps: int
     whole: WholeRun
     key: Key | None
     seed: int | None
     wrapper: Wrapper
-    features: Dataset | None
-    evaluations: int
+    features: Dataset | None = None
+    evaluations: int = 1
+    compiled: dict[Any, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def optimizer(self) -> optax.GradientTransformation:
+        """What follows the aggregate and the stage."""
+        is_gan = self.config.gan is not None
+        return self.wrapper.optimizer(
+            build_optimizer(self.config.optimizer, self.steps, self.plan, is_gan)
+        )
+
+    def on_other_rows(self, dataset: Dataset, key: Key, wrapper: Wrapper) -> "Job":
+        """Returns a job that trains the same way on `dataset`, with no new compilation if its size
+        has been seen.
+        """
+        batch_size = min(self.config.optimizer.batch_size, dataset.count)
+        optimizer = dataclasses.replace(self.config.optimizer, batch_size=batch_size)
+        job = _planned(
+            dataclasses.replace(self.config, optimizer=optimizer), dataset, self.model, key, wrapper
+        )
+        return dataclasses.replace(job, evaluations=self.evaluations, compiled=self.compiled)
 
 
 class Training(NamedTuple):
@@ -80,12 +117,15 @@ class Training(NamedTuple):
     step: Step
     state: State
     batches: Iterator[Iterable[Any]]  # each is the step's arguments after the state
-    settings: Settings  # with the choices that fit the device's memory
+    config: Config  # with the choices that fit the device's memory
     model: Model  # wrapped, and with its statistics
     weights: Callable[[State], Any]  # those to evaluate and keep
     tally: Callable[[Any], np.ndarray]  # of such weights, on the held-out rows
     generators: Sequence[np.random.Generator] = ()  # those whose positions a checkpoint must hold
     samples: Callable[[Any], Split] | None = None  # of a generator with such weights
+    outputs: Callable[[Any], np.ndarray] | None = None  # of such weights, on the held-out rows
+    # Takes the last weights, and returns all this again for the recalibrated model.
+    recalibrated: Callable[[Any], "Training"] | None = None
 
 
 def prepare(
@@ -106,88 +146,112 @@ def prepare(
         dataset: the training rows and the held-out ones.
         seed: makes the run repeatable. The guarantee fails against whoever knows it.
         model: to train in place of the one that `settings` names.
-        features: `assembly.extract` of the data set, to save computing frozen features again.
+        features: `extract_features` of the data set, to save computing them again.
         whole: the budget of the search that this run is part of.
-        wrapper: changes what is trained.
-        evaluations: by default 10, or fewer where each is slow.
+        wrapper: lets a study change or watch what is trained.
+        evaluations: how often to evaluate. By default 10 times, or fewer where each is slow.
+
+    Returns:
+        The job, for `fit`.
+
+    Example:
+        >>> settings = jaxdp.training.Settings(noise_multiplier=2, sampling="shuffle", epochs=1)
+        >>> prepare(settings, jaxdp.data.load("digits")).plan.noise_multiplier
+        2.0
     """
-    key, count = secured(seed, settings.secure), _planned_count(dataset, settings.batch_size)
-    settings = _resolved(settings, dataset, count)
+    _check_arguments(settings, dataset)
+    config = settings.resolve(dataset)
     if model is None:
-        model = build_gan(settings, dataset) if settings.spec.generates else assembly.build_model(settings, dataset)
-    model, wrapper = dataclasses.replace(model, task=dataset.task), wrapper or Wrapper()
-    whole = whole or spent_on_facts(dataset, settings.epsilon)
-    epsilon = settings.epsilon and whole.epsilon_left(settings.epsilon)
-    size = run_size(settings, count)._replace(noisy_count=dataset.is_count_noisy, key=key)
-    left = dataclasses.replace(settings, epsilon=epsilon, delta=whole.delta_left(settings.delta))
-    plan = left.build_mechanism().plan(size)
-    steps = plan.steps if plan else count_steps(dataset.exact_count, size.batch_size, size.epochs, None, "shuffle")
-    model_key = jax.random.wrap_key_data(stream_key(key, Stream.MODEL), impl="threefry2x32")
-    # Zeros, since a model may set its first weights from its input.
-    initial = wrapper.model(model, settings).init(model_key, jnp.zeros_like(dataset.train.inputs[:1]))
-    stage = settings.build_mechanism().stage(initial, planned_run(plan, steps, count, key))
-    if settings.spec.generates:
-        _check_generator(settings, stage, steps)
-    return Job(
-        settings=settings,
-        dataset=dataset,
-        model=model,
-        initial=initial,
-        plan=plan,
-        stage=stage,
-        optimizer=wrapper.optimizer(build_optimizer(settings, steps, plan)),
-        batch_size=size.batch_size,
-        steps=steps,
-        whole=whole,
-        key=key,
-        seed=seed if isinstance(seed, int) else None,
-        wrapper=wrapper,
-        features=features,
-        evaluations=evaluations or _usual_evaluations(settings),
+        model = build_gan(config.gan, dataset) if config.gan else build_model(config, dataset)
+    job = _planned(
+        config,
+        dataset,
+        dataclasses.replace(model, task=dataset.task),
+        seed,
+        wrapper or Wrapper(),
+        whole,
+    )
+    if config.gan and job.stage:
+        raise InputError(
+            "--model=gan takes no shuffle, or other change to its updates. "
+            f"Drop --mechanism={config.mechanism_name}."
+        )
+    if config.gan and (turns := config.gan.discriminator_steps) > job.steps:
+        raise InputError(
+            f"--discriminator_steps={turns} is past the run's {job.steps} steps. Give more epochs."
+        )
+    return dataclasses.replace(
+        job, features=features, evaluations=evaluations or _usual_evaluations(config)
     )
 
 
-def run_size(settings: Settings, num_examples: int) -> RunSize:
-    """For resolved settings."""
-    assert settings.batch_size
-    assert settings.epochs
-    unit = "user" if settings.users else "example"
-    return RunSize(num_examples, settings.batch_size, settings.epochs, unit, secure=settings.secure)
-
-
-def planned_run(plan: Plan | None, steps: int, num_examples: int, key: Key | None = None) -> PlannedRun:
-    return PlannedRun(steps, num_examples, lambda: plan.guarantee_after(steps) if plan else None, key)
-
-
-def _resolved(settings: Settings, dataset: Dataset, count: int) -> Settings:
-    if settings.is_private and settings.private_evaluation is None:
-        settings = dataclasses.replace(settings, private_evaluation=dataset.census is not None)
-    if settings.noise_decay and dataset.validation_size is None:
+def _check_arguments(settings: Settings, dataset: Dataset) -> None:
+    """A command cannot get these wrong, but Python code can."""
+    if not isinstance(settings, Settings) or not isinstance(dataset, Dataset):
         raise InputError(
-            f"noise_decay={settings.noise_decay} would follow the test rows' loss. Give validation_size=ROWS."
+            "prepare takes a Settings and a Dataset. "
+            "Make the data set with read_data, or from arrays with Dataset.checked."
         )
-    settings = settings.with_usual_statistics(assembly.estimates_scale(dataset))
-    return settings.resolve(count, dataset.is_text, bool(dataset.table))
-
-
-def _planned_count(dataset: Dataset, batch_size: int | None) -> int:
-    """A batch of about all the rows is no mistake, though a noisy count may fall short of it."""
-    if dataset.is_count_noisy and batch_size and dataset.count < batch_size <= 2 * dataset.count:
-        return batch_size
-    return dataset.count
-
-
-def _check_generator(settings: Settings, stage: Stage | None, steps: int) -> None:
-    if stage:
+    if (settings["users"] is None) != (dataset.users is None):
         raise InputError(
-            f"model=gan takes no shuffle, or other change to its updates. Drop mechanism={settings.mechanism}."
+            "Only one of the settings and the data set has users. "
+            "Give users=NAME to Settings, and read the data with read_data."
         )
-    turns = settings.discriminator_steps
-    if turns and turns > steps:
-        raise InputError(f"discriminator_steps={turns} is past the run's {steps} steps. Give more epochs.")
+    is_exact = dataset.census is None and not (dataset.is_regression or dataset.is_streamed)
+    if is_exact and (largest := dataset.train.labels.max()) >= dataset.num_classes:
+        raise InputError(
+            f"The data set has {dataset.num_classes} classes, and a label of {largest}. "
+            "Number the classes from 0, or make it with Dataset.checked."
+        )
 
 
-def _usual_evaluations(settings: Settings) -> int:
-    if settings.spec.is_pretrained:  # ten could take longer than the training
+def _planned(
+    config: Config,
+    dataset: Dataset,
+    model: Model,
+    seed: Key | None,
+    wrapper: Wrapper,
+    whole: WholeRun | None = None,
+) -> Job:
+    flags, secure = config.flags(), config.guarantee.secure
+    batch_size, epochs = config.optimizer.batch_size, config.optimizer.epochs
+    key, count = secured(seed, secure), dataset.count_for(batch_size)
+    whole = whole or spent_on_facts(dataset, flags["epsilon"])
+    unit = "user" if config.guarantee.users else "example"
+    size = RunSize(count, batch_size, epochs, unit, dataset.is_count_noisy, secure, key)
+    left = {
+        "epsilon": flags["epsilon"] and whole.epsilon_left(flags["epsilon"]),
+        "delta": whole.delta_left(flags["delta"]),
+    }
+    plan = from_flags(type(config.mechanism), flags | left).plan(size)
+    steps = (
+        plan.steps
+        if plan
+        else count_steps(
+            dataset.exact_count, batch_size, epochs, None, flags["sampling"] or "shuffle"
+        )
+    )
+    initial = initial_weights(wrapper.model(model, config), dataset, key)
+    stage = config.mechanism.stage(
+        initial,
+        PlannedRun(steps, count, lambda: plan.guarantee_after(steps) if plan else None, key),
+    )
+    return Job(
+        config,
+        dataset,
+        model,
+        initial,
+        plan,
+        stage,
+        steps,
+        whole,
+        key,
+        seed if isinstance(seed, int) else None,
+        wrapper,
+    )
+
+
+def _usual_evaluations(config: Config) -> int:
+    if spec_of(config.model.name).is_pretrained:  # ten could take longer than the training
         return 1
-    return 2 if settings.spec.generates else 10  # each of a generator's trains a classifier
+    return 2 if config.gan else 10  # each of a generator's trains a classifier

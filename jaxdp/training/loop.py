@@ -10,7 +10,9 @@ from jaxdp.training.step import State, Step, StepInfo
 Callback: TypeAlias = Callable[[int, State, StepInfo], None]
 
 
-def fit(step: Step, state: State, batches: Iterable[Iterable[Any]], callbacks: Sequence[Callback] = ()) -> State:
+def fit(
+    step: Step, state: State, batches: Iterable[Iterable[Any]], callbacks: Sequence[Callback] = ()
+) -> State:
     """Runs a training loop. The next batch is read while the device works.
 
     Args:

@@ -9,7 +9,7 @@ from jaxdp.accounting.guarantee import Guarantee
 from jaxdp.data.dataset import Split
 from jaxdp.models.model import Model
 from jaxdp.plan.ledger import Ledger
-from jaxdp.training.settings import Settings
+from jaxdp.tasks.quality import Quality
 from jaxdp.training.step import StepInfo
 
 
@@ -34,16 +34,45 @@ class Progress(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    settings: Settings
+    """What `fit` returns.
+
+    Attributes:
+        settings: each flag's value, with the defaults filled in.
+        model, params: the trained model.
+        curve: its held-out `accuracy` and `loss` at each evaluation. They have noise, unless the
+            held-out rows are public.
+        guarantee: covers the weights and the curve, if the mechanism gives one.
+        claim, block_sizes: for DP-BloGS, its claimed ε and the shuffle's blocks.
+        private: what was computed from the training data without noise.
+        ledger: what the guarantee can be worked out from again.
+        samples: of a generator.
+        grid: of the search that chose this run.
+        metric_noise: about the standard deviation of the noise in the last accuracy.
+        quality: a classifier's AUC, log loss, calibration and recall, with noise as the curve has.
+        exact_curve, exact_quality: the same without noise. No ε covers them.
+        tracked: any tracker's state, which no ε covers either.
+
+    Example:
+        >>> settings = jaxdp.training.Settings(mechanism="none", epochs=1)
+        >>> job = jaxdp.training.prepare(settings, jaxdp.data.load("digits"))
+        >>> outcome = jaxdp.training.fit(job)
+        >>> outcome.settings["optimizer"], outcome.guarantee
+        ('adam', None)
+    """
+
+    settings: dict[str, Any]
     model: Model
     params: Any
-    curve: list[Point]  # with noise, unless the held-out rows are public
+    curve: list[Point]
     guarantee: Guarantee | None
     claim: Claim | None
     block_sizes: Any
-    private: dict[str, Any]  # computed from the training data without noise
+    private: dict[str, Any]
     ledger: Ledger | None = None
-    samples: Split | None = None  # of a generator
-    grid: Mapping[str, Sequence[Any]] | None = None  # of the search that chose this run
-    metric_noise: float | None = None  # about the standard deviation of the noise in the last accuracy
-    exact_curve: Sequence[Point] = ()  # as private as `private`
+    samples: Split | None = None
+    grid: Mapping[str, Sequence[Any]] | None = None
+    metric_noise: float | None = None
+    exact_curve: Sequence[Point] = ()
+    tracked: Any = ()
+    quality: Quality | None = None
+    exact_quality: Quality | None = None

@@ -1,176 +1,261 @@
-"""A training run's settings: the checks between them, and the defaults that fill them in."""
+"""What a user asks of a training run: the checks between settings, and their defaults."""
 
-import dataclasses
+import collections
 import math
-from typing import Any, ClassVar
+from typing import Any
 
+from jaxdp.data.dataset import Dataset
 from jaxdp.errors import InputError, require_count, require_positive, require_share
-from jaxdp.mechanisms import MECHANISMS
+from jaxdp.mechanisms.clipping_alone import ClippingAlone
+from jaxdp.mechanisms.flags import USUAL_EPSILON, MechanismFlags
 from jaxdp.mechanisms.gaussian import USUAL_NORM
 from jaxdp.mechanisms.mechanism import Mechanism
+from jaxdp.mechanisms.registry import MECHANISMS
 from jaxdp.models.catalog import spec_of
 from jaxdp.models.spec import ORDINARY, ModelSpec, Recipe
-from jaxdp.training import options
-from jaxdp.training.options import AUGMENTATIONS, names_in
+from jaxdp.options import check_options, fields_by_flag, from_flags
+from jaxdp.tasks.classification import Classification
+from jaxdp.training import config
+from jaxdp.training.views import image_augmentation
 
 # A table's features are each seen seldom, so they take longer steps than pixels do.
 _TABLE, _TABLE_NORM = Recipe(1024, 20, "adam", 3e-2), 1.0
 _ADAM_TUNING_STEPS = 80
+_RECALIBRATED_COUNT = 2000  # with fewer, the noise in the correction can outweigh it
 _NEED_NOISE = ("private_evaluation", "two_passes")
 _NOT_FOR_GAN = (
-    *("users", "augment", "features", "whiten", "ema_decay", "noise_decay"),
+    *("users", "augment", "features", "whiten", "recalibrate", "ema_decay", "noise_decay"),
     *("microbatch_size", "max_memory", "two_passes"),
 )
 
 
-@dataclasses.dataclass(frozen=True)
-class Settings(
-    options.GANOptions,
-    options.ExecutionOptions,
-    options.ModelOptions,
-    options.OptimizerOptions,
-    options.GuaranteeOptions,
-    options.MechanismOptions,
-    options.MainOptions,
-):
-    """What to train and how. Whatever is None takes its default in `resolve`."""
+class Settings(collections.UserDict[str, Any]):
+    """What to train and how, as a mapping from each setting's name to its value.
 
-    USUAL_EPSILON: ClassVar[float] = 3.0
+    The settings are the flags of `jaxdp train` for privacy, the model, the optimizer and memory.
+    A value of None takes its default once the data is known. `settings | {"epochs": 5}` makes a
+    changed copy.
 
-    def __post_init__(self) -> None:
-        given = {name: value for name, value in vars(self).items() if value is not None and value is not False}
+    Args:
+        values: any training flags, by their names.
+
+    Example:
+        >>> settings = Settings(model="mlp", epsilon=1) | {"epochs": 5}
+        >>> settings["epochs"], settings["batch_size"]
+        (5, None)
+    """
+
+    def __init__(self, **values: Any) -> None:
+        if unknown := values.keys() - config.DEFAULTS.keys():
+            raise InputError(
+                f"{min(unknown)} is not a setting. Check its spelling. "
+                "How to read a file goes in DataOptions, and a seed goes to prepare."
+            )
+        super().__init__(config.DEFAULTS | values)
+        for group in config.GROUPS:
+            check_options(group, self)
+        given = {
+            name: value for name, value in self.items() if value is not None and value is not False
+        }
         self._check_mechanism(given)
-        require_positive(**{name: value for name, value in given.items() if isinstance(value, int | float)})
+        numbers = {name: value for name, value in given.items() if isinstance(value, int | float)}
+        if self._kind is ClippingAlone:
+            del numbers["noise_multiplier"]
+        require_positive(**numbers)
         self._check_recipe(given)
         self._check_gan(given)
 
-    def _check_mechanism(self, given: dict[str, Any]) -> None:
-        kind = MECHANISMS[self.mechanism]
-        unread = [name for name in names_in(options.MechanismOptions) if name not in names_in(kind)]
-        if not kind.adds_noise:
-            unread += _NEED_NOISE
-        for name in unread:
-            if name in given:
-                raise InputError(
-                    f"{name}={given[name]} has no effect with mechanism={self.mechanism}. Drop one of them."
-                )
-        other = kind.fixes_epsilon
-        if "epsilon" in given and other in given:
-            raise InputError(f"epsilon={self.epsilon} and {other}={given[str(other)]} each fix the other. Give one.")
-        self.build_mechanism()  # which checks its own settings
+    def __or__(self, changes: Any) -> "Settings":  # type: ignore[override]
+        return Settings(**self.data | changes)
 
-    def _check_recipe(self, given: dict[str, Any]) -> None:
-        if "lora_rank" in given and not self.spec.adapted:
-            raise InputError(f"lora_rank={self.lora_rank} needs a pretrained model to adapt. Give model=hf:NAME.")
-        if "max_memory" in given and "microbatch_size" in given:
-            raise InputError(
-                f"max_memory={self.max_memory} would choose microbatch_size={self.microbatch_size}. Give one."
-            )
-        may_loop = self.scan_layers or self.spec.runs_user_code or self.spec.is_heavy or self.spec.generates
-        if self.two_passes and not may_loop:
-            raise InputError(
-                "--two_passes has no effect on layers that are not scanned. Add --scan_layers, or drop it."
-            )
-        if "rows_per_user" in given and "users" not in given:
-            raise InputError(f"rows_per_user={self.rows_per_user} needs each row's user. Give users=NAME.")
-        require_share(**{name: given[name] for name in ("ema_decay", "statistics_share") if name in given})
-        if not set(self.augmentations) <= set(AUGMENTATIONS) or self.augment == "":
-            raise InputError(f"augment={self.augment} is unknown. Use shift, flip, or shift,flip.")
-        if self.features == "":
-            raise InputError("features= names no folder. Give that of a run on public data, or drop it.")
-        if "views" in given and not self.augment:
-            raise InputError(f"views={self.views} would all be alike. Give augment=shift.")
-        if "features" in given and self.model not in (None, "linear", "mlp"):
-            raise InputError(f"features={self.features} takes a plain head. Use model=linear or model=mlp.")
-        if self.optimizer == "corrected_adam" and (not self.is_private or self.noise_decay):
-            raise InputError("optimizer=corrected_adam needs noise that is planned beforehand. Use optimizer=adam.")
+    @property
+    def mechanism(self) -> Mechanism:
+        """The mechanism, with those of the settings that it reads."""
+        return from_flags(self._kind, self)
 
-    def _check_gan(self, given: dict[str, Any]) -> None:
-        require_count(10, num_samples=given.get("num_samples", 10))
-        if not self.spec.generates:
-            for name in names_in(options.GANOptions):
-                if name in given:
-                    raise InputError(f"{name}={given[name]} is only for model=gan. Drop it.")
-            return
-        for name in _NOT_FOR_GAN:
-            if name in given:
-                raise InputError(f"{name}={given[name]} is not for model=gan. Drop it.")
-        adapts = "adaptive" in str(self.clip_rule).lower()  # the fakes would vote on the norm too
-        if adapts or self.dtype != "float32" or self.scan_layers or self.remat:
-            raise InputError("model=gan takes no adaptive norm, scan, remat or other dtype. Drop that flag.")
-
-    def build_mechanism(self) -> Mechanism:
-        kind = MECHANISMS[self.mechanism]
-        own = {name: getattr(self, name) for name in names_in(kind)}
-        return kind(**{name: value for name, value in own.items() if value is not None})
+    @property
+    def _kind(self) -> type[Mechanism]:
+        if self["mechanism"] == "dpsgd" and self["noise_multiplier"] == 0:
+            return ClippingAlone
+        return MECHANISMS[self["mechanism"]]
 
     @property
     def spec(self) -> ModelSpec:
-        return spec_of(self.model or "linear")
+        """The kind of model. Without a name it is the linear one."""
+        return spec_of(self["model"] or "linear")
 
     @property
-    def augmentations(self) -> list[str]:
-        return [name.strip().lower() for name in self.augment.split(",")] if self.augment else []
+    def sampling(self) -> str:
+        """How a private run draws its batches."""
+        return self["sampling"] or ("shuffle" if self["buffers"] else "poisson")
 
-    @property
-    def is_private(self) -> bool:
-        return MECHANISMS[self.mechanism].adds_noise
-
-    @property
-    def usual_sampling(self) -> str:
-        return self.sampling or ("shuffle" if self.buffers else "poisson")
-
-    @property
-    def not_covered(self) -> tuple[str, ...]:
-        """What the model holds before training, which no ε covers."""
-        found = []
-        if self.spec.is_pretrained or self.features:
-            found.append("the data that the model was pretrained on")
-        if self.spec.runs_user_code:
-            found.append("whatever the model's own code holds or reads")
-        return tuple(found)
-
-    def with_usual_statistics(self, estimates_scale: bool = False) -> "Settings":
-        """For a run with a ledger, which can charge for them."""
-        whiten = (self.spec.whitens or bool(self.features)) if self.whiten is None else self.whiten
-        is_charged = self.is_private and (whiten or estimates_scale)
-        if self.statistics_share and not is_charged and not self.private_evaluation:
-            raise InputError(f"statistics_share={self.statistics_share} has nothing to pay for. Give whiten=true.")
-        share = self.statistics_share or (0.1 if is_charged else None)
-        return dataclasses.replace(self, whiten=whiten, statistics_share=share)
-
-    def resolve(self, num_examples: int, is_text: bool, is_table: bool = False) -> "Settings":
-        """These settings with the defaults filled in, from public facts alone."""
-        model = self.model or ("gpt" if is_text else "linear")
+    def resolve(self, dataset: Dataset) -> config.Config:
+        """Returns the whole configuration for a run on `dataset`, from its public facts alone."""
+        if self["noise_decay"] and dataset.validation_size is None:
+            raise InputError(
+                f"--noise_decay={self['noise_decay']} would follow the test rows' loss. "
+                "Give --validation_size=ROWS."
+            )
+        model = self["model"] or ("gpt" if dataset.is_text else "linear")
         spec = spec_of(model)
-        recipe = self._recipe(spec, is_table)
-        if (self.optimizer or recipe.optimizer) != recipe.optimizer and self.learning_rate is None:
-            raise InputError(f"optimizer={self.optimizer} has no default rate for this model. Give learning_rate=RATE.")
-        batch_size = self.batch_size or min(recipe.batch_size, max(1, num_examples // 4))
-        defaults: dict[str, Any] = recipe._asdict() | {"model": model, "batch_size": batch_size}
-        if self.users:
+        defaults = (
+            {"model": model}
+            | self._optimizer_defaults(spec, dataset)
+            | self._privacy_defaults(spec, dataset)
+        )
+        if self["users"]:
             defaults["rows_per_user"] = 16
-        if self.augment:
+        if self["augment"]:
             defaults["views"] = 4
         if spec.generates:
-            defaults |= {"discriminator_steps": 1, "fake_batch_size": batch_size, "num_samples": max(num_examples, 10)}
-        if fixes_epsilon := MECHANISMS[self.mechanism].fixes_epsilon:
-            defaults["max_norm"] = spec.max_norm or (_TABLE_NORM if is_table else USUAL_NORM)
-            defaults["epsilon"] = None if getattr(self, fixes_epsilon) else self.USUAL_EPSILON
-        if self.is_private:
-            defaults["sampling"] = self.usual_sampling
-        if self.is_private and recipe.optimizer == "adam" and not spec.generates:
-            # Under noise Adam walks at random, so a longer run needs shorter steps to stray no further.
-            steps = (self.epochs or recipe.epochs) * num_examples / batch_size
-            defaults["learning_rate"] /= math.sqrt(max(1, steps / _ADAM_TUNING_STEPS))
-        missing = {name: value for name, value in defaults.items() if getattr(self, name) is None}
-        return dataclasses.replace(self, **missing)
+            fakes, samples = defaults["batch_size"], max(dataset.count, 10)
+            defaults |= {"discriminator_steps": 1, "fake_batch_size": fakes, "num_samples": samples}
+        full = self | {name: value for name, value in defaults.items() if self[name] is None}
+        return config.Config(
+            mechanism_name=full["mechanism"],
+            mechanism=full.mechanism,
+            guarantee=from_flags(config.GuaranteeConfig, full),
+            model=from_flags(config.ModelConfig, full),
+            optimizer=from_flags(config.OptimizerConfig, full),
+            execution=from_flags(config.ExecutionConfig, full),
+            gan=from_flags(config.GANConfig, full) if spec.generates else None,
+        )
 
-    def _recipe(self, spec: ModelSpec, is_table: bool) -> Recipe:
-        if is_table:
+    def _optimizer_defaults(self, spec: ModelSpec, dataset: Dataset) -> dict[str, Any]:
+        if dataset.table:
             private, ordinary = _TABLE, ORDINARY._replace(learning_rate=_TABLE.learning_rate)
-        elif self.lora_rank and spec.adapted:
+        elif self["lora_rank"] and spec.adapted:
             private, ordinary = spec.adapted
         else:
             private, ordinary = spec.private, spec.ordinary
-        return private if self.is_private else ordinary
+        recipe = private if self.mechanism.clips_examples else ordinary
+        if self["optimizer"] not in (None, recipe.optimizer) and self["learning_rate"] is None:
+            raise InputError(
+                f"--optimizer={self['optimizer']} has no default rate for this model. "
+                "Give --learning_rate=RATE."
+            )
+        batch_size = self["batch_size"] or min(recipe.batch_size, max(1, dataset.count // 4))
+        rate = recipe.learning_rate
+        if self.mechanism.clips_examples and recipe.optimizer == "adam" and not spec.generates:
+            # Under noise Adam walks at random, so a longer run needs shorter steps to stray no
+            # further.
+            steps = (self["epochs"] or recipe.epochs) * dataset.count_for(batch_size) / batch_size
+            rate /= math.sqrt(max(1, steps / _ADAM_TUNING_STEPS))
+        return recipe._replace(batch_size=batch_size, learning_rate=rate)._asdict()
+
+    def _privacy_defaults(self, spec: ModelSpec, dataset: Dataset) -> dict[str, Any]:
+        mechanism, whiten = self.mechanism, self["whiten"]
+        if whiten is None:
+            whiten = spec.whitens or bool(self["features"])
+        is_noisy = self["private_evaluation"]
+        if is_noisy is None:
+            is_noisy = mechanism.adds_noise and dataset.census is not None
+        recalibrates = self._recalibrates(spec, dataset)
+        defaults = {"whiten": whiten, "private_evaluation": is_noisy, "recalibrate": recalibrates}
+        if mechanism.fixes_epsilon:
+            defaults["max_norm"] = spec.max_norm or (_TABLE_NORM if dataset.table else USUAL_NORM)
+            defaults["epsilon"] = USUAL_EPSILON if self[mechanism.fixes_epsilon] is None else None
+        if mechanism.clips_examples:
+            defaults["sampling"] = self.sampling
+        if mechanism.adds_noise and (whiten or recalibrates or dataset.needs_label_scale):
+            defaults["statistics_share"] = 0.1
+        elif self["statistics_share"] and not is_noisy:
+            raise InputError(
+                f"--statistics_share={self['statistics_share']} has nothing to pay for. "
+                "Give --whiten=true."
+            )
+        return defaults
+
+    def _recalibrates(self, spec: ModelSpec, dataset: Dataset) -> bool:
+        # A task of the user's own may mean anything by its outputs.
+        can = bool(dataset.table) and type(dataset.task) is Classification and not spec.generates
+        if self["recalibrate"] and not can:
+            raise InputError("--recalibrate is for a table whose label is a class. Drop it.")
+        if self["recalibrate"] is None:
+            return can and self.mechanism.clips_examples and dataset.count >= _RECALIBRATED_COUNT
+        return self["recalibrate"]
+
+    def _check_mechanism(self, given: dict[str, Any]) -> None:
+        mechanism, chosen_by = self._kind, f"--mechanism={self['mechanism']}"
+        if mechanism is ClippingAlone:
+            chosen_by = "--noise_multiplier=0"
+        unread = fields_by_flag(MechanismFlags).keys() - {"mechanism", *fields_by_flag(mechanism)}
+        if not mechanism.adds_noise:
+            unread.update(_NEED_NOISE)
+        for name, value in given.items():
+            if name in unread:
+                raise InputError(
+                    f"--{name}={value} has no effect with {chosen_by}. Drop one of them."
+                )
+        other = self.mechanism.fixes_epsilon  # making the mechanism checks its own settings
+        if "epsilon" in given and other in given:
+            raise InputError(
+                f"--epsilon={self['epsilon']} and --{other}={self[other]} each fix the other. "
+                "Give one."
+            )
+
+    def _check_recipe(self, given: dict[str, Any]) -> None:
+        spec = self.spec
+        if "lora_rank" in given and not spec.adapted:
+            raise InputError(
+                f"--lora_rank={self['lora_rank']} needs a pretrained model to adapt. "
+                "Give --model=hf:NAME."
+            )
+        if "max_memory" in given and "microbatch_size" in given:
+            raise InputError(
+                f"--max_memory={self['max_memory']} would choose "
+                f"--microbatch_size={self['microbatch_size']}. Give one."
+            )
+        may_loop = self["scan_layers"] or spec.runs_user_code or spec.is_heavy or spec.generates
+        if self["two_passes"] and not may_loop:
+            raise InputError(
+                "--two_passes has no effect on layers that are not scanned. "
+                "Add --scan_layers, or drop it."
+            )
+        if "rows_per_user" in given and "users" not in given:
+            raise InputError(
+                f"--rows_per_user={self['rows_per_user']} needs each row's user. Give --users=NAME."
+            )
+        require_share(
+            **{name: given[name] for name in ("ema_decay", "statistics_share") if name in given}
+        )
+        if "augment" in given:
+            image_augmentation(self["augment"])  # which checks the names
+        if self["features"] == "":
+            raise InputError(
+                "--features= names no folder. Give that of a run on public data, or drop it."
+            )
+        if "views" in given and "augment" not in given:
+            raise InputError(f"--views={self['views']} would all be alike. Give --augment=shift.")
+        if "features" in given and self["model"] not in (None, "linear", "mlp"):
+            raise InputError(
+                f"--features={self['features']} takes a plain head. "
+                "Use --model=linear or --model=mlp."
+            )
+        if self["optimizer"] == "corrected_adam" and (
+            self["noise_decay"] or not self.mechanism.adds_noise
+        ):
+            raise InputError(
+                "--optimizer=corrected_adam needs noise that is planned beforehand. "
+                "Use --optimizer=adam."
+            )
+
+    def _check_gan(self, given: dict[str, Any]) -> None:
+        require_count(10, num_samples=given.get("num_samples", 10))
+        is_gan = self.spec.generates
+        for name in _NOT_FOR_GAN if is_gan else fields_by_flag(config.GANConfig):
+            if name in given:
+                raise InputError(
+                    f"--{name}={given[name]} is {'not' if is_gan else 'only'} for --model=gan. "
+                    "Drop it."
+                )
+        if is_gan and self._kind is ClippingAlone:
+            raise InputError("--model=gan takes no --noise_multiplier=0. Use --mechanism=none.")
+        # The fakes would vote on the norm too.
+        adapts = "adaptive" in str(self["clip_rule"]).lower()
+        if is_gan and (
+            adapts or self["dtype"] != "float32" or self["scan_layers"] or self["remat"]
+        ):
+            raise InputError(
+                "--model=gan takes no adaptive norm, scan, remat or other dtype. Drop that flag."
+            )

@@ -15,7 +15,7 @@ from jaxdp.gradients.analysis import Loss
 from jaxdp.gradients.differentiate import per_example_value_and_grad
 from jaxdp.gradients.per_example import PerExampleGrads
 
-State: TypeAlias = tuple[Any, optax.OptState]  # the parameters and the optimizer's state
+State: TypeAlias = tuple[Any, ...]  # the parameters, the optimizer's state, and any tracker's
 
 
 class StepInfo(NamedTuple):
@@ -30,7 +30,9 @@ Step: TypeAlias = Callable[..., tuple[State, StepInfo]]
 
 
 def mean_loss(loss: Loss) -> Loss:
-    """The loss of a user, whose "example" is `(rows, mask)`: the mean over the rows that the mask keeps."""
+    """The loss of a user, whose "example" is `(rows, mask)`: the mean over the rows that the mask
+    keeps.
+    """
 
     def of_user(params: Any, example: tuple[Any, jax.Array], *shared: Any) -> jax.Array:
         rows, mask = example
@@ -84,89 +86,159 @@ def make_step(
     """
     gradients = per_example_value_and_grad(loss, two_passes=two_passes)
 
-    @functools.partial(jax.jit, donate_argnums=(0,) * donate)
+    @functools.partial(jax.jit, donate_argnums=0 if donate else None)
     def step(state: State, batch: Any, mask: jax.Array, *shared: Any) -> tuple[State, StepInfo]:
-        grads, info = _differentiate(gradients, state[0], batch, mask, shared, ids_of(batch) if ids_of else None)
+        grads, info = _differentiate(
+            gradients, state[0], batch, mask, shared, ids_of(batch) if ids_of else None
+        )
         return _update(optimizer, state, grads), info
 
     return step
 
 
-def make_microbatch_step(
-    loss: Loss,
-    optimizer: optax.GradientTransformation,
-    accumulate: Callable[..., Any],
-    shared: Iterable[Any] = (),
-    two_passes: bool = False,
-) -> "MicrobatchStep":
-    """For `Plan.microbatches` and `Plan.accumulate`."""
-    gradients = per_example_value_and_grad(loss, two_passes=two_passes)
-
-    def add(state: State, total: Any, batch: Any, mask: jax.Array, *shared: Any) -> tuple[Any, StepInfo]:
-        grads, info = _differentiate(gradients, state[0], batch, mask, shared)
-        return accumulate(total, grads, state), info
-
-    return MicrobatchStep(add, lambda state, total, _: _update(optimizer, state, total), shared)
-
-
-def make_ordinary_step(
-    loss: Loss, optimizer: optax.GradientTransformation, shared: Iterable[Any] = ()
-) -> "MicrobatchStep":
-    """For an optimizer that takes the mean gradient. No example is seen on its own."""
-
-    def add(state: State, total: Any, batch: Any, mask: jax.Array, *shared: Any) -> tuple[Any, StepInfo]:
-        def summed(params: Any) -> jax.Array:
-            return jax.vmap(lambda example: loss(params, example, *shared))(batch).sum(where=mask)
-
-        value, gradient = jax.value_and_grad(summed)(state[0])
-        return gradient if total is None else optax.tree.add(total, gradient), StepInfo(value, mask.sum(), jnp.int32(0))
-
-    def finish(state: State, total: Any, info: StepInfo) -> State:
-        return _update(optimizer, state, jax.tree.map(lambda leaf: leaf / info.examples.astype(leaf.dtype), total))
-
-    return MicrobatchStep(add, finish, shared)
-
-
 class MicrobatchStep:
-    """`step(state, *pieces)`, which uses up `state`. The loop runs on the host, since the number of pieces varies."""
+    """A step that takes its batch as several microbatches: `step(state, *microbatches)`.
+
+    It uses up `state`. The loop runs on the host, since the number of microbatches varies.
+
+    Args:
+        loss, two_passes: as for `per_example_grad`.
+        optimizer: gets what `accumulate` returns, or without that, the mean gradient.
+        accumulate: a plan's `accumulate`, for a private step.
+        shared: the loss's further arguments.
+        tracker: a transform such as `track_gnq`, which sees each microbatch's gradients. The state
+            is then `(params, opt_state, tracker_state)`, and each batch is `(examples, ids)`.
+
+    Example:
+        >>> step = MicrobatchStep(lambda w, x: jnp.square(w - x) / 2, optax.sgd(1.0))
+        >>> microbatches = [(jnp.array([x]), jnp.array([True])) for x in (2.0, 4.0)]
+        >>> (params, _), _ = step((jnp.zeros(()), optax.sgd(1.0).init(0.0)), *microbatches)
+        >>> float(params)
+        3.0
+    """
 
     def __init__(
-        self, add: Callable[..., tuple[Any, StepInfo]], finish: Callable[..., State], shared: Iterable[Any]
+        self,
+        loss: Loss,
+        optimizer: optax.GradientTransformation,
+        accumulate: Callable[..., Any] | None = None,
+        shared: Iterable[Any] = (),
+        *,
+        two_passes: bool = False,
+        tracker: optax.GradientTransformation | None = None,
     ) -> None:
-        def add_piece(state: State, total: Any, seen: StepInfo | None, *piece: Any) -> tuple[Any, StepInfo]:
-            total, info = add(state, total, *piece)
-            return shard_parameters(total), info if seen is None else jax.tree.map(jnp.add, seen, info)
+        gradients = per_example_value_and_grad(loss, two_passes=two_passes)
 
-        self._add, self._shared = jax.jit(add_piece, donate_argnums=1), tuple(shared)
-        self._finish = jax.jit(lambda *given: shard_parameters(finish(*given)), donate_argnums=0)
+        def add_microbatch(
+            state: State, totals: _Totals, batch: Any, mask: jax.Array, *shared: Any
+        ) -> _Totals:
+            tracked, ids = totals.tracked, None
+            if tracker:
+                batch, ids = batch
+            if accumulate or tracker:
+                grads, info = _differentiate(gradients, state[0], batch, mask, shared, ids)
+            if tracker:
+                grads, tracker_state = tracker.update(grads, *tracked)
+                tracked = (tracker_state,)
+            if accumulate:
+                total = accumulate(totals.gradient, grads, state)
+            elif tracker:  # the mean reuses what the tracker has computed
+                total = _plus(
+                    totals.gradient,
+                    jax.tree.map(lambda x: x * mask.sum(dtype=x.dtype), grads.mean()),
+                )
+            else:
+                gradient, info = _ordinary_gradient(loss, state[0], batch, mask, shared)
+                total = _plus(totals.gradient, gradient)
+            return _Totals(shard_parameters(total), _plus(totals.info, info), tracked)
 
-    def __call__(self, state: State, *pieces: tuple[Any, jax.Array]) -> tuple[State, StepInfo]:
-        total, info = self._add(state, None, None, *pieces[0], *self._shared)
-        for piece in pieces[1:]:
-            total, info = self._add(state, total, info, *piece, *self._shared)
-        return self._finish(state, total, info), info
+        def finish(state: State, total: Any, info: StepInfo) -> State:
+            if not accumulate:
+                total = jax.tree.map(lambda leaf: leaf / info.examples.astype(leaf.dtype), total)
+            return shard_parameters(_update(optimizer, state, total))
 
-    def peak_bytes(self, state: State, piece: tuple[Any, jax.Array]) -> int:
-        """On each device, as the compiler lays the step out. Nothing is run, and shapes will do."""
-        first = self._add.lower(state, None, None, *piece, *self._shared).compile()
-        shaped = functools.partial(jax.tree.map, lambda x, at: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=at))
-        sums = shaped(first.out_info, first.output_shardings)
-        # The optimizer's state waits through the pieces, though they do not read it.
-        waiting = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(state[1]))
-        later = self._add.lower(state, *sums, *piece, *self._shared).compile()
-        return max(
-            waiting + max(map(peak_bytes, (first, later))), peak_bytes(self._finish.lower(state, *sums).compile())
+        self._add = jax.jit(add_microbatch, donate_argnums=1)
+        self._finish = jax.jit(finish, donate_argnums=0)
+        self._shared = tuple(shared)
+
+    def __call__(
+        self, state: State, *microbatches: tuple[Any, jax.Array]
+    ) -> tuple[State, StepInfo]:
+        state, totals = state[:2], _Totals(None, None, state[2:])
+        for microbatch in microbatches:
+            totals = self._add(state, totals, *microbatch, *self._shared)
+        return (*self._finish(state, totals.gradient, totals.info), *totals.tracked), totals.info
+
+    def peak_bytes(self, state: State, microbatch: tuple[Any, jax.Array]) -> int:
+        """Returns the memory on each device, as the compiler lays the step out.
+
+        Nothing is run, and shapes will do.
+        """
+        state, empty = state[:2], _Totals(None, None, state[2:])
+        first = self._add.lower(state, empty, *microbatch, *self._shared).compile()
+        shaped = functools.partial(
+            jax.tree.map, lambda x, at: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=at)
         )
+        totals = shaped(first.out_info, first.output_shardings)
+        later = self._add.lower(state, totals, *microbatch, *self._shared).compile()
+        last = self._finish.lower(state, totals.gradient, totals.info).compile()
+        # The optimizer's state waits through the microbatches, though they do not read it.
+        waiting = sum(
+            math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize
+            for x in jax.tree.leaves(state[1])
+        )
+        return max(waiting + peak_bytes(first), waiting + peak_bytes(later), peak_bytes(last))
+
+
+class _Totals(NamedTuple):
+    """Over a step's microbatches so far. The first two start as None."""
+
+    gradient: Any
+    info: Any
+    tracked: tuple[Any, ...]
+
+
+def _plus(total: Any, part: Any) -> Any:
+    return part if total is None else optax.tree.add(total, part)
+
+
+def _ordinary_gradient(
+    loss: Loss, params: Any, batch: Any, mask: jax.Array, shared: Iterable[Any]
+) -> tuple[Any, StepInfo]:
+    """Of the batch's total loss. No example is seen on its own."""
+
+    def summed(params: Any) -> jax.Array:
+        return jax.vmap(lambda example: loss(params, example, *shared))(batch).sum(where=mask)
+
+    value, gradient = jax.value_and_grad(summed)(params)
+    return gradient, StepInfo(value, mask.sum(), jnp.int32(0))
 
 
 def peak_bytes(compiled: jax.stages.Compiled) -> int:
+    """The memory that a compiled function takes on each device.
+
+    Args:
+        compiled: as `jax.jit(function).lower(...).compile()` returns it.
+
+    Returns:
+        The bytes of its arguments, its results and its temporary buffers.
+
+    Example:
+        >>> peak_bytes(jax.jit(jnp.negative).lower(jnp.zeros(256)).compile())
+        2048
+    """
     memory: Any = compiled.memory_analysis()
     held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     return int(held + memory.temp_size_in_bytes)
 
 
 def _differentiate(
-    gradients: Callable[..., Any], params: Any, batch: Any, mask: jax.Array, shared: Iterable[Any], ids: Any = None
+    gradients: Callable[..., Any],
+    params: Any,
+    batch: Any,
+    mask: jax.Array,
+    shared: Iterable[Any],
+    ids: Any = None,
 ) -> tuple[PerExampleGrads, StepInfo]:
     losses, grads = gradients(params, batch, *shared, mask=mask, ids=ids)
     total = jnp.where(grads.nonfinite(), 0, losses).sum()

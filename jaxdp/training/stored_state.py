@@ -14,7 +14,10 @@ from jaxdp.training.step import State
 
 def named_arrays(state: State) -> dict[str, np.ndarray]:
     leaves = jax.tree.leaves_with_path(on_every_host(state))
-    return {jax.tree_util.keystr(path, simple=True, separator="/"): np.asarray(leaf) for path, leaf in leaves}
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="/"): np.asarray(leaf)
+        for path, leaf in leaves
+    }
 
 
 def digest_of(tree: Any) -> str:
@@ -29,12 +32,21 @@ def refilled(state: State, arrays: dict[str, np.ndarray]) -> State:
 
     def refill(path: Any, like: jax.Array) -> jax.Array:
         name = jax.tree_util.keystr(path, simple=True, separator="/")
-        if name not in arrays and name.endswith("/receipt"):  # format 1 kept none, and zeros are its blank
+        # Format 1 kept none, and zeros are its blank.
+        if name not in arrays and name.endswith("/receipt"):
             return jnp.zeros_like(like)
-        if name not in arrays or (arrays[name].shape, arrays[name].dtype) != (like.shape, like.dtype):
-            raise InputError(f"The checkpoint does not fit this model or optimizer, at {name}. Restore the old one.")
+        if name not in arrays or (arrays[name].shape, arrays[name].dtype) != (
+            like.shape,
+            like.dtype,
+        ):
+            raise InputError(
+                f"The checkpoint does not fit this model or optimizer, at {name}. "
+                "Restore the old one."
+            )
         if like.is_fully_addressable:
-            return jax.device_put(arrays[name], like.sharding if like.committed else None, may_alias=False)
+            return jax.device_put(
+                arrays[name], like.sharding if like.committed else None, may_alias=False
+            )
         return jax.make_array_from_callback(like.shape, like.sharding, arrays[name].__getitem__)
 
     return jax.tree.map_with_path(refill, state)

@@ -18,6 +18,7 @@ from jaxdp.models.pretrained.language_model import LanguageModel
 from jaxdp.plan.adaptive import AdaptivePlan
 from jaxdp.plan.ledger import of_whole_run
 from jaxdp.training import gan, loop, supervised
+from jaxdp.training.assembly import not_covered
 from jaxdp.training.checkpoints import FORMAT_VERSION, Checkpoint, Checkpoints
 from jaxdp.training.history import History
 from jaxdp.training.job import Job, Training
@@ -43,6 +44,12 @@ def fit(
 
     Returns:
         The weights, the held-out metrics, and the guarantee that covers both.
+
+    Example:
+        >>> settings = jaxdp.training.Settings(noise_multiplier=2, sampling="shuffle", epochs=4)
+        >>> outcome = fit(jaxdp.training.prepare(settings, jaxdp.data.load("digits"), seed=0))
+        >>> outcome.curve[-1].accuracy > 0.5, round(outcome.guarantee.epsilon, 2)
+        (True, 4.38)
     """
     started, plan, whole = time.perf_counter(), job.plan, job.whole
     frozen_digest = digest_of(job.model.frozen) if checkpoints else None
@@ -51,9 +58,11 @@ def fit(
     state, history = training.state, History()
     if resumed:
         state, history = _restored(job, training, resumed, frozen_digest)
-    if plan and job.settings.private_evaluation and not whole.evaluation_noise:
+    if plan and job.config.guarantee.private_evaluation and not whole.evaluation_noise:
         whole = whole.with_evaluation(plan.guarantee_after(job.steps))
-    stops = sorted({math.ceil(job.steps * part / job.evaluations) for part in range(1, job.evaluations + 1)})
+    stops = sorted(
+        {math.ceil(job.steps * part / job.evaluations) for part in range(1, job.evaluations + 1)}
+    )
     watcher = Watcher(job, training, whole, len(stops), history)
 
     def save(state: State) -> None:
@@ -76,34 +85,80 @@ def fit(
     for stop in (stop for stop in stops if stop >= steps_done):
         # Accounting takes a moment, so between evaluations show the next one's ε.
         callback = functools.partial(observe, stop, watcher.guarantee_after(stop))
-        state = loop.fit(training.step, state, itertools.islice(training.batches, stop - history.steps), [callback])
+        state = loop.fit(
+            training.step,
+            state,
+            itertools.islice(training.batches, stop - history.steps),
+            [callback],
+        )
         state = _with_decayed_noise(job, state, history.noisy_curve or history.curve)
-    curve, metric_noise = watcher.public_curve(training.weights(state))
+    if checkpoints and checkpoints.saves_last:
+        save(state)
+    params = training.weights(state)
+    if training.recalibrated:
+        training = training.recalibrated(params)
+        watcher.revise(training, params)
+    curve, metric_noise = watcher.public_curve(params)
+    quality, exact_quality = watcher.qualities(training, params)
     private = {"seed": job.seed, "seconds": time.perf_counter() - started}
-    outcome = _outcome(job, training, whole, state, curve, private | history.statistics() | job.dataset.exact_facts())
-    return dataclasses.replace(outcome, metric_noise=metric_noise, exact_curve=history.curve)
+    outcome = _outcome(
+        job,
+        training,
+        whole,
+        state,
+        curve,
+        private | history.statistics() | job.dataset.exact_facts(),
+    )
+    return dataclasses.replace(
+        outcome,
+        metric_noise=metric_noise,
+        exact_curve=history.curve,
+        quality=quality,
+        exact_quality=exact_quality,
+    )
 
 
 def start(job: Job, steps_done: int = 0, began_in: int = FORMAT_VERSION) -> Training:
-    """The job's step, its first state and its batches. `fit` calls this, and so can a benchmark."""
-    if job.settings.spec.generates:
+    """Builds a job's step, for a loop of your own, such as a benchmark's. `fit` calls this.
+
+    Args:
+        job: from `prepare`.
+        steps_done, began_in: for a resumed run, its steps so far and its first checkpoint's format.
+
+    Returns:
+        The `step`, its first `state`, and the `batches`, as `jaxdp.fit` takes them.
+
+    Example:
+        >>> settings = jaxdp.training.Settings(mechanism="none", epochs=1)
+        >>> run = start(jaxdp.training.prepare(settings, jaxdp.data.load("digits")))
+        >>> int(run.step(run.state, *next(run.batches))[1].examples)
+        128
+    """
+    if job.config.gan:
         return gan.start(job, steps_done, fit_classifier=fit)
     return supervised.start(job, steps_done, began_in)
 
 
 def _with_decayed_noise(job: Job, state: State, curve: list[Point]) -> State:
-    """Under `noise_decay`, cuts the noise once for each evaluation that was no better than all before it."""
-    if not (isinstance(job.plan, AdaptivePlan) and job.settings.noise_decay):
+    """Under `noise_decay`, cuts the noise once for each evaluation that was no better than all
+    before it.
+    """
+    if not isinstance(job.plan, AdaptivePlan):
         return state
     losses = np.array([point.loss for point in curve])
     stalls = int((losses[1:] >= np.minimum.accumulate(losses)[:-1]).sum())
-    return job.plan.adapt(state, noise_multiplier=job.plan.noise_multiplier * job.settings.noise_decay**stalls)
+    return job.plan.adapt(
+        state,
+        noise_multiplier=job.plan.noise_multiplier * job.config.flags()["noise_decay"] ** stalls,
+    )
 
 
-def _record(job: Job, training: Training, history: History, frozen_digest: str | None) -> dict[str, Any]:
+def _record(
+    job: Job, training: Training, history: History, frozen_digest: str | None
+) -> dict[str, Any]:
     """What a checkpoint holds beside its arrays."""
     return {
-        "settings": vars(training.settings),
+        "settings": training.config.flags(),
         "curve": history.curve,
         "noisy_curve": history.noisy_curve,
         "plan": job.plan and job.plan.snapshot(),
@@ -112,32 +167,61 @@ def _record(job: Job, training: Training, history: History, frozen_digest: str |
     }
 
 
-def _restored(job: Job, training: Training, saved: Checkpoint, frozen_digest: str | None) -> tuple[State, History]:
+def _restored(
+    job: Job, training: Training, saved: Checkpoint, frozen_digest: str | None
+) -> tuple[State, History]:
     record = saved.record
     if record["frozen"] != frozen_digest:
-        raise InputError("The pretrained weights have changed since the checkpoint. Restore them, or start anew.")
+        raise InputError(
+            "The pretrained weights have changed since the checkpoint. Restore them, or start anew."
+        )
     if job.plan:
-        job.plan.restore(record["plan"], forget_later_steps=True)  # nothing is published before the end
+        # Nothing is published before the end.
+        job.plan.restore(record["plan"], forget_later_steps=True)
     for random, position in zip(training.generators, record["generators"], strict=True):
         random.bit_generator.state = position
-    curve, noisy_curve = ([Point(*point) for point in record[name]] for name in ("curve", "noisy_curve"))
-    return refilled(training.state, saved.arrays), History(curve, noisy_curve, saved.arrays["totals"])
+    curve, noisy_curve = (
+        [Point(*point) for point in record[name]] for name in ("curve", "noisy_curve")
+    )
+    return refilled(training.state, saved.arrays), History(
+        curve, noisy_curve, saved.arrays["totals"]
+    )
 
 
 def _outcome(
-    job: Job, training: Training, whole: WholeRun, state: State, curve: list[Point], private: dict[str, Any]
+    job: Job,
+    training: Training,
+    whole: WholeRun,
+    state: State,
+    curve: list[Point],
+    private: dict[str, Any],
 ) -> Outcome:
-    settings, guarantee, ledger = training.settings, None, None
+    settings, guarantee, ledger = training.config.flags(), None, None
     if job.plan:
         guarantee = whole.guarantee(job.plan.guarantee(state[1]))
         public = job.dataset.not_covered(has_noisy_metrics=bool(whole.evaluation_noise))
-        guarantee = dataclasses.replace(guarantee, not_covered=(*guarantee.not_covered, *public, *settings.not_covered))
+        guarantee = dataclasses.replace(
+            guarantee, not_covered=(*guarantee.not_covered, *public, *not_covered(job.config.model))
+        )
         ledger = of_whole_run(whole, job.plan.ledger())
     claim, block_sizes = (job.stage.claim, job.stage.block_sizes) if job.stage else (None, None)
     if stated := guarantee or claim:
-        settings = dataclasses.replace(settings, delta=stated.delta)
+        settings["delta"] = stated.delta
     model, params = training.model, on_every_host(training.weights(state))
-    if isinstance(model, LanguageModel) and model.lora_rank:  # the export merges the adapters into these
+    # The export merges the adapters into these.
+    if isinstance(model, LanguageModel) and model.lora_rank:
         model = dataclasses.replace(model, weights=on_every_host(model.weights))
     samples = training.samples(params) if training.samples else None
-    return Outcome(settings, model, params, curve, guarantee, claim, block_sizes, private, ledger, samples)
+    return Outcome(
+        settings,
+        model,
+        params,
+        curve,
+        guarantee,
+        claim,
+        block_sizes,
+        private,
+        ledger,
+        samples,
+        tracked=state[2:],
+    )

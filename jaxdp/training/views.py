@@ -1,4 +1,6 @@
-"""Augmentation multiplicity (De et al. 2022): an example's gradient is the mean over several random views of it."""
+"""Augmentation multiplicity (De et al. 2022): an example's gradient is the mean over several random
+views of it.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
@@ -7,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdp.errors import require_count
+from jaxdp.errors import InputError, require_count, spelt
 from jaxdp.gradients.analysis import Loss
 from jaxdp.sampling.batches import Batch
 from jaxdp.transforms.keys import Key, Stream, host_generator
@@ -62,15 +64,18 @@ def with_keys(batches: Iterable[Batch], key: Key | None = None) -> Iterator[Batc
         >>> keys.shape
         (3, 2)
     """
-    return keyed(batches, host_generator(key, Stream.VIEWS))
+    random = host_generator(key, Stream.VIEWS)
+    return (((batch, draw_keys(random, len(mask))), mask) for batch, mask in batches)
 
 
-def keyed(batches: Iterable[Batch], random: np.random.Generator) -> Iterator[Batch]:
-    return (((batch, random.integers(2**32, size=(len(mask), 2), dtype=np.uint32)), mask) for batch, mask in batches)
+def draw_keys(random: np.random.Generator, count: int) -> np.ndarray:
+    return random.integers(2**32, size=(count, 2), dtype=np.uint32)
 
 
 def shift(key: jax.Array, image: jax.Array) -> jax.Array:
-    """Moves an image by up to a twelfth of each side, and at least a pixel, with zeros coming in."""
+    """Moves an image by up to a twelfth of each side, and at least a pixel, with zeros coming
+    in.
+    """
     reach = np.maximum(np.array(image.shape[:2]) // 12, 1)
     padded = jnp.pad(image, [(side, side) for side in reach] + [(0, 0)] * (image.ndim - 2))
     corner = [*jax.random.randint(key, (2,), 0, 2 * reach + 1), *[0] * (image.ndim - 2)]
@@ -81,9 +86,29 @@ def flip(key: jax.Array, image: jax.Array) -> jax.Array:
     return jnp.where(jax.random.bernoulli(key), image[:, ::-1], image)
 
 
-def image_augmentation(names: Iterable[str], of_users: bool = False) -> Augment:
-    """Of a `Split` with one image, or of a user's rows and their mask."""
-    changes = [{"shift": shift, "flip": flip}[name] for name in names]
+def image_augmentation(names: str, of_users: bool = False) -> Augment:
+    """The random changes to an image that `--augment` names.
+
+    Args:
+        names: "shift", "flip", or "shift,flip".
+        of_users: whether an example is a user's `(rows, mask)`, and not one row.
+
+    Returns:
+        `augment(key, example)`, for `over_views`. A row is a `Split` with one image.
+
+    Example:
+        >>> row = jaxdp.data.Split(jnp.ones((4, 4)), 7)
+        >>> image_augmentation("flip")(jax.random.key(0), row).inputs.shape
+        (4, 4)
+    """
+    try:
+        changes = [
+            {"shift": shift, "flip": flip}[name.strip().lower()] for name in names.split(",")
+        ]
+    except KeyError:
+        raise InputError(
+            f"{spelt('augment')}={names} is unknown. Use shift, flip, or shift,flip."
+        ) from None
 
     def augment(key: jax.Array, example: Any) -> Any:
         for change, own in zip(changes, jax.random.split(key, len(changes)), strict=True):

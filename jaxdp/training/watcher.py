@@ -10,6 +10,8 @@ import optax
 from jaxdp.accounting.guarantee import Guarantee
 from jaxdp.accounting.whole_run import WholeRun
 from jaxdp.errors import InputError
+from jaxdp.tasks.classification import Classification
+from jaxdp.tasks.quality import MOST_CLASSES, Quality, exact_counts, quality
 from jaxdp.training.evaluation import NoisyEvaluation
 from jaxdp.training.history import History
 from jaxdp.training.job import Job, Training
@@ -23,12 +25,22 @@ class DivergedError(InputError):
 class Watcher:
     """It adds points to `history`. A run has at most `early` evaluations before its last."""
 
-    def __init__(self, job: Job, training: Training, whole: WholeRun, early: int, history: History) -> None:
+    def __init__(
+        self, job: Job, training: Training, whole: WholeRun, early: int, history: History
+    ) -> None:
         self._job, self._whole, self._history = job, whole, history
         self._tally, self._task = training.tally, training.model.task
         self._last_tally: np.ndarray | None = None
         noise = whole.evaluation_noise
-        self._noisy = NoisyEvaluation(noise, early, job.key, job.dataset) if noise else None
+        self._has_quality = (
+            training.outputs is not None
+            and job.wrapper.reports_quality
+            and type(self._task) is Classification
+            and job.dataset.num_classes <= MOST_CLASSES
+        )
+        self._noisy = None
+        if noise:
+            self._noisy = NoisyEvaluation(noise, early, job.key, job.dataset, self._has_quality)
 
     def guarantee_after(self, step: int) -> Guarantee | None:
         """With the ε that the run's parts will have spent by then."""
@@ -38,7 +50,9 @@ class Watcher:
         whole = self._whole.guarantee(training)
         if step >= self._job.steps:
             return whole
-        evaluated = self._noisy.early_share * (len(self._history.noisy_curve) + 1) if self._noisy else 1
+        evaluated = (
+            self._noisy.early_share * (len(self._history.noisy_curve) + 1) if self._noisy else 1
+        )
         return dataclasses.replace(whole, epsilon=self._whole.spent(training, evaluated))
 
     def evaluate(self, params: Any) -> None:
@@ -47,16 +61,36 @@ class Watcher:
         score, loss = self._task.score(tally, job.dataset.held_out.labels)
         # One held-out row can make the exact loss infinite, and must not be what stops a run.
         if not math.isfinite(optax.tree.norm(params) if self._noisy else loss):
-            rate = job.settings.learning_rate
-            raise DivergedError(f"The model diverged by step {step}. Lower learning_rate={rate}, or scale the inputs.")
+            rate = job.config.optimizer.learning_rate
+            raise DivergedError(
+                f"The model diverged by step {step}. "
+                f"Lower --learning_rate={rate}, or scale the inputs."
+            )
         epsilon = spent.epsilon if (spent := self.guarantee_after(step)) else None
         self._history.curve.append(Point(step, epsilon, score, loss))
         if self._noisy and job.plan and job.plan.steps_left() and step < job.steps:
             noisy = self._noisy(tally, self._task, step)
             self._history.noisy_curve.append(Point(step, epsilon, noisy.score, noisy.loss))
 
+    def revise(self, training: Training, params: Any) -> None:
+        """Measures the last weights again, in a model that has changed since."""
+        self._tally, self._task = training.tally, training.model.task
+        self._history.curve.pop()
+        self.evaluate(params)
+
+    def qualities(self, training: Training, params: Any) -> tuple[Quality | None, Quality | None]:
+        """A classifier's, once the run has ended: the one to publish, and the exact one."""
+        if not (self._has_quality and training.outputs):
+            return None, None
+        logits = training.outputs(params)
+        exact = quality(exact_counts(logits, np.asarray(self._job.dataset.held_out.labels)))
+        return self._noisy.quality(logits) if self._noisy else exact, exact
+
     def public_curve(self, params: Any) -> tuple[list[Point], float | None]:
-        """Once the run has ended, with these weights. It comes with the noise in its last score, if any."""
+        """Once the run has ended, with these weights.
+
+        It comes with the noise in its last score, if any.
+        """
         plan, step = self._job.plan, self._history.steps
         if self._noisy is None or plan is None:
             return self._history.curve, None

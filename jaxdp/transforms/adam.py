@@ -26,9 +26,11 @@ def corrected_adam(
     b2: float = 0.999,
     eps: float = 1e-8,
 ) -> optax.GradientTransformation:
-    """Adam with the noise's variance taken out of its second moment (Tang, Shpilevskiy and Lécuyer 2024).
+    """Adam with the noise's variance taken out of its second moment (Tang, Shpilevskiy and Lécuyer
+    2024).
 
-    What is left is held above its own standard error, so there is no floor to tune. With no noise it is Adam.
+    What is left is held above its own standard error, so there is no floor to tune. With no noise
+    it is Adam.
 
     Args:
         learning_rate, b1, b2, eps: as for `optax.adam`.
@@ -51,10 +53,14 @@ def corrected_adam(
         zeros = jax.tree.map(lambda x: jnp.zeros_like(x, working_dtype(x.dtype)), trainable(params))
         return CorrectedAdamState(jnp.int32(0), zeros, zeros, jnp.float32(0))
 
-    def update(updates: Any, state: CorrectedAdamState, params: Any = None) -> tuple[Any, CorrectedAdamState]:
+    def update(
+        updates: Any, state: CorrectedAdamState, params: Any = None
+    ) -> tuple[Any, CorrectedAdamState]:
         stddev = jnp.float32(noise_stddev(state.steps) if callable(noise_stddev) else noise_stddev)
         first = optax.tree.update_moment(updates, state.first, b1, 1)
-        second, noise = optax.tree.update_moment((updates, stddev), (state.second, state.noise), b2, 2)
+        second, noise = optax.tree.update_moment(
+            (updates, stddev), (state.second, state.noise), b2, 2
+        )
         steps = state.steps + 1
         squares, variance = optax.tree.bias_correction((second, noise), b2, steps)
         error = variance * jnp.sqrt(2 * (1 - b2) * (1 + b2**steps) / ((1 + b2) * (1 - b2**steps)))
@@ -65,4 +71,6 @@ def corrected_adam(
         means = optax.tree.bias_correction(first, b1, steps)
         return jax.tree.map(scaled, means, squares), CorrectedAdamState(steps, first, second, noise)
 
-    return optax.chain(optax.GradientTransformation(init, update), optax.scale_by_learning_rate(learning_rate))
+    return optax.chain(
+        optax.GradientTransformation(init, update), optax.scale_by_learning_rate(learning_rate)
+    )

@@ -83,7 +83,9 @@ def dp_aggregate(
     """
     check_settings(require_positive, max_norm=max_norm, expected_batch_size=expected_batch_size)
     check_settings(require_non_negative, noise_multiplier=noise_multiplier)
-    check_settings(require_non_negative, **{"noise_multiplier × max_norm": noise_multiplier * max_norm})
+    check_settings(
+        require_non_negative, **{"noise_multiplier × max_norm": noise_multiplier * max_norm}
+    )
     levels = Levels(max_norm, noise_multiplier, expected_batch_size)
     return Release(lambda _: levels, as_clipping(clipping), secured(key, secure)).transform()
 
@@ -93,7 +95,9 @@ def _reduction(reduce: Callable[[PerExampleGrads], Any]) -> optax.GradientTransf
         check_placement(params)
         return optax.EmptyState()
 
-    def update(grads: Any, state: optax.EmptyState, params: optax.Params | None = None) -> tuple[Any, optax.EmptyState]:
+    def update(
+        grads: Any, state: optax.EmptyState, params: optax.Params | None = None
+    ) -> tuple[Any, optax.EmptyState]:
         return reduce(from_updates(grads, params)), state
 
     return optax.GradientTransformation(init, update)

@@ -18,7 +18,9 @@ class AverageState(NamedTuple):
 
 
 def average_weights(decay: float) -> optax.GradientTransformation:
-    """Keeps an exponential average of the weights after each step, and passes the updates on. It goes last.
+    """Keeps an exponential average of the weights after each step, and passes the updates on.
+
+    It goes last.
 
     Args:
         decay: the share of the average that each step keeps, between 0 and 1.
@@ -38,17 +40,28 @@ def average_weights(decay: float) -> optax.GradientTransformation:
     check_settings(require_share, decay=decay)
 
     def init(params: optax.Params) -> AverageState:
-        return AverageState(jax.tree.map(lambda x: x.astype(working_dtype(x.dtype)), trainable(params)), jnp.float32(0))
+        return AverageState(
+            jax.tree.map(lambda x: x.astype(working_dtype(x.dtype)), trainable(params)),
+            jnp.float32(0),
+        )
 
-    def update(updates: Any, state: AverageState, params: optax.Params | None = None) -> tuple[Any, AverageState]:
+    def update(
+        updates: Any, state: AverageState, params: optax.Params | None = None
+    ) -> tuple[Any, AverageState]:
         if params is None:
-            raise InputError("average_weights needs the parameters. Pass them to update, after the state.")
+            raise InputError(
+                "average_weights needs the parameters. Pass them to update, after the state."
+            )
         mass = decay * state.mass + 1
 
         def move(mean: Any, param: Any, update: Any) -> Any:
-            return None if mean is None else mean + (optax.apply_updates(param, update) - mean) / mass
+            return (
+                None if mean is None else mean + (optax.apply_updates(param, update) - mean) / mass
+            )
 
-        return updates, AverageState(jax.tree.map(move, state.mean, params, updates, is_leaf=_is_none), mass)
+        return updates, AverageState(
+            jax.tree.map(move, state.mean, params, updates, is_leaf=_is_none), mass
+        )
 
     return optax.GradientTransformation(init, update)
 
@@ -71,9 +84,14 @@ def averaged_weights(params: Any, state: Any) -> Any:
     """
     found = list(filter(_is_state, jax.tree.leaves(state, is_leaf=_is_state)))
     if len(found) != 1:
-        raise InputError(f"This state holds {len(found)} averages. End the chain with one jaxdp.average_weights.")
+        raise InputError(
+            f"This state holds {len(found)} averages. End the chain with one jaxdp.average_weights."
+        )
     return jax.tree.map(
-        lambda mean, x: x if mean is None else mean.astype(x.dtype), found[0].mean, params, is_leaf=_is_none
+        lambda mean, x: x if mean is None else mean.astype(x.dtype),
+        found[0].mean,
+        params,
+        is_leaf=_is_none,
     )
 
 

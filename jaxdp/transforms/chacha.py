@@ -19,19 +19,28 @@ def chacha(key: jax.Array, counters: jax.Array, nonce: jax.Array, rounds: int) -
 
     It is a loop, which compiles at once and runs slowly.
     """
-    fixed = (jnp.broadcast_to(words[:, None], (len(words), len(counters))) for words in (_CONSTANTS, key, nonce))
+    fixed = (
+        jnp.broadcast_to(words[:, None], (len(words), len(counters)))
+        for words in (_CONSTANTS, key, nonce)
+    )
     constants, keys, nonces = fixed
     start = constants, keys[:4], keys[4:], jnp.concatenate([counters[None], nonces])
 
     def double_round(_: int, rows: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         return _shifted(_quarter_round(*_shifted(_quarter_round(*rows), -1)), 1)
 
-    return jnp.concatenate(lax.fori_loop(0, rounds // 2, double_round, start)) + jnp.concatenate(start)
+    return jnp.concatenate(lax.fori_loop(0, rounds // 2, double_round, start)) + jnp.concatenate(
+        start
+    )
 
 
-def chacha_unrolled(key: jax.Array, counters: jax.Array, nonce: Iterable[ArrayLike], rounds: int) -> list[jax.Array]:
+def chacha_unrolled(
+    key: jax.Array, counters: jax.Array, nonce: Iterable[ArrayLike], rounds: int
+) -> list[jax.Array]:
     """The same words, each in the counters' shape. It is elementwise, so it fuses and shards."""
-    constants, keys, nonces = ([jnp.full(counters.shape, word) for word in part] for part in (_CONSTANTS, key, nonce))
+    constants, keys, nonces = (
+        [jnp.full(counters.shape, word) for word in part] for part in (_CONSTANTS, key, nonce)
+    )
     start = [*constants, *keys, counters, *nonces]
     words = dict(enumerate(start))
     for places in (_COLUMNS + _DIAGONALS) * (rounds // 2):

@@ -1,6 +1,7 @@
 """The noise of runs that began in format 1, whose tails end early.
 
-Such a run goes on with it. A step that it repeats after a checkpoint would be a second release under other noise.
+Such a run goes on with it. A step that it repeats after a checkpoint would be a second release
+under other noise.
 """
 
 import functools
@@ -35,7 +36,9 @@ def first_normals(key: jax.Array, step: jax.Array, like: Sequence[jax.Array]) ->
 @functools.partial(jax.jit, static_argnames="size")
 def _draw(key: jax.Array, stream: int, size: int) -> jax.Array:
     pairs = (size + 1) // 2
-    halves = _box_muller(*threefry(key, lax.iota(jnp.uint32, pairs), jnp.asarray(stream, jnp.uint32)), 0.5)
+    halves = _box_muller(
+        *threefry(key, lax.iota(jnp.uint32, pairs), jnp.asarray(stream, jnp.uint32)), 0.5
+    )
     run = 1024 if size % 2048 == 0 else pairs
     return jnp.stack([half.reshape(-1, run) for half in halves], axis=1).ravel()[:size]
 
@@ -46,16 +49,29 @@ def _draw_securely(key: jax.Array, stream: int, size: int) -> jax.Array:
     length = min(blocks, 1024 if jax.default_backend() == "cpu" else blocks)
 
     def run(number: jax.Array) -> jax.Array:
-        words = chacha(key, number * length + lax.iota(jnp.uint32, length), jnp.uint32([stream, 1, 0]), 20)
-        return jnp.concatenate(_box_muller(words[:5], words[5:10], (words[10:15].astype(jnp.float32) + 0.5) * 2.0**-32))
+        words = chacha(
+            key, number * length + lax.iota(jnp.uint32, length), jnp.uint32([stream, 1, 0]), 20
+        )
+        return jnp.concatenate(
+            _box_muller(words[:5], words[5:10], (words[10:15].astype(jnp.float32) + 0.5) * 2.0**-32)
+        )
 
-    return lax.map(run, lax.iota(jnp.uint32, -(-blocks // length))).ravel()[:size] if size else jnp.zeros(0)
+    return (
+        lax.map(run, lax.iota(jnp.uint32, -(-blocks // length))).ravel()[:size]
+        if size
+        else jnp.zeros(0)
+    )
 
 
-def _box_muller(first: jax.Array, second: jax.Array, fraction: jax.Array | float) -> tuple[jax.Array, jax.Array]:
-    # 31 bits and the fraction make a uniform number, written as 2**(exponent - 31) · (1 + x) with x near 0.
+def _box_muller(
+    first: jax.Array, second: jax.Array, fraction: jax.Array | float
+) -> tuple[jax.Array, jax.Array]:
+    # 31 bits and the fraction make a uniform number, written as 2**(exponent - 31) · (1 + x) with x
+    # near 0.
     bits = lax.bitcast_convert_type(signed(first >> 1) + fraction, jnp.int32)
     exponent = (bits - _ROOT_HALF_BITS) >> 23
     x = lax.bitcast_convert_type(bits - (exponent << 23), jnp.float32) - 1
-    radius = jnp.sqrt(2 * ((31 - exponent).astype(jnp.float32) * math.log(2) - x * _log1p_over_x(x)))
+    radius = jnp.sqrt(
+        2 * ((31 - exponent).astype(jnp.float32) * math.log(2) - x * _log1p_over_x(x))
+    )
     return on_circle(radius, first, second)

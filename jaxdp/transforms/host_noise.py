@@ -1,4 +1,7 @@
-"""Noise that is drawn on the host, in float64. Its tails do not end, and its last bits are hidden."""
+"""Noise that is drawn on the host, in float64.
+
+Its tails do not end, and its last bits are hidden.
+"""
 
 import math
 from typing import Any
@@ -10,7 +13,10 @@ _EXPONENTIAL_BITS, _GRID_BITS = 16, 20
 
 
 def exponentials(random: np.random.Generator, count: int) -> np.ndarray:
-    """Standard exponentials. A uniform that is too small to be precise starts afresh, as the law has no memory."""
+    """Standard exponentials.
+
+    A uniform that is too small to be precise starts afresh, as the law has no memory.
+    """
     uniforms = random.random(count)
     is_far = uniforms < 2.0**-_EXPONENTIAL_BITS
     drawn = -np.log(np.maximum(uniforms, 2.0**-_EXPONENTIAL_BITS))
@@ -32,7 +38,10 @@ def add_normals(values: Any, stddev: float, random: np.random.Generator) -> np.n
 
 
 def on_grid(noisy: Any, stddev: float) -> np.ndarray:
-    """Which floats a sum can reach depends on the input (Mironov 2012). Any input reaches all of this grid."""
+    """Which floats a sum can reach depends on the input (Mironov 2012).
+
+    Any input reaches all of this grid.
+    """
     if not stddev:
         return np.asarray(noisy, float)
     spacing = math.ldexp(1, math.frexp(stddev)[1] - 1 - _GRID_BITS)

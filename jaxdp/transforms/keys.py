@@ -1,4 +1,6 @@
-"""Secret keys for noise and sampling, held as uint32 words so that they serialise: two, or eight if secure."""
+"""Secret keys for noise and sampling, held as uint32 words so that they serialise: two, or eight if
+secure.
+"""
 
 import dataclasses
 import enum
@@ -14,7 +16,7 @@ import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
 from jaxdp.devices.hosts import agreed
-from jaxdp.errors import InputError
+from jaxdp.errors import InputError, spelt
 from jaxdp.transforms.chacha import KEY_WORDS
 from jaxdp.transforms.gaussian import subkey
 
@@ -23,7 +25,10 @@ _OF_STREAMS = 3  # a purpose for `subkey`
 
 @dataclasses.dataclass(frozen=True)
 class Secret:
-    """256 bits from the operating system. A run that keeps them can be resumed, and nobody can guess them."""
+    """256 bits from the operating system.
+
+    A run that keeps them can be resumed, and nobody can guess them.
+    """
 
     material: bytes = dataclasses.field(repr=False)
 
@@ -56,6 +61,7 @@ class Stream(enum.IntEnum):
     VIEWS = 0xD9000009
     SEARCH = 0xD900000A
     FAKES = 0xD900000B
+    STUDY = 0xD900000C
     CENSUS = 0xD9000020
     EVALUATION = 0xD9000021
 
@@ -66,11 +72,17 @@ def secured(key: Key | None, secure: bool) -> Key | None:
 
 def is_seeded(key: Key | None) -> bool:
     """Whether the user chose it."""
-    return is_seeded(key.source) if isinstance(key, Secure) else not (key is None or isinstance(key, Secret))
+    return (
+        is_seeded(key.source)
+        if isinstance(key, Secure)
+        else not (key is None or isinstance(key, Secret))
+    )
 
 
 def stream_key(key: Key | None, stream: Stream) -> jax.Array:
-    """Two words for `stream`, derived from a JAX key or a seed, or else from the first process's operating system."""
+    """Two words for `stream`, derived from a JAX key or a seed, or else from the first process's
+    operating system.
+    """
     if key is None:
         return jnp.asarray(_fresh_words(2))
     if isinstance(key, Secure):
@@ -81,9 +93,13 @@ def stream_key(key: Key | None, stream: Stream) -> jax.Array:
         return subkey(jnp.asarray(key), np.uint32(stream), _OF_STREAMS)[:2]
     if isinstance(key, numbers.Integral):
         if not 0 <= int(key) < 2**64:
-            raise InputError(f"The seed {key} is out of range. Use a whole number from 0 to 2**64 - 1.")
+            raise InputError(
+                f"{spelt('seed')}={key} is out of range. Use a whole number from 0 to 2**64 - 1."
+            )
         # jax.random.key would keep only the low 32 bits.
-        key = jax.random.wrap_key_data(np.array(divmod(int(key), 2**32), np.uint32), impl="threefry2x32")
+        key = jax.random.wrap_key_data(
+            np.array(divmod(int(key), 2**32), np.uint32), impl="threefry2x32"
+        )
     elif jnp.issubdtype(jnp.asarray(key).dtype, jnp.integer) and jnp.ndim(key) == 0:
         key = jax.random.key(key)
     return jax.random.bits(jax.random.fold_in(key, np.uint32(stream)), (2,), jnp.uint32)
@@ -97,7 +113,8 @@ def guarded_key(key: Key | None, stream: Stream) -> jax.Array:
         return jnp.asarray(_derived(key.source or Secret.new(), stream))
     if _is_whole(key.source):
         return subkey(jnp.asarray(key.source), np.uint32(stream), _OF_STREAMS)
-    return jnp.resize(stream_key(key.source, stream), (KEY_WORDS,))  # a seed has no more secrecy to give
+    # A seed has no more secrecy to give.
+    return jnp.resize(stream_key(key.source, stream), (KEY_WORDS,))
 
 
 def sampling_key(key: Key | None) -> tuple[int, ...]:
@@ -113,21 +130,30 @@ def host_generator(key: Key | None, stream: Stream = Stream.HOST) -> np.random.G
 def generator_at(words: Sequence[int], position: int) -> np.random.Generator:
     """A counter-based generator's stream at `position`, which overlaps no other position's."""
     if len(words) == 2:
-        return np.random.Generator(np.random.Philox(key=np.array(words, np.uint64), counter=[0, 0, 0, position]))
+        return np.random.Generator(
+            np.random.Philox(key=np.array(words, np.uint64), counter=[0, 0, 0, position])
+        )
     import randomgen  # not on a bare accelerator image, where the transforms must import
 
     key = int.from_bytes(np.array(words, "<u4").tobytes(), "little")
-    return np.random.Generator(randomgen.ChaCha(key=key, counter=position << 68, rounds=20))  # it counts in words
+    # It counts in words.
+    return np.random.Generator(randomgen.ChaCha(key=key, counter=position << 68, rounds=20))
 
 
 def client_keys(key: Key | None, count: int) -> list[Key | None]:
     random = host_generator(key, Stream.CLIENTS)
-    return [secured(Secret(random.bytes(4 * KEY_WORDS)), isinstance(key, Secure)) for _ in range(count)]
+    return [
+        secured(Secret(random.bytes(4 * KEY_WORDS)), isinstance(key, Secure)) for _ in range(count)
+    ]
 
 
 def _is_whole(key: Key) -> bool:
     """Whether it is eight words, all of which a secure stream keeps."""
-    return isinstance(key, jax.Array | np.ndarray) and key.shape == (KEY_WORDS,) and key.dtype == np.uint32
+    return (
+        isinstance(key, jax.Array | np.ndarray)
+        and key.shape == (KEY_WORDS,)
+        and key.dtype == np.uint32
+    )
 
 
 def _derived(secret: Secret, stream: Stream) -> np.ndarray:

@@ -26,7 +26,9 @@ class NoiseState(NamedTuple):
     count: jax.Array  # type: ignore[assignment]  # optax's usual name, though tuples have a `count`
 
 
-def add_gaussian_noise(stddev: float, key: Key | None = None, *, secure: bool = True) -> optax.GradientTransformation:
+def add_gaussian_noise(
+    stddev: float, key: Key | None = None, *, secure: bool = True
+) -> optax.GradientTransformation:
     """Adds N(0, stddev²) to every element, and returns float32 or wider.
 
     Guarantee: the noise is independent between elements, leaves and steps and, without a `key`,
@@ -34,11 +36,12 @@ def add_gaussian_noise(stddev: float, key: Key | None = None, *, secure: bool = 
 
     Args:
         stddev: the noise's standard deviation.
-        key: a JAX key, an integer seed or eight uint32 words, for a repeatable run. Whoever knows or
-            guesses it can remove the noise, and a JAX key or a seed has 64 bits at most. By default
-            `init` takes 256 bits from the operating system.
-        secure: draw from ChaCha12, and round each noisy value to a grid of about stddev / 256, so that
-            its last bits say nothing of the input. False is for simulations: ChaCha8, 64 bits and no grid.
+        key: a JAX key, an integer seed or eight uint32 words, for a repeatable run. Whoever knows
+            or guesses it can remove the noise, and a JAX key or a seed has 64 bits at most. By
+            default `init` takes 256 bits from the operating system.
+        secure: draw from ChaCha12, and round each noisy value to a grid of about stddev / 256, so
+            that its last bits say nothing of the input. False is for simulations: ChaCha8, 64 bits
+            and no grid.
 
     Returns:
         An optax transform. Its state holds the key, so keep it secret.
@@ -51,9 +54,13 @@ def add_gaussian_noise(stddev: float, key: Key | None = None, *, secure: bool = 
     """
     check_settings(require_non_negative, stddev=stddev)
 
-    def update(updates: Any, state: NoiseState, params: optax.Params | None = None) -> tuple[Any, NoiseState]:
+    def update(
+        updates: Any, state: NoiseState, params: optax.Params | None = None
+    ) -> tuple[Any, NoiseState]:
         if isinstance(updates, PerExampleGrads):
-            raise InputError("Noise belongs on the sum. Put clip_and_sum before add_gaussian_noise in the chain.")
+            raise InputError(
+                "Noise belongs on the sum. Put clip_and_sum before add_gaussian_noise in the chain."
+            )
         updates = jax.tree.map(jnp.asarray, updates)
         normals, state = draw_normals(updates, state)
         return add_noise(updates, normals, stddev, state), state
@@ -65,7 +72,9 @@ def start_noise(key: Key | None) -> NoiseState:
     return NoiseState(guarded_key(key, Stream.NOISE), jnp.zeros((), jnp.int32))
 
 
-def draw_normals(like: Any, state: NoiseState, draw: Draw = standard_normals) -> tuple[Any, NoiseState]:
+def draw_normals(
+    like: Any, state: NoiseState, draw: Draw = standard_normals
+) -> tuple[Any, NoiseState]:
     leaves, structure = jax.tree.flatten(like)
     normals = draw(state.key, state.count, leaves)
     return jax.tree.unflatten(structure, normals), NoiseState(state.key, state.count + 1)
@@ -74,7 +83,9 @@ def draw_normals(like: Any, state: NoiseState, draw: Draw = standard_normals) ->
 def add_noise(tree: Any, normals: Any, stddev: Any, state: NoiseState) -> Any:
     def add(leaf: jax.Array, normal: jax.Array) -> jax.Array:
         if not jnp.issubdtype(leaf.dtype, jnp.floating):
-            raise InputError(f"Cannot add noise to a {leaf.dtype} leaf. Leave constant leaves as None.")
+            raise InputError(
+                f"Cannot add noise to a {leaf.dtype} leaf. Leave constant leaves as None."
+            )
         dtype = working_dtype(leaf.dtype)
         noisy = leaf.astype(dtype) + jnp.asarray(stddev, dtype) * normal.astype(dtype)
         return _on_grid(noisy, jnp.asarray(stddev, dtype)) if is_secure(state.key) else noisy
@@ -83,7 +94,10 @@ def add_noise(tree: Any, normals: Any, stddev: Any, state: NoiseState) -> Any:
 
 
 def _on_grid(noisy: jax.Array, stddev: jax.Array) -> jax.Array:
-    """Which floats a sum can reach depends on the input (Mironov 2012). Any input reaches all of this grid."""
+    """Which floats a sum can reach depends on the input (Mironov 2012).
+
+    Any input reaches all of this grid.
+    """
     spacing = jnp.ldexp(jnp.ones_like(stddev), jnp.frexp(stddev)[1] - 1 - _GRID_BITS)
     rounded = jnp.round(noisy / spacing) * spacing
     return jnp.where((stddev > 0) & jnp.isfinite(rounded), rounded, noisy)

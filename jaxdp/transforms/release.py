@@ -18,7 +18,8 @@ from jaxdp.transforms.gaussian import standard_normals
 from jaxdp.transforms.keys import Key
 from jaxdp.transforms.noise import Draw, NoiseState, add_noise, draw_normals, start_noise
 
-# Andrew et al.'s noise on the share of votes, unless that would take more than this share of a step's budget.
+# Andrew et al.'s noise on the share of votes, unless that would take more than this share of a
+# step's budget.
 _VOTE_NOISE, _MOST_VOTE_SHARE = 0.05, 0.1
 
 
@@ -38,7 +39,9 @@ class ReleaseState(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Release:
-    """Guarantee: the sum and the votes together are one Gaussian mechanism at the step's noise multiplier."""
+    """Guarantee: the sum and the votes together are one Gaussian mechanism at the step's noise
+    multiplier.
+    """
 
     levels_at: Callable[[Any], Levels]  # of the number of steps done
     clipping: Clipping
@@ -51,29 +54,51 @@ class Release:
         check_placement(params)
         has_votes, memory = self.clipping.quantile is not None, []
         adapted = {
-            name: jnp.float32(getattr(self.levels_at(0), name)) for name in self.adapts + ("max_norm",) * has_votes
+            name: jnp.float32(getattr(self.levels_at(0), name))
+            for name in ((*self.adapts, "max_norm") if has_votes else self.adapts)
         }
         if self.correlation:
-            trained = [x for x in jax.tree.leaves(params) if jnp.issubdtype(getattr(x, "dtype", type(x)), jnp.floating)]
-            shapes = [jnp.shape(leaf) for leaf in trained] + [()] * has_votes
+            trained = [
+                x
+                for x in jax.tree.leaves(params)
+                if jnp.issubdtype(getattr(x, "dtype", type(x)), jnp.floating)
+            ]
+            shapes = [jnp.shape(leaf) for leaf in trained]
+            if has_votes:
+                shapes.append(())
             memory = [jnp.zeros((self.correlation.copies, *shape), jnp.float32) for shape in shapes]
         return ReleaseState(start_noise(self.key), adapted, memory)
 
     def levels(self, state: ReleaseState) -> Levels:
         return self.levels_at(state.noise.count)._replace(**state.adapted)
 
-    def finish(self, clipped: Clipped, max_norm: Any, state: ReleaseState) -> tuple[Any, ReleaseState]:
+    def finish(
+        self, clipped: Clipped, max_norm: Any, state: ReleaseState
+    ) -> tuple[Any, ReleaseState]:
         """`max_norm` is what the sum was clipped to, which the noise must follow."""
         _, multiplier, size = self.levels(state)
         total = steadied(clipped.total, max_norm)
-        # A large draw waits for what it is shaped like. A CPU overlaps it with other sums; a GPU needs their memory.
-        normals, state = self._draw(clipped._replace(total=total) if on_accelerator() else clipped, state)
+        # A large draw waits for what it is shaped like. A CPU overlaps it with other sums; a GPU
+        # needs their memory.
+        normals, state = self._draw(
+            clipped._replace(total=total) if on_accelerator() else clipped, state
+        )
         if self.clipping.quantile is not None:
             spread, multiplier = _split_noise(multiplier, size)
-            error = add_noise(clipped.votes, normals.votes, spread, state.noise) / size + 0.5 - self.clipping.quantile
-            moved = jnp.clip(max_norm * jnp.exp(-self.clipping.speed * error), LEAST_SETTING, MOST_SETTING)
+            error = (
+                add_noise(clipped.votes, normals.votes, spread, state.noise) / size
+                + 0.5
+                - self.clipping.quantile
+            )
+            moved = jnp.clip(
+                max_norm * jnp.exp(-self.clipping.speed * error), LEAST_SETTING, MOST_SETTING
+            )
             state = state._replace(adapted=state.adapted | {"max_norm": moved.astype(jnp.float32)})
-        divisor = size if self.clipping.output_norm is None else size * max_norm / self.clipping.output_norm
+        divisor = (
+            size
+            if self.clipping.output_norm is None
+            else size * max_norm / self.clipping.output_norm
+        )
         noisy = add_noise(total, normals.total, multiplier * max_norm, state.noise)
         return jax.tree.map(lambda leaf: leaf / jnp.asarray(divisor, leaf.dtype), noisy), state
 
@@ -83,15 +108,26 @@ class Release:
 
         def stddev(count: Any) -> jax.Array:
             max_norm, multiplier, size = self.levels_at(count)
-            multiplier = multiplier if self.clipping.quantile is None else _split_noise(multiplier, size)[1]
-            return multiplier * (self.clipping.output_norm or max_norm) / size * growth.at[count].get(mode="clip")
+            multiplier = (
+                multiplier if self.clipping.quantile is None else _split_noise(multiplier, size)[1]
+            )
+            return (
+                multiplier
+                * (self.clipping.output_norm or max_norm)
+                / size
+                * growth.at[count].get(mode="clip")
+            )
 
         return stddev
 
     def transform(self) -> optax.GradientTransformation:
-        def update(grads: Any, state: ReleaseState, params: optax.Params | None = None) -> tuple[Any, ReleaseState]:
+        def update(
+            grads: Any, state: ReleaseState, params: optax.Params | None = None
+        ) -> tuple[Any, ReleaseState]:
             max_norm = self.levels(state).max_norm
-            return self.finish(clip(from_updates(grads, params), max_norm, self.clipping), max_norm, state)
+            return self.finish(
+                clip(from_updates(grads, params), max_norm, self.clipping), max_norm, state
+            )
 
         return optax.with_extra_args_support(optax.GradientTransformation(self.init, update))
 
@@ -100,7 +136,10 @@ class Release:
         if self.correlation is None:
             return normals, state._replace(noise=noise)
         leaves, structure = jax.tree.flatten(normals)
-        stepped = [self.correlation.step(*pair, state.noise.count) for pair in zip(leaves, state.memory, strict=True)]
+        stepped = [
+            self.correlation.step(*pair, state.noise.count)
+            for pair in zip(leaves, state.memory, strict=True)
+        ]
         correlated, memory = map(list, zip(*stepped, strict=True))
         return jax.tree.unflatten(structure, correlated), state._replace(noise=noise, memory=memory)
 

@@ -1,4 +1,7 @@
-"""The two operations of DP-BloGS (Zagardo, arXiv 2407.21347). Neither gives differential privacy."""
+"""The two operations of DP-BloGS (Zagardo, arXiv 2407.21347).
+
+Neither gives differential privacy.
+"""
 
 import math
 from typing import Any, NamedTuple
@@ -39,19 +42,26 @@ def clip_each_tensor(max_norm: float) -> optax.GradientTransformation:
 
     def clip(tensor: jax.Array) -> jax.Array:
         wide = tensor.astype(working_dtype(tensor.dtype))
-        return (wide * jnp.minimum(1, max_norm / jnp.sqrt(jnp.square(wide).sum()))).astype(tensor.dtype)
+        return (wide * jnp.minimum(1, max_norm / jnp.sqrt(jnp.square(wide).sum()))).astype(
+            tensor.dtype
+        )
 
-    return optax.stateless(lambda updates, _: jax.tree.map(clip, _reduced(updates, "clip_each_tensor")))
+    return optax.stateless(
+        lambda updates, _: jax.tree.map(clip, _reduced(updates, "clip_each_tensor"))
+    )
 
 
-def block_shuffle(block_sizes: Any, key: Key | None = None, *, padded: bool = False) -> optax.GradientTransformation:
-    """Flattens each tensor, cuts it into blocks, and puts the blocks in a new random order at each step.
+def block_shuffle(
+    block_sizes: Any, key: Key | None = None, *, padded: bool = False
+) -> optax.GradientTransformation:
+    """Flattens each tensor, cuts it into blocks, and puts the blocks in a new random order at each
+    step.
 
     A shuffle is not differentially private. After `dp_aggregate` it is post-processing, and keeps
     that transform's guarantee.
 
-    Guarantee: unless `padded`, each tensor keeps its values, and all orders of its blocks are equally
-    likely. A short last block moves like any other.
+    Guarantee: unless `padded`, each tensor keeps its values, and all orders of its blocks are
+    equally likely. A short last block moves like any other.
 
     Args:
         block_sizes: an int, or a pytree of ints like the parameters.
@@ -72,13 +82,20 @@ def block_shuffle(block_sizes: Any, key: Key | None = None, *, padded: bool = Fa
     def init(params: optax.Params) -> ShuffleState:
         return ShuffleState(stream_key(key, Stream.SHUFFLE), jnp.zeros((), jnp.int32))
 
-    def update(updates: Any, state: ShuffleState, params: optax.Params | None = None) -> tuple[Any, ShuffleState]:
+    def update(
+        updates: Any, state: ShuffleState, params: optax.Params | None = None
+    ) -> tuple[Any, ShuffleState]:
         tensors, structure = jax.tree.flatten(_reduced(updates, "block_shuffle"))
         sizes = jax.tree.leaves(spread_block_sizes(block_sizes, updates))
-        step_key = jax.random.wrap_key_data(subkey(state.key, state.count, purpose=0), impl="threefry2x32")
-        keys, shuffle = jax.random.split(step_key, len(tensors)), _shuffle_padded if padded else _shuffle
+        step_key = jax.random.wrap_key_data(
+            subkey(state.key, state.count, purpose=0), impl="threefry2x32"
+        )
+        keys = jax.random.split(step_key, len(tensors))
+        shuffle = _shuffle_padded if padded else _shuffle
         shuffled = [
-            shuffle(tensor.ravel(), size, key).reshape(tensor.shape) if size < tensor.size else tensor
+            shuffle(tensor.ravel(), size, key).reshape(tensor.shape)
+            if size < tensor.size
+            else tensor
             for tensor, size, key in zip(tensors, sizes, keys, strict=True)
         ]
         return jax.tree.unflatten(structure, shuffled), ShuffleState(state.key, state.count + 1)
@@ -88,17 +105,26 @@ def block_shuffle(block_sizes: Any, key: Key | None = None, *, padded: bool = Fa
 
 def _reduced(updates: Any, name: str) -> Any:
     if isinstance(updates, PerExampleGrads):
-        raise InputError(f"{name} works on the batch's gradient. Put mean_over_examples or dp_aggregate before it.")
+        raise InputError(
+            f"{name} works on the batch's gradient. "
+            "Put mean_over_examples or dp_aggregate before it."
+        )
     return jax.tree.map(jnp.asarray, updates)
 
 
 @jax.jit(static_argnums=1)
 def _shuffle(values: jax.Array, size: int, key: jax.Array) -> jax.Array:
     if len(values) >= 2**31:
-        raise InputError(f"A tensor of {len(values):,} elements is too large to shuffle. Split it under 2**31.")
+        raise InputError(
+            f"A tensor of {len(values):,} elements is too large to shuffle. Split it under 2**31."
+        )
     count, rest = divmod(len(values), size)
     order_key, place_key = jax.random.split(key)
-    whole = values[: count * size].reshape(count, size)[jax.random.permutation(order_key, count)].ravel()
+    whole = (
+        values[: count * size]
+        .reshape(count, size)[jax.random.permutation(order_key, count)]
+        .ravel()
+    )
     if not rest:
         return whole
     start = jax.random.randint(place_key, (), 0, count + 1, jnp.int32) * size

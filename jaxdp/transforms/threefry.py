@@ -1,4 +1,7 @@
-"""Threefry-2x32 (Salmon et al. 2011), JAX's own generator, unrolled so that it fuses. It is not cryptographic."""
+"""Threefry-2x32 (Salmon et al. 2011), JAX's own generator, unrolled so that it fuses.
+
+It is not cryptographic.
+"""
 
 import jax
 import numpy as np

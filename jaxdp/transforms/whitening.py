@@ -1,4 +1,6 @@
-"""Centres and decorrelates features by noisy statistics, so that the noise on gradients drowns fewer directions."""
+"""Centres and decorrelates features by noisy statistics, so that the noise on gradients drowns
+fewer directions.
+"""
 
 import math
 from collections.abc import Iterator
@@ -28,7 +30,9 @@ class Whitening(NamedTuple):
             squares = jnp.square(x).sum(tuple(range(-self.mean.ndim, 0)), keepdims=True)
             return x * jax.lax.rsqrt(jnp.where(squares > 0, squares, 1))
 
-        return unit((unit(jnp.asarray(features, jnp.float32)) - self.mean) @ self.matrix) * math.sqrt(self.mean.size)
+        return unit(
+            (unit(jnp.asarray(features, jnp.float32)) - self.mean) @ self.matrix
+        ) * math.sqrt(self.mean.size)
 
 
 class Moments(NamedTuple):
@@ -39,22 +43,28 @@ class Moments(NamedTuple):
 def check_channels(shape: tuple[int, ...]) -> None:
     if not shape or not 2 <= shape[-1] <= MOST_CHANNELS:
         raise InputError(
-            f"Cannot whiten features of shape {shape}. Give 2 to {MOST_CHANNELS} on the last axis, or do without."
+            f"Cannot whiten features of shape {shape}. "
+            f"Give 2 to {MOST_CHANNELS} on the last axis, or do without."
         )
 
 
-def noisy_moments(features: Any, count: int, noise_multiplier: float, random: np.random.Generator) -> Moments:
-    """The unit rows' mean, and the last axis's covariance once the rows are centred and of norm 1 again.
+def noisy_moments(
+    features: Any, count: int, noise_multiplier: float, random: np.random.Generator
+) -> Moments:
+    """The unit rows' mean, and the last axis's covariance once the rows are centred and of norm 1
+    again.
 
-    Guarantee: for the public `count`, the two together are one Gaussian mechanism at `noise_multiplier`.
-    A row adds a unit vector to one sum, and to the other a matrix whose trace of 1 bounds its norm.
-    A row of zeros is a blank, and adds nothing to either.
+    Guarantee: for the public `count`, the two together are one Gaussian mechanism at
+    `noise_multiplier`. A row adds a unit vector to one sum, and to the other a matrix whose trace
+    of 1 bounds its norm. A row of zeros is a blank, and adds nothing to either.
     """
 
     def released(total: np.ndarray, share: float) -> np.ndarray:
         return add_normals(total, noise_multiplier / math.sqrt(share), random) / count
 
-    mean = released(np.sum([_unit(rows).sum(axis=0) for rows in _chunks(features)], axis=0), _MEAN_SHARE)
+    mean = released(
+        np.sum([_unit(rows).sum(axis=0) for rows in _chunks(features)], axis=0), _MEAN_SHARE
+    )
     total = np.zeros((mean.shape[-1],) * 2)
     for rows in _chunks(features):
         unit = _unit(rows)
@@ -73,7 +83,8 @@ def fit_whitening(
     check_channels(np.shape(features)[1:])
     mean, covariance = noisy_moments(features, count, noise_multiplier, random)
     values, vectors = np.linalg.eigh(covariance)
-    # Noise alone makes eigenvalues up to this (Wigner), and a direction under it is not worth stretching.
+    # Noise alone makes eigenvalues up to this (Wigner), and a direction under it is not worth
+    # stretching.
     edge = noise_multiplier / count * math.sqrt(2 * len(values) / (1 - _MEAN_SHARE))
     scales = (np.maximum(values, 0) + max(edge, _LEAST_RIDGE / len(values))) ** -0.5
     return Whitening(jnp.float32(mean), jnp.float32(vectors * scales @ vectors.T))
@@ -81,8 +92,15 @@ def fit_whitening(
 
 def _chunks(features: Any) -> Iterator[np.ndarray]:
     """In float64, whose rounding is far below the noise."""
-    rows = max(1, _ELEMENTS_AT_ONCE // math.prod(features.shape[1:]), features.shape[-1] * (features.ndim == 2))
-    return (np.asarray(features[start : start + rows], np.float64) for start in range(0, len(features), rows))
+    rows = max(
+        1,
+        _ELEMENTS_AT_ONCE // math.prod(features.shape[1:]),
+        features.shape[-1] * (features.ndim == 2),
+    )
+    return (
+        np.asarray(features[start : start + rows], np.float64)
+        for start in range(0, len(features), rows)
+    )
 
 
 def _unit(rows: np.ndarray) -> np.ndarray:

@@ -9,12 +9,14 @@ from scipy import optimize, stats
 import jaxdp
 from jaxdp.accounting.accountants import bounds
 from jaxdp.accounting.budget import account, choose_delta
-from jaxdp.accounting.curves import Course
+from jaxdp.accounting.curves import SampledGaussian
 from jaxdp.accounting.guarantee import SAMPLINGS, round_up
 
 
 def epsilon(z, rate, steps, delta=1e-5, sampling="poisson"):
-    return jaxdp.epsilon(noise_multiplier=z, sampling_rate=rate, steps=steps, delta=delta, sampling=sampling)
+    return jaxdp.epsilon(
+        noise_multiplier=z, sampling_rate=rate, steps=steps, delta=delta, sampling=sampling
+    )
 
 
 # From dp-accounting 0.6 at its default settings. Opacus's own accountants agree on the fourth row.
@@ -31,7 +33,9 @@ def epsilon(z, rate, steps, delta=1e-5, sampling="poisson"):
 )
 def test_poisson_reference_values(rate, z, steps, delta, pld, rdp):
     assert epsilon(z, rate, steps, delta) == pytest.approx(pld or rdp, rel=1e-3)
-    assert bounds([Course(z, rate, steps, "poisson")], delta)["rdp"] == pytest.approx(rdp, rel=1e-3)
+    assert bounds([SampledGaussian(z, rate, steps, "poisson")], delta)["rdp"] == pytest.approx(
+        rdp, rel=1e-3
+    )
 
 
 def test_the_guarantee_names_the_accountant_that_answered():
@@ -43,32 +47,40 @@ def test_the_guarantee_names_the_accountant_that_answered():
 def test_one_step_is_just_above_the_closed_form(z, rate):
     def delta(eps):
         cut = 0.5 + z**2 * math.log((math.expm1(eps) + rate) / rate)
-        return rate * stats.norm.sf((cut - 1) / z) - (math.expm1(eps) + rate) * stats.norm.sf(cut / z)
+        return rate * stats.norm.sf((cut - 1) / z) - (math.expm1(eps) + rate) * stats.norm.sf(
+            cut / z
+        )
 
     exact = optimize.brentq(lambda eps: delta(eps) - 1e-5, 0, 100)
     assert exact - 1e-9 <= epsilon(z, rate, 1) <= exact * 1.001
 
 
 def test_fixed_size_batches_get_the_tight_bound_for_twice_the_sensitivity():
-    course = Course(2.6, 256 / 60_000, 3516, "fixed")
-    assert bounds([course], 1e-5)["rdp"] == pytest.approx(1.9947, rel=1e-3)
-    guarantee = account(*course[:3], 1e-5, "fixed")
+    gaussian = SampledGaussian(2.6, 256 / 60_000, 3516, "fixed")
+    assert bounds([gaussian], 1e-5)["rdp"] == pytest.approx(1.9947, rel=1e-3)
+    guarantee = account(*gaussian[:3], 1e-5, "fixed")
     assert (guarantee.epsilon, guarantee.accountant) == (pytest.approx(1.067, rel=1e-3), "fdp")
-    assert account(*course[:3], 1e-18, "fixed").accountant == "rdp"
+    assert account(*gaussian[:3], 1e-18, "fixed").accountant == "rdp"
 
 
 @pytest.mark.parametrize(("epochs", "expected"), [(1, 1.9931), (4, 4.3772), (16, 9.9973)])
 @pytest.mark.parametrize(("size", "batch"), [(1000, 10), (49, 1), (1001, 10)])
-def test_shuffling_gets_no_amplification_and_pays_for_each_epoch_begun(epochs, expected, size, batch):
+def test_shuffling_gets_no_amplification_and_pays_for_each_epoch_begun(
+    epochs, expected, size, batch
+):
     per_epoch = math.ceil(size / batch)
     for steps in (epochs - 1) * per_epoch + 1, epochs * per_epoch:
-        assert epsilon(2, batch / size, steps, sampling="shuffle") == pytest.approx(expected, rel=1e-4)
+        assert epsilon(2, batch / size, steps, sampling="shuffle") == pytest.approx(
+            expected, rel=1e-4
+        )
     assert epsilon(2, batch / size, epochs * per_epoch + 1, sampling="shuffle") > expected * 1.01
 
 
 @pytest.mark.parametrize("sampling", SAMPLINGS)
 def test_calibration_meets_the_target_without_waste(sampling):
-    z = jaxdp.calibrate_noise(epsilon=2.0, sampling_rate=0.02, steps=500, delta=1e-5, sampling=sampling)
+    z = jaxdp.calibrate_noise(
+        epsilon=2.0, sampling_rate=0.02, steps=500, delta=1e-5, sampling=sampling
+    )
     assert 1.99 < epsilon(z, 0.02, 500, sampling=sampling) <= 2
 
 
@@ -99,9 +111,17 @@ def test_epsilon_is_never_negative_or_nan(sampling):
 def test_epsilon_grows_with_steps_and_rate_and_falls_with_noise():
     random = np.random.default_rng(0)
     for _ in range(3):
-        z, rate, steps = random.uniform(0.5, 3), 10 ** random.uniform(-3, -1), int(random.integers(10, 3000))
+        z, rate, steps = (
+            random.uniform(0.5, 3),
+            10 ** random.uniform(-3, -1),
+            int(random.integers(10, 3000)),
+        )
         base = epsilon(z, rate, steps)
-        assert epsilon(z * 1.1, rate, steps) < base < min(epsilon(z, rate * 1.1, steps), epsilon(z, rate, steps * 2))
+        assert (
+            epsilon(z * 1.1, rate, steps)
+            < base
+            < min(epsilon(z, rate * 1.1, steps), epsilon(z, rate, steps * 2))
+        )
 
 
 @pytest.mark.parametrize(

@@ -12,18 +12,24 @@ EPSILONS = np.linspace(0, 12, 1201)
 
 
 def law(runs):
-    return stats.geom(runs.gamma) if runs.distribution == "geometric" else stats.logser(1 - runs.gamma)
+    return (
+        stats.geom(runs.gamma) if runs.distribution == "geometric" else stats.logser(1 - runs.gamma)
+    )
 
 
 def best_of(chances, runs):
     """The law of the best outcome, for outcomes in rising order."""
     counts = np.arange(1, 20_000)
-    return np.diff(np.append(0, chances.cumsum())[:, None].clip(max=1) ** counts @ law(runs).pmf(counts))
+    return np.diff(
+        np.append(0, chances.cumsum())[:, None].clip(max=1) ** counts @ law(runs).pmf(counts)
+    )
 
 
 def profile(first, second, epsilons):
     scale = np.exp(np.atleast_1d(epsilons))[:, None]
-    return np.maximum(*((p - scale * q).clip(0).sum(1) for p, q in ((first, second), (second, first)))).clip(max=1)
+    return np.maximum(
+        *((p - scale * q).clip(0).sum(1) for p, q in ((first, second), (second, first)))
+    ).clip(max=1)
 
 
 @pytest.mark.parametrize("distribution", DISTRIBUTIONS)
@@ -41,7 +47,9 @@ def test_the_bound_covers_the_exact_best_of_random_candidates(distribution):
         first = random.dirichlet(np.full(4, 0.5), 2)
         second = first * np.exp(random.choice([-0.3, 0.3], first.shape))
         second /= second.sum(1, keepdims=True)
-        curves = [TradeOff(EPSILONS, profile(*pair, EPSILONS)) for pair in zip(first, second, strict=True)]
+        curves = [
+            TradeOff(EPSILONS, profile(*pair, EPSILONS)) for pair in zip(first, second, strict=True)
+        ]
         exact = [best_of(chances.T.ravel() / 2, runs) for chances in (first, second)]
         bound = runs.epsilon(curves, 1e-3)
         assert profile(*exact, bound) <= 1e-3
@@ -51,14 +59,20 @@ def test_the_bound_covers_the_exact_best_of_random_candidates(distribution):
 
 @pytest.mark.parametrize(("distribution", "factor"), [("geometric", 3), ("logarithmic", 2)])
 def test_a_pure_mechanism_costs_what_papernot_and_steinke_state(distribution, factor):
-    assert RunCount(1000, distribution).epsilon([TradeOff(0.5, 0)], 1e-9) == pytest.approx(factor * 0.5, rel=0.01)
+    assert RunCount(1000, distribution).epsilon([TradeOff(0.5, 0)], 1e-9) == pytest.approx(
+        factor * 0.5, rel=0.01
+    )
 
 
 @pytest.mark.parametrize(("distribution", "shape"), [("geometric", 1), ("logarithmic", 0)])
 def test_a_gaussian_costs_a_little_less_than_by_renyi_accounting(distribution, shape):
-    event = dp_accounting.dp_event.RepeatAndSelectDpEvent(dp_accounting.GaussianDpEvent(3), 10, shape)
+    event = dp_accounting.dp_event.RepeatAndSelectDpEvent(
+        dp_accounting.GaussianDpEvent(3), 10, shape
+    )
     renyi = dp_accounting.rdp.RdpAccountant().compose(event).get_epsilon(1e-5)
-    assert 0.8 * renyi < RunCount(10, distribution).epsilon([TradeOff.gaussian(1 / 3)], 1e-5) < renyi
+    assert (
+        0.8 * renyi < RunCount(10, distribution).epsilon([TradeOff.gaussian(1 / 3)], 1e-5) < renyi
+    )
 
 
 def test_no_privacy_stays_none():

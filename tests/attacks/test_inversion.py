@@ -4,7 +4,7 @@ import pytest
 
 import jaxdp
 from jaxdp import attacks
-from jaxdp.data.load import load
+from jaxdp.data.sources import load
 from jaxdp.models.catalog import Model
 from jaxdp.models.classifiers import MLP
 
@@ -19,7 +19,9 @@ def test_a_batch_is_rebuilt_from_its_gradient_and_not_from_noise():
     noise = jax.tree.map(lambda leaf: random.normal(size=leaf.shape).astype(np.float32), gradient)
 
     def attack(gradient):
-        found = attacks.invert_gradient(MODEL.loss, params, gradient, random.random(IMAGES.shape), LABELS, steps=400)
+        found = attacks.invert_gradient(
+            MODEL.loss, params, gradient, random.random(IMAGES.shape), LABELS, steps=400
+        )
         return attacks.compare_images(IMAGES, found)
 
     assert attack(gradient).mse.max() < 0.01
@@ -33,4 +35,6 @@ def test_images_are_paired_before_they_are_compared():
     np.testing.assert_allclose(found.images, IMAGES + 0.1)
     np.testing.assert_allclose(found.mse, 0.01, rtol=1e-5)
     flat = np.full((1, 8, 8, 3), 0.5)  # only SSIM's luminance term is left
-    np.testing.assert_allclose(attacks.compare_images(flat, flat / 2).ssim, (0.25 + 1e-4) / (0.3125 + 1e-4))
+    np.testing.assert_allclose(
+        attacks.compare_images(flat, flat / 2).ssim, (0.25 + 1e-4) / (0.3125 + 1e-4)
+    )

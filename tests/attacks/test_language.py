@@ -7,7 +7,9 @@ from jaxdp import attacks
 
 def test_extraction_compares_only_each_records_hidden_tokens():
     records = [[7, 1, 1, 1, 1], [8, 1, 0, 1, 1], [9, 1]]
-    found = attacks.extract(lambda prefixes, count: np.ones((len(prefixes), count)), records, 1, threshold=0.8)
+    found = attacks.extract(
+        lambda prefixes, count: np.ones((len(prefixes), count)), records, 1, threshold=0.8
+    )
     assert (found.matched.tolist(), found.extracted.tolist()) == ([1, 0.75, 1], [True, False, True])
     with pytest.raises(jaxdp.InputError, match="nothing to extract"):
         attacks.extract(lambda *_: [], records, 2)

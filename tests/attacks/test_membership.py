@@ -10,13 +10,20 @@ def shadows_of(gaps, count, seed=0):
     """Statistics that are normal about each example's own level, and `gaps` higher for members."""
     random = np.random.default_rng(seed)
     members = random.permuted(np.tile(np.arange(count)[:, None] % 2 == 0, len(gaps)), axis=0)
-    return 3 * random.normal(size=len(gaps)) + gaps * members + random.normal(size=members.shape), members
+    return 3 * random.normal(size=len(gaps)) + gaps * members + random.normal(
+        size=members.shape
+    ), members
 
 
 def test_log_odds_keep_their_digits_when_the_loss_rounds_to_zero():
-    logits, labels = np.array([[0.3, 1, -2], [90, 0, 0], [90, 0, -200]], np.float32), np.array([1, 0, 1])
+    logits, labels = (
+        np.array([[0.3, 1, -2], [90, 0, 0], [90, 0, -200]], np.float32),
+        np.array([1, 0, 1]),
+    )
     p = special.softmax(logits[0])[1]
-    np.testing.assert_allclose(attacks.log_odds(logits, labels), [np.log(p / (1 - p)), 90 - np.log(2), -90], rtol=1e-5)
+    np.testing.assert_allclose(
+        attacks.log_odds(logits, labels), [np.log(p / (1 - p)), 90 - np.log(2), -90], rtol=1e-5
+    )
 
 
 def test_lira_is_the_ratio_of_two_fitted_normals():
@@ -66,4 +73,6 @@ def test_only_online_attacks_need_shadows_that_trained_on_the_example():
 
 
 def test_a_constant_statistic_gives_finite_scores():
-    assert np.isfinite(attacks.lira(np.arange(6), np.ones((4, 6)), shadows_of(np.zeros(6), 4)[1])).all()
+    assert np.isfinite(
+        attacks.lira(np.arange(6), np.ones((4, 6)), shadows_of(np.zeros(6), 4)[1])
+    ).all()

@@ -12,7 +12,10 @@ def test_the_curve_and_its_summaries_match_scikit_learn_with_ties(seed):
     random = np.random.default_rng(seed)
     inside, outside = random.normal(1, size=300).round(1), random.normal(size=1000).round(1)
     labelled = np.arange(1300) < 300, np.concatenate([inside, outside])
-    found, (fpr, tpr, _) = attacks.roc(inside, outside), metrics.roc_curve(*labelled, drop_intermediate=False)
+    found, (fpr, tpr, _) = (
+        attacks.roc(inside, outside),
+        metrics.roc_curve(*labelled, drop_intermediate=False),
+    )
     assert found.auc.value == pytest.approx(metrics.roc_auc_score(*labelled))
     np.testing.assert_allclose(found.curve(), (fpr, tpr), atol=1e-12)
     for rate in (0.001, 0.01, 0.29):
@@ -22,7 +25,9 @@ def test_the_curve_and_its_summaries_match_scikit_learn_with_ties(seed):
 @pytest.mark.parametrize("shift", [0, 1, 3])
 def test_intervals_cover_the_truth_for_shifted_normals(shift):
     random = np.random.default_rng(shift)
-    trials = [attacks.roc(random.normal(shift, size=500), random.normal(size=1000)) for _ in range(200)]
+    trials = [
+        attacks.roc(random.normal(shift, size=500), random.normal(size=1000)) for _ in range(200)
+    ]
     auc = stats.norm.cdf(shift / np.sqrt(2))
     assert 0.91 <= np.mean([trial.auc.low <= auc <= trial.auc.high for trial in trials]) <= 0.99
     for fpr in (0.01, 0.001):

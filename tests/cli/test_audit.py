@@ -24,33 +24,45 @@ def refutation_of(capsys, *arguments):
     return result
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_claim_of_blogs_is_refuted(capsys):
     result = refutation_of(capsys, "--mechanism=blogs", "--trials=5000")
     assert 0.95 < result["claimed_epsilon"] <= 1
     assert result["epsilon_lower_bound"] > 5
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_users_own_transform_is_audited(capsys):
     Path("own.py").write_text(OWN)
-    result = refutation_of(capsys, "--transform=own.py:weak", "--epsilon=2", "--delta=0", "--trials=2000")
+    result = refutation_of(
+        capsys, "--transform=own.py:weak", "--epsilon=2", "--delta=0", "--trials=2000"
+    )
     assert (result["claimed_epsilon"], result["delta"]) == (2, 0)
 
 
 def test_dpsgd_survives(capsys):
-    result = result_of(capsys, "audit", "--epsilon=4", "--trials=5000", "--tensor_size=64", "--seed=0")
+    result = result_of(
+        capsys, "audit", "--epsilon=4", "--trials=5000", "--tensor_size=64", "--seed=0"
+    )
     assert 1 < result["epsilon_lower_bound"] < result["privacy"]["epsilon"] <= 4
 
 
 def test_one_white_box_run_comes_near_the_ideal_attack(capsys):
-    result = result_of(capsys, "audit", "--canaries=gradient", "--epsilon=4", "--epochs=4", "--seed=0")
+    result = result_of(
+        capsys, "audit", "--canaries=gradient", "--epsilon=4", "--epochs=4", "--seed=0"
+    )
     assert (result["guesses"]["canaries"], result["privacy"]["sampling_rate"]) == (20_000, 1)
     assert 1.5 < result["epsilon_lower_bound"] < result["gaussian_epsilon_estimate"] < 4
 
 
 def test_input_canaries_show_in_a_model_that_memorises(capsys):
-    flags = "--canaries=input", "--num_canaries=300", "--mechanism=none", "--model=mlp", "--learning_rate=0.03"
+    flags = (
+        "--canaries=input",
+        "--num_canaries=300",
+        "--mechanism=none",
+        "--model=mlp",
+        "--learning_rate=0.03",
+    )
     result = result_of(capsys, "audit", *flags, "--epochs=150", "--seed=0", "--out=run")
     assert Path("run").stat().st_mode & 0o077 == 0  # the canaries are real rows
     assert result["epsilon_lower_bound"] > 1.5

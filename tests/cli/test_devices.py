@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 
 import jaxdp
 from jaxdp.cli.main import main
-from jaxdp.data.load import load
+from jaxdp.data.sources import load
 from jaxdp.training.microbatches import fitting_rows
 from jaxdp.training.step import MicrobatchStep
 from tests.brute_force import flat
@@ -26,7 +26,9 @@ def weights(folder):
 
 
 @pytest.mark.slow
-def test_two_passes_are_taken_when_one_example_does_not_fit_and_change_no_weight(capsys, monkeypatch):
+def test_two_passes_are_taken_when_one_example_does_not_fit_and_change_no_weight(
+    capsys, monkeypatch
+):
     Path("lines.txt").write_text("".join(f"line {number}\n" for number in range(80)))
     run = (
         *SHORT,
@@ -46,22 +48,34 @@ def test_two_passes_are_taken_when_one_example_does_not_fit_and_change_no_weight
     np.testing.assert_allclose(weights("two"), weights("one"), atol=2e-4)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_streaming_and_a_memory_limit_change_no_weight_and_a_profile_is_private(capsys):
     data = load("digits")
     Path("arrays").mkdir()
-    for name, array in zip(("X_train", "y_train", "x_test", "Y_TEST"), (*data.train, *data.held_out), strict=True):
+    for name, array in zip(
+        ("X_train", "y_train", "x_test", "Y_TEST"), (*data.train, *data.held_out), strict=True
+    ):
         np.save(f"arrays/{name}.npy", np.asfortranarray(array, array.dtype.newbyteorder(">")))
     np.savez(
-        "a.npz", **dict(zip(("x_train", "y_train", "x_test", "y_test"), (*data.train, *data.held_out), strict=True))
+        "a.npz",
+        **dict(
+            zip(
+                ("x_train", "y_train", "x_test", "y_test"),
+                (*data.train, *data.held_out),
+                strict=True,
+            )
+        ),
     )
     whole = result_of(capsys, *SHORT, "--out=whole", "--data=a.npz")
-    found = result_of(capsys, *SHORT, "--out=found", "--data=arrays", "--max_memory=0.0001", "--profile")
+    found = result_of(
+        capsys, *SHORT, "--out=found", "--data=arrays", "--max_memory=0.0001", "--profile"
+    )
     assert 10 < found["settings"]["microbatch_size"] < whole["settings"]["batch_size"] / 2
     assert found["privacy"] == whole["privacy"]
-    np.testing.assert_allclose(weights("found"), weights("whole"), atol=5e-5)  # a few points of the noise's grid
+    # A few points of the noise's grid.
+    np.testing.assert_allclose(weights("found"), weights("whole"), atol=5e-5)
     (trace,) = Path("found/private/profile").rglob("perfetto_trace.json.gz")
-    assert b"add_piece" in gzip.decompress(trace.read_bytes())
+    assert b"add_microbatch" in gzip.decompress(trace.read_bytes())
 
 
 @pytest.mark.parametrize("power", [0.5, 1, 2])
@@ -76,7 +90,9 @@ def compiler_with_room_for(most, asked):
     def bytes_at(size):
         asked.append(size)
         if size > most:
-            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 90 GiB")
+            raise jax.errors.JaxRuntimeError(
+                "RESOURCE_EXHAUSTED: Out of memory while trying to allocate 90 GiB"
+            )
         return 100 + size
 
     return bytes_at
@@ -102,21 +118,36 @@ def test_a_limit_that_no_microbatch_fits_is_refused():
 
 def test_a_run_names_its_device_and_on_a_cpu_the_extras_for_others(capsys):
     assert main(["train", *QUICK]) == 0
-    assert "Running on cpu. For a GPU or TPU, install jaxdp with its [cuda12]" in capsys.readouterr().err
+    assert (
+        "Running on cpu. For a GPU or TPU, install jaxdp with its [cuda12]"
+        in capsys.readouterr().err
+    )
 
 
 def test_bfloat16_learns_as_float32_does_and_keeps_float32_weights(capsys):
-    narrow, wide = (result_of(capsys, *SHORT, f"--dtype={name}", f"--out={name}") for name in ("bfloat16", "float32"))
+    narrow, wide = (
+        result_of(capsys, *SHORT, f"--dtype={name}", f"--out={name}")
+        for name in ("bfloat16", "float32")
+    )
     assert narrow["test_accuracy"] == pytest.approx(wide["test_accuracy"], abs=0.03)
     assert 1e-5 < np.abs(weights("bfloat16") - weights("float32")).max() < 0.05
-    assert {array.dtype.name for array in load_file("bfloat16/weights.safetensors").values()} == {"float32"}
+    assert {array.dtype.name for array in load_file("bfloat16/weights.safetensors").values()} == {
+        "float32"
+    }
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_run_with_other_secrets_compiles_nothing_that_the_cache_holds():
     def cached_after_a_run(out):
-        arguments = "--epochs=1", "--noise_multiplier=1", "--sampling=fixed", "--compilation_cache=cache"
-        subprocess.run([sys.executable, "-m", "jaxdp", "train", *arguments, f"--out={out}"], check=True)
+        arguments = (
+            "--epochs=1",
+            "--noise_multiplier=1",
+            "--sampling=fixed",
+            "--compilation_cache=cache",
+        )
+        subprocess.run(
+            [sys.executable, "-m", "jaxdp", "train", *arguments, f"--out={out}"], check=True
+        )
         return {path.name for path in Path("cache").iterdir()}
 
     first = cached_after_a_run("first")

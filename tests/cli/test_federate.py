@@ -9,7 +9,14 @@ import jaxdp
 from tests.cli.calls import error_of, result_of
 
 WORDS = [f"w{number}" for number in range(150)]
-TEXT = "--data=chat.jsonl", "--users=name", "--test_data=public.txt", "--max_length=4", "--seed=0", "--out=run"
+TEXT = (
+    "--data=chat.jsonl",
+    "--users=name",
+    "--test_data=public.txt",
+    "--max_length=4",
+    "--seed=0",
+    "--out=run",
+)
 
 
 @pytest.fixture(autouse=True)
@@ -22,36 +29,55 @@ def files(in_a_scratch_folder):
 
 def words_of(protection):
     found = json.loads(Path("run/private/training.json").read_text())["words"][protection]
-    return [(row["recovered"] / row["fed"], row["recovered"] / max(row["guessed"], 1)) for row in found]
+    return [
+        (row["recovered"] / row["fed"], row["recovered"] / max(row["guessed"], 1)) for row in found
+    ]
 
 
 def test_words_leak_until_there_is_noise(capsys):
-    flags = "--protection=none,secure_aggregation,distributed", "--rounds=1", "--cohort_size=8", "--epsilon=1"
+    flags = (
+        "--protection=none,secure_aggregation,distributed",
+        "--rounds=1",
+        "--cohort_size=8",
+        "--epsilon=1",
+    )
     result = result_of(capsys, "federate", *TEXT, *flags)
     assert words_of("none") == [(1, 1)] * 3
     each, *others = words_of("secure_aggregation")
     assert (others, each[1] < 0.2) == ([(1, 1)] * 2, True)
     assert all(recovered < 0.1 for recovered, _ in words_of("distributed"))
     plain, _, distributed = result["runs"]
-    assert (result["privacy"], plain["privacy"], distributed["privacy"]["unit"]) == (None, None, "user")
-    assert distributed["traffic"]["bytes_per_message"] < 0.51 * plain["traffic"]["bytes_per_message"]
+    assert (result["privacy"], plain["privacy"], distributed["privacy"]["unit"]) == (
+        None,
+        None,
+        "user",
+    )
+    assert (
+        distributed["traffic"]["bytes_per_message"] < 0.51 * plain["traffic"]["bytes_per_message"]
+    )
     assert "No guarantee covers this page" in Path("run/report.html").read_text()
     assert Path("run").stat().st_mode & 0o077 == 0
 
 
 def test_a_private_run_keeps_what_the_attacks_found_apart(capsys):
-    result = result_of(capsys, "federate", *TEXT, "--rounds=2", "--cohort_size=8", "--vocabulary=public.txt")
+    result = result_of(
+        capsys, "federate", *TEXT, "--rounds=2", "--cohort_size=8", "--vocabulary=public.txt"
+    )
     assert words_of("central")[0] == (1, 1)  # the server is trusted
     assert 'id="words"' in Path("run/private/report.html").read_text()
     assert 'id="words"' not in Path("run/report.html").read_text()
     assert "recovered" not in str(result)
     words = json.loads(Path("run/vocabulary.json").read_text())["words"]
-    assert (set(words[2:]), len(load_file("run/weights.safetensors")["Embed_0/embedding"])) == (set(WORDS), 152)
+    assert (set(words[2:]), len(load_file("run/weights.safetensors")["Embed_0/embedding"])) == (
+        set(WORDS),
+        152,
+    )
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("flags", "unit"), [("", "made-up user"), ("--asynchronous --num_clients=4 --message_loss=0.3", "example")]
+    ("flags", "unit"),
+    [("", "made-up user"), ("--asynchronous --num_clients=4 --message_loss=0.3", "example")],
 )
 def test_the_defaults_learn_the_digits(capsys, flags, unit):
     result = result_of(capsys, "federate", "--epsilon=8", "--seed=0", *flags.split())
@@ -62,16 +88,29 @@ def test_the_defaults_learn_the_digits(capsys, flags, unit):
 def test_train_protects_a_user_however_many_rows_they_have(capsys):
     def weights(copies, out):
         x = np.concatenate([np.eye(40), np.full((copies, 40), 50)])
-        labels, users = np.append(np.arange(40) % 2, [1] * copies), np.append(np.arange(40), [99] * copies)
+        labels, users = (
+            np.append(np.arange(40) % 2, [1] * copies),
+            np.append(np.arange(40), [99] * copies),
+        )
         np.savez("a.npz", x_train=x, y_train=labels, x_test=-x[:2], y_test=labels[:2], Owner=users)
-        flags = "--noise_multiplier=1", "--batch_size=41", "--epochs=1", "--seed=0", "--rows_per_user=4"
+        flags = (
+            "--noise_multiplier=1",
+            "--batch_size=41",
+            "--epochs=1",
+            "--seed=0",
+            "--rows_per_user=4",
+        )
         flags += "--num_classes=2", "--sampling=shuffle"
         result = result_of(capsys, "train", "--data=a.npz", "--users=owner", f"--out={out}", *flags)
         return result, load_file(f"{out}/weights.safetensors")["Dense_0/kernel"]
 
     (result, few), (_, many) = weights(1, "few"), weights(30, "many")
     np.testing.assert_allclose(few, many, atol=1e-6)
-    assert (result["privacy"]["unit"], result["data"]["num_users"], "num_examples" in result["data"]) == (
+    assert (
+        result["privacy"]["unit"],
+        result["data"]["num_users"],
+        "num_examples" in result["data"],
+    ) == (
         "user",
         41,
         False,
@@ -103,7 +142,10 @@ def test_train_protects_a_user_however_many_rows_they_have(capsys):
         ("--asynchronous --local_steps=2", "no effect on asynchronous"),
         ("--users=name", "is for tables"),
         ("--data=chat.jsonl --users=name --num_clients=3", "users are the clients"),
-        ("--data=chat.jsonl --vocabulary=public.txt --test_data=public.txt --dirichlet=1", "this data has none"),
+        (
+            "--data=chat.jsonl --vocabulary=public.txt --test_data=public.txt --dirichlet=1",
+            "this data has none",
+        ),
     ],
 )
 def test_bad_input_gets_one_line(capsys, arguments, message):

@@ -37,7 +37,8 @@ def test_git_and_other_accounts_get_only_what_one_guarantee_covers(capsys):
 
 
 @pytest.mark.parametrize(
-    "mode", [pytest.param(mode, marks=[pytest.mark.slow] * (mode != "distributed")) for mode in MODES]
+    "mode",
+    [pytest.param(mode, marks=[pytest.mark.slow] * (mode != "distributed")) for mode in MODES],
 )
 def test_a_run_is_secure_by_default_and_keeps_no_key(capsys, monkeypatch, mode):
     derive, drawn = keys._derived, []
@@ -52,11 +53,16 @@ def test_a_run_is_secure_by_default_and_keeps_no_key(capsys, monkeypatch, mode):
     assert {len(key) for key in drawn} == {32}
     assert sorted(os.listdir("r/private")) == [".gitignore", "training.json"]
     kept = b"".join(path.read_bytes() for path in Path("r").rglob("*") if path.is_file())
-    spellings = [(key[:8], key[:8].hex().encode(), b"%d" % int.from_bytes(key[:4], "little")) for key in drawn]
+    spellings = [
+        (key[:8], key[:8].hex().encode(), b"%d" % int.from_bytes(key[:4], "little"))
+        for key in drawn
+    ]
     assert not [one for key in spellings for one in key if len(one) > 7 and one in kept]
 
     result_of(capsys, *SHORT, *MODES[mode], "--out=again")
-    assert Path("r/weights.safetensors").read_bytes() != Path("again/weights.safetensors").read_bytes()
+    assert (
+        Path("r/weights.safetensors").read_bytes() != Path("again/weights.safetensors").read_bytes()
+    )
 
 
 def test_the_same_command_finishes_a_run_whose_last_write_failed(capsys):
@@ -86,7 +92,9 @@ def test_the_same_command_finishes_a_run_that_was_stopped_between_two_renames(ca
 @pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL], ids=["SIGTERM", "SIGKILL"])
 def test_the_same_command_starts_again_after_a_kill(capsys, stop):
-    with subprocess.Popen([sys.executable, "-m", "jaxdp", *RUN], stderr=subprocess.DEVNULL) as process:
+    with subprocess.Popen(
+        [sys.executable, "-m", "jaxdp", *RUN], stderr=subprocess.DEVNULL
+    ) as process:
         while not Path("r/private/lock").exists() and process.poll() is None:
             time.sleep(0.01)
         process.send_signal(stop)

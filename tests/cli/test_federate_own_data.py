@@ -12,13 +12,24 @@ from jaxdp.cli.main import main
 from tests.cli.calls import error_of, result_of
 
 ROWS, USERS = 6000, 1500
-RUN = "federate", "--data=a.csv", "--label=label", "--rounds=2", "--batch_size=4", "--seed=0", "--out=run"
+RUN = (
+    "federate",
+    "--data=a.csv",
+    "--label=label",
+    "--rounds=2",
+    "--batch_size=4",
+    "--seed=0",
+    "--out=run",
+)
 pytestmark = pytest.mark.usefixtures("in_a_scratch_folder")
 
 
 def write_table(users=None, rows=ROWS, more=""):
     x = np.random.default_rng(0).normal(size=rows)
-    lines = [f"{f'u{n % users},' if users else ''}{x[n]:.3f},{'yes' if x[n] > 0 else 'no'}\n" for n in range(rows)]
+    lines = [
+        f"{f'u{n % users},' if users else ''}{x[n]:.3f},{'yes' if x[n] > 0 else 'no'}\n"
+        for n in range(rows)
+    ]
     Path("a.csv").write_text("user," * bool(users) + "x,label\n" + "".join(lines) + more)
 
 
@@ -45,14 +56,19 @@ def gaussian_epsilon(mu, delta):
         ("--protection=local_user --num_clients=3000", "example", "add_or_remove", True),
         ("--asynchronous --num_clients=2", "example", "replace_one", False),
         *(
-            pytest.param(*case, marks=pytest.mark.long)
+            pytest.param(*case, marks=pytest.mark.slow)
             for case in [
                 ("", "example", "add_or_remove", True),
                 ("--sampling=shuffle --dirichlet=0.1", "example", "add_or_remove", True),
                 ("--protection=distributed --num_clients=40", "example", "add_or_remove", True),
                 ("--protection=local_example", "example", "replace_one", False),
                 ("--users=user --sampling=shuffle", "user", "zero_out", False),
-                ("--users=user --protection=distributed --cohort_size=20", "user", "zero_out", False),
+                (
+                    "--users=user --protection=distributed --cohort_size=20",
+                    "user",
+                    "zero_out",
+                    False,
+                ),
                 ("--users=user --protection=local_user", "user", "replace_one", False),
                 ("--users=user --protection=local_example", "example", "replace_one", False),
                 ("--users=user --asynchronous", "example", "replace_one", False),
@@ -60,13 +76,19 @@ def gaussian_epsilon(mu, delta):
         ),
     ],
 )
-def test_one_ledger_covers_the_facts_the_training_and_the_metrics(capsys, flags, unit, neighbouring, is_count_noisy):
+def test_one_ledger_covers_the_facts_the_training_and_the_metrics(
+    capsys, flags, unit, neighbouring, is_count_noisy
+):
     has_users = "--users" in flags
     write_table(USERS * has_users, more="u1," * has_users + "1e30,SECRET\n")
     result = result_of(capsys, *RUN, *flags.split())
     privacy, exact = result["privacy"], read("private/training.json")
     assert (privacy["unit"], privacy["neighbouring"], privacy["epsilon"]) == (unit, neighbouring, 3)
-    assert (privacy["delta"], result["settings"]["epsilon"], result["data"]["classes"]) == (1e-5, 3, ["no", "yes"])
+    assert (privacy["delta"], result["settings"]["epsilon"], result["data"]["classes"]) == (
+        1e-5,
+        3,
+        ["no", "yes"],
+    )
     assert "secret" not in public_text().lower().replace("as secret", "")
     assert "sent_by_client" not in public_text()
 
@@ -75,12 +97,20 @@ def test_one_ledger_covers_the_facts_the_training_and_the_metrics(capsys, flags,
         is_count_noisy,
         not is_count_noisy,
     )
-    assert any(item.startswith("the number of") for item in privacy["not_covered"]) != is_count_noisy
-    assert ("which is done in one place" in public_text()) == (result["settings"]["protection"] != "central")
+    assert (
+        any(item.startswith("the number of") for item in privacy["not_covered"]) != is_count_noisy
+    )
+    assert ("which is done in one place" in public_text()) == (
+        result["settings"]["protection"] != "central"
+    )
 
     assert "evaluation data" not in privacy["not_covered"]
-    assert 0 < abs(result["test_accuracy"] - exact["test_accuracy"]) < 6 * result["metric_noise"]
-    assert not {point["loss"] for point in result["curve"]} & {point["loss"] for point in exact["curve"]}
+    assert abs(result["test_accuracy"] - exact["test_accuracy"]) < 6 * result["metric_noise"]
+    # A noisy share is cut off at 1.
+    assert result["test_accuracy"] != exact["test_accuracy"] or result["test_accuracy"] == 1
+    assert not {point["loss"] for point in result["curve"]} & {
+        point["loss"] for point in exact["curve"]
+    }
     again = result_of(capsys, "epsilon", "--verify=run")
     assert again["verification"]["agrees"]
     assert {name: again[name] for name in privacy} == privacy
@@ -88,7 +118,9 @@ def test_one_ledger_covers_the_facts_the_training_and_the_metrics(capsys, flags,
 
 def test_a_poisson_cohort_follows_the_noisy_count(capsys):
     x = np.random.default_rng(0).normal(size=(400, 2))
-    np.savez("a.npz", x_train=x, y_train=x[:, 0] > 0, x_test=-x, y_test=x[:, 0] < 0, owner=np.arange(400))
+    np.savez(
+        "a.npz", x_train=x, y_train=x[:, 0] > 0, x_test=-x, y_test=x[:, 0] < 0, owner=np.arange(400)
+    )
     flags = "--data=a.npz", "--users=owner", "--num_classes=2", "--rounds=1", "--noise_multiplier=2"
     result = result_of(capsys, "federate", *flags, "--seed=0", "--out=run")
     count, cohort = result["data"]["num_users"], result["settings"]["cohort_size"]
@@ -102,7 +134,9 @@ def test_a_row_of_a_made_up_client_is_charged_twice_the_clip_norm(capsys):
     flags = "--sampling=shuffle", "--noise_multiplier=4", "--num_clients=10", "--cohort_size=10"
     privacy = result_of(capsys, *RUN, *flags, "--noprivate_evaluation")["privacy"]
     spent, delta = privacy["facts"]
-    assert privacy["epsilon"] - spent == pytest.approx(gaussian_epsilon(2 * 2**0.5 / 4, 1e-5 - delta), rel=1e-3)
+    assert privacy["epsilon"] - spent == pytest.approx(
+        gaussian_epsilon(2 * 2**0.5 / 4, 1e-5 - delta), rel=1e-3
+    )
     assert "evaluation data" in privacy["not_covered"]
     assert read("result.json")["curve"] == read("private/training.json")["curve"]
 
@@ -110,14 +144,18 @@ def test_a_row_of_a_made_up_client_is_charged_twice_the_clip_norm(capsys):
 def test_public_data_gives_a_made_up_users_epsilon_and_says_so(capsys):
     assert main(["federate", "--rounds=1", "--sampling=shuffle", "--out=run"]) == 0
     assert "replacing one made-up user by a blank" in capsys.readouterr().out
-    assert "- Any real person or row, since the users are made up." in Path("run/privacy.md").read_text("utf-8")
+    assert "- Any real person or row, since the users are made up." in Path(
+        "run/privacy.md"
+    ).read_text("utf-8")
 
 
 def test_a_comparison_says_that_its_hold_out_is_not_covered(capsys):
     write_table(users=20, rows=100)
     flags = "--users=user", "--protection=none,local_user", "--noise_multiplier=2"
     _, private = result_of(capsys, *RUN, *flags)["runs"]
-    assert {"which rows are held out", "the set of labels", "evaluation data"} < set(private["privacy"]["not_covered"])
+    assert {"which rows are held out", "the set of labels", "evaluation data"} < set(
+        private["privacy"]["not_covered"]
+    )
 
 
 @pytest.mark.parametrize(
@@ -133,13 +171,28 @@ def test_a_comparison_says_that_its_hold_out_is_not_covered(capsys):
 def test_noise_with_no_usable_epsilon_is_refused_before_training(capsys, flags, message):
     x = np.random.default_rng(0).normal(size=(400, 2))
     np.savez("a.npz", x_train=x, y_train=x[:, 0] > 0, x_test=-x, y_test=x[:, 0] < 0)
-    assert message in error_of(capsys, "federate", "--data=a.npz", "--num_classes=2", "--rounds=2", *flags.split())
+    assert message in error_of(
+        capsys, "federate", "--data=a.npz", "--num_classes=2", "--rounds=2", *flags.split()
+    )
 
 
 def test_a_held_out_row_cannot_stop_a_run(capsys):
     x, hostile = np.random.default_rng(0).normal(size=(400, 50)), np.full((1, 50), 3e38)
-    np.savez("a.npz", x_train=x, y_train=x[:, 0] > 0, x_test=np.r_[-x, hostile, -hostile], y_test=np.arange(402) // 201)
-    flags = "federate", "--data=a.npz", "--num_classes=2", "--rounds=1", "--sampling=shuffle", "--learning_rate=100"
+    np.savez(
+        "a.npz",
+        x_train=x,
+        y_train=x[:, 0] > 0,
+        x_test=np.r_[-x, hostile, -hostile],
+        y_test=np.arange(402) // 201,
+    )
+    flags = (
+        "federate",
+        "--data=a.npz",
+        "--num_classes=2",
+        "--rounds=1",
+        "--sampling=shuffle",
+        "--learning_rate=100",
+    )
     result = result_of(capsys, *flags, "--seed=0", "--out=run")
     assert math.isfinite(result["curve"][-1]["loss"])
     assert not math.isfinite(read("private/training.json")["curve"][-1]["loss"])
@@ -147,12 +200,27 @@ def test_a_held_out_row_cannot_stop_a_run(capsys):
     assert "diverged" in capsys.readouterr().err
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_an_examples_delta_follows_the_examples_and_not_their_users(capsys):
     x, owners = np.zeros((200_000, 1)), np.arange(200_000) % 4
-    np.savez("a.npz", x_train=x, y_train=owners % 2, x_test=x[:9] + 1, y_test=owners[:9] % 2, owner=owners)
-    flags = "--data=a.npz", "--users=owner", "--num_classes=2", "--rounds=1", "--protection=local_example"
-    assert result_of(capsys, "federate", *flags, "--noise_multiplier=4")["privacy"]["delta"] == pytest.approx(5e-7)
+    np.savez(
+        "a.npz",
+        x_train=x,
+        y_train=owners % 2,
+        x_test=x[:9] + 1,
+        y_test=owners[:9] % 2,
+        owner=owners,
+    )
+    flags = (
+        "--data=a.npz",
+        "--users=owner",
+        "--num_classes=2",
+        "--rounds=1",
+        "--protection=local_example",
+    )
+    assert result_of(capsys, "federate", *flags, "--noise_multiplier=4")["privacy"][
+        "delta"
+    ] == pytest.approx(5e-7)
 
 
 @pytest.mark.parametrize(

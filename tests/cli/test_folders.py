@@ -19,7 +19,9 @@ TRAIN = ["train", *QUICK[:2], "--epochs=1"]
 
 def staged():
     subprocess.run(["git", "init", "--quiet"], check=True)
-    listed = subprocess.run(["git", "add", "--dry-run", "."], check=True, capture_output=True, text=True).stdout
+    listed = subprocess.run(
+        ["git", "add", "--dry-run", "."], check=True, capture_output=True, text=True
+    ).stdout
     return {line.removeprefix("add '").removesuffix("'") for line in listed.splitlines()}
 
 
@@ -39,7 +41,9 @@ def test_git_and_other_accounts_get_only_what_a_guarantee_covers(capsys):
     assert not Path("covered/private/checkpoints").exists()
 
 
-@pytest.mark.parametrize("flags", [[], ["--checkpoint_every=100"]], ids=["from the start", "from a checkpoint"])
+@pytest.mark.parametrize(
+    "flags", [[], ["--checkpoint_every=100"]], ids=["from the start", "from a checkpoint"]
+)
 def test_the_same_command_finishes_a_run_whose_last_write_failed(capsys, flags):
     soft, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, hard))
@@ -54,7 +58,9 @@ def test_the_same_command_finishes_a_run_whose_last_write_failed(capsys, flags):
     assert "already exists" in error_of(capsys, *TRAIN, *flags, "--out=r")
 
 
-def test_a_run_that_is_stopped_between_two_renames_is_finished_and_not_trained_again(capsys, monkeypatch):
+def test_a_run_that_is_stopped_between_two_renames_is_finished_and_not_trained_again(
+    capsys, monkeypatch
+):
     stop_before_the_last_rename(monkeypatch, [*TRAIN, "--out=r"])
     weights = Path("r/weights.safetensors").read_bytes()
     capsys.readouterr()
@@ -65,7 +71,9 @@ def test_a_run_that_is_stopped_between_two_renames_is_finished_and_not_trained_a
 @pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL], ids=["SIGTERM", "SIGKILL"])
 def test_the_same_command_starts_again_after_a_kill_before_any_checkpoint(capsys, stop):
-    with subprocess.Popen([sys.executable, "-m", "jaxdp", *TRAIN, "--out=r"], stderr=subprocess.DEVNULL) as process:
+    with subprocess.Popen(
+        [sys.executable, "-m", "jaxdp", *TRAIN, "--out=r"], stderr=subprocess.DEVNULL
+    ) as process:
         while not Path("r/private/lock").exists() and process.poll() is None:
             time.sleep(0.01)
         process.send_signal(stop)

@@ -9,8 +9,9 @@ import pytest
 from PIL import Image
 
 from jaxdp.cli.main import main
-from jaxdp.data.form import Form
-from jaxdp.data.load import load
+from jaxdp.data.options import DataOptions
+from jaxdp.data.sources import load
+from jaxdp.data.tables import fitting
 from jaxdp.errors import InputError
 from jaxdp.models.catalog import tokenizer_for
 from jaxdp.models.tokenizer import words_in
@@ -22,9 +23,25 @@ SECRET = "zanzibar"
 BRIEF = ["--epochs=2", "--batch_size=250"]
 
 
-def read(data, seed=0, epsilon=3, model="gpt", users=None, **form):
-    vocabulary, words = functools.partial(tokenizer_for, model), words_in if model == "lstm" else None
-    return load(str(data), Form(**form), vocabulary, users, NoisyCensus(epsilon, None, seed), words)
+@pytest.fixture(autouse=True)
+def with_no_scales(monkeypatch):
+    """A row can tip a step of their noisy search, as it can a count. See tests/neighbours."""
+    monkeypatch.setattr(fitting, "noisy_scales", lambda columns, *_: [None] * len(columns))
+
+
+def read(data, seed=0, epsilon=3, model="gpt", users=None, **options):
+    vocabulary, words = (
+        functools.partial(tokenizer_for, model),
+        words_in if model == "lstm" else None,
+    )
+    return load(
+        str(data),
+        DataOptions(**options),
+        vocabulary,
+        users,
+        NoisyCensus(epsilon, None, seed),
+        words,
+    )
 
 
 def published(dataset):
@@ -35,7 +52,9 @@ def published(dataset):
 def assert_same_reading(without, with_one):
     """For a row that was added last."""
     assert published(without) == published(with_one)
-    for before, after in zip((*without.train, *without.held_out), (*with_one.train, *with_one.held_out), strict=True):
+    for before, after in zip(
+        (*without.train, *without.held_out), (*with_one.train, *with_one.held_out), strict=True
+    ):
         np.testing.assert_array_equal(before, after[: len(before)])
     assert SECRET not in repr(with_one.outline())
 
@@ -47,14 +66,19 @@ def lines(path, rows):
 
 def numbers(count, seed=0):
     random = np.random.default_rng(seed)
-    return [f"{x:.3f},{random.integers(10, 99)},{'yes' if x > 5 else 'no'}" for x in random.uniform(1, 9, count)]
+    return [
+        f"{x:.3f},{random.integers(10, 99)},{'yes' if x > 5 else 'no'}"
+        for x in random.uniform(1, 9, count)
+    ]
 
 
 @pytest.mark.parametrize("schema", [None, "s.json"])
 def test_one_decimal_comma_does_not_multiply_the_other_rows(schema):
     Path("s.json").write_text('{"0": [0, 10], "1": [0, 100], "2": ["no", "yes"]}')
     rows = numbers(3000)
-    without, with_one = (read(lines("a.csv", x), schema=schema) for x in (rows, [*rows, '2.125,"2,5",no']))
+    without, with_one = (
+        read(lines("a.csv", x), schema=schema) for x in (rows, [*rows, '2.125,"2,5",no'])
+    )
     assert_same_reading(without, with_one)
     np.testing.assert_array_equal(
         without.train.inputs, read(lines("a.csv", rows), schema=schema, decimal="point").train[0]
@@ -78,10 +102,17 @@ def test_neither_the_count_nor_the_hold_out_follows_a_rows_label():
 
 def test_a_held_out_salary_is_not_in_the_metrics_and_only_four_things_are_not_covered(capsys):
     random = np.random.default_rng(0)
-    rows = [[age, round(1500 * age + random.normal(0, 3000))] for age in random.integers(20, 65, 1000)]
-    result = result_of(capsys, "train", f"--data={write('a.csv', rows, ['age', 'salary'])}", *BRIEF, "--out=r")
+    rows = [
+        [age, round(1500 * age + random.normal(0, 3000))] for age in random.integers(20, 65, 1000)
+    ]
+    result = result_of(
+        capsys, "train", f"--data={write('a.csv', rows, ['age', 'salary'])}", *BRIEF, "--out=r"
+    )
     exact, privacy = exact_of("r"), result["privacy"]
-    assert all(noisy["loss"] != true["loss"] for noisy, true in zip(result["curve"], exact["curve"], strict=True))
+    assert all(
+        noisy["loss"] != true["loss"]
+        for noisy, true in zip(result["curve"], exact["curve"], strict=True)
+    )
     assert (privacy["epsilon"], privacy["delta"], result["treated_as_public"]) == (3, 1e-5, [])
     statement = Path("r/privacy.md").read_text("utf-8").partition("## What is not covered")[2]
     listed = [line for line in statement.splitlines() if line.startswith("- ")]
@@ -103,7 +134,9 @@ def test_a_held_out_salary_is_not_in_the_metrics_and_only_four_things_are_not_co
 
 
 @pytest.mark.parametrize(
-    "part", [slice(None), slice(None, None, -1), slice(100, 300)], ids=["the same", "reversed", "a part"]
+    "part",
+    [slice(None), slice(None, None, -1), slice(100, 300)],
+    ids=["the same", "reversed", "a part"],
 )
 def test_training_rows_are_refused_as_test_rows(part):
     rows, texts = people(1000), [f"line {n}" for n in range(1000)]
@@ -120,9 +153,14 @@ def test_training_rows_are_refused_as_test_rows(part):
 
 def test_rows_that_are_equal_by_chance_are_told_only_to_the_owner():
     def coarse(seed):
-        return [[*row, "ab"[row[0] % 2]] for row in np.random.default_rng(seed).integers(8, size=(1000, 3)).tolist()]
+        return [
+            [*row, "ab"[row[0] % 2]]
+            for row in np.random.default_rng(seed).integers(8, size=(1000, 3)).tolist()
+        ]
 
-    dataset = read(write("a.csv", coarse(0), NAMES[:4]), test_data=write("b.csv", coarse(1), NAMES[:4]))
+    dataset = read(
+        write("a.csv", coarse(0), NAMES[:4]), test_data=write("b.csv", coarse(1), NAMES[:4])
+    )
     assert any("test rows equal a training row" in note for note in dataset.notes)
 
 
@@ -137,13 +175,24 @@ def test_test_rows_of_training_users_are_left_out():
 
 def test_a_rare_word_is_never_in_the_vocabulary():
     random = np.random.default_rng(0)
-    texts = [" ".join(random.choice(["the", "cat", "sat", "on", "a", "mat"], 4)) for _ in range(300)]
+    texts = [
+        " ".join(random.choice(["the", "cat", "sat", "on", "a", "mat"], 4)) for _ in range(300)
+    ]
     lines("a.txt", [*texts, f"the {SECRET} {SECRET} sat"])
     for seed in range(40):
-        assert read("a.txt", seed, model="lstm").outline().words[2:] == ("a", "cat", "mat", "on", "sat", "the")
-    with pytest.raises(InputError, match="Give vocabulary=FILE"):
+        assert read("a.txt", seed, model="lstm").outline().words[2:] == (
+            "a",
+            "cat",
+            "mat",
+            "on",
+            "sat",
+            "the",
+        )
+    with pytest.raises(InputError, match="Give --vocabulary=FILE"):
         read(lines("b.txt", [f"word{n} other{n}" for n in range(300)]), model="lstm")
-    assert read("b.txt", model="lstm", vocabulary=lines("v.txt", ["Word1", "b"])).outline().words[2:] == ("b", "word1")
+    assert read("b.txt", model="lstm", vocabulary=lines("v.txt", ["Word1", "b"])).outline().words[
+        2:
+    ] == ("b", "word1")
 
 
 @pytest.mark.parametrize(
@@ -154,7 +203,12 @@ def test_a_rare_word_is_never_in_the_vocabulary():
         (lambda n: f"{n % 7},,{n % 5}", "1,2020-01-02,2"),
         (lambda n: f"{n % 7},{n % 12 + 1}/{n % 28 + 1}/2020,{n % 5}", "1,25/12/2020,2"),
     ],
-    ids=["its own label", "a label of 2.5", "a date in an empty column", "a date with its day first"],
+    ids=[
+        "its own label",
+        "a label of 2.5",
+        "a date in an empty column",
+        "a date with its day first",
+    ],
 )
 def test_one_row_changes_no_type_task_or_class(usual, odd):
     rows = ["x,y,z", *map(usual, range(2000))]
@@ -164,7 +218,11 @@ def test_one_row_changes_no_type_task_or_class(usual, odd):
 
 
 def test_rare_labels_share_one_class_when_together_they_are_many():
-    dataset = read(lines("a.csv", ["x,y", *(f"{n},{'ab'[n % 2] if n % 7 else f'rare{n}'}" for n in range(3000))]))
+    dataset = read(
+        lines(
+            "a.csv", ["x,y", *(f"{n},{'ab'[n % 2] if n % 7 else f'rare{n}'}" for n in range(3000))]
+        )
+    )
     assert dataset.classes == ("a", "b", "other")
     np.testing.assert_array_equal(dataset.train.labels == 2, dataset.row_numbers() % 7 == 0)
 
@@ -172,23 +230,30 @@ def test_rare_labels_share_one_class_when_together_they_are_many():
 def test_one_rows_json_key_is_not_published():
     rows = [json.dumps({"b": n % 7, "a": n % 3, "y": "pq"[n % 2]}) for n in range(2000)]
     odd = json.dumps({SECRET: 1, "Y": "p", "A": 2})
-    without, last, first = (read(lines("a.jsonl", x), label="y") for x in (rows, [*rows, odd], [odd, *rows]))
+    without, last, first = (
+        read(lines("a.jsonl", x), label="y") for x in (rows, [*rows, odd], [odd, *rows])
+    )
     assert_same_reading(without, last)
     assert published(first) == published(without)
 
 
 def test_a_first_row_of_odd_words_is_not_published_as_the_columns_names():
     rows = numbers(2000)
-    without, with_one = (read(lines("a.csv", x)) for x in (rows, [f"{SECRET},smith,diabetic", *rows]))
+    without, with_one = (
+        read(lines("a.csv", x)) for x in (rows, [f"{SECRET},smith,diabetic", *rows])
+    )
     assert_same_reading(without, with_one)
-    assert read("a.csv", label="diabetic").outline().schema.fields[0].name == SECRET  # once it is declared
+    # Once it is declared.
+    assert read("a.csv", label="diabetic").outline().schema.fields[0].name == SECRET
 
 
 def test_one_images_folder_or_colour_changes_nothing():
     random = np.random.default_rng(0)
     for n in range(400):
         Path("a", "cd"[n % 2]).mkdir(parents=True, exist_ok=True)
-        Image.fromarray(random.integers(256, size=(4, 4), dtype=np.uint8)).save(f"a/{'cd'[n % 2]}/{n:03}.png")
+        Image.fromarray(random.integers(256, size=(4, 4), dtype=np.uint8)).save(
+            f"a/{'cd'[n % 2]}/{n:03}.png"
+        )
     without = read("a")
     Path("a", SECRET).mkdir()
     Image.new("RGB", (4, 4), "red").save(f"a/{SECRET}/1.png")
@@ -205,7 +270,12 @@ def test_one_arrays_label_does_not_change_the_weights_shape(kind):
         x = y = np.r_[random.integers(50, size=(1100, 6)), [[0, 1, 2, 3, 4, 5000]]]
 
     def saved(end):
-        arrays = {"x_train": x[100:end], "y_train": y[100:end], "x_test": x[:100], "y_test": y[:100]}
+        arrays = {
+            "x_train": x[100:end],
+            "y_train": y[100:end],
+            "x_test": x[:100],
+            "y_test": y[:100],
+        }
         np.savez("a.npz", **arrays)
         for name, array in arrays.items():
             np.save(name, array)
@@ -219,24 +289,38 @@ def test_one_arrays_label_does_not_change_the_weights_shape(kind):
 def test_one_more_line_of_text_replaces_no_training_record():
     texts = [f"line {n}" for n in range(1000)]
     for seed in range(10):
-        fewer, more = (read(lines("a.txt", texts[:count]), seed).row_numbers().tolist() for count in (999, 1000))
+        fewer, more = (
+            read(lines("a.txt", texts[:count]), seed).row_numbers().tolist()
+            for count in (999, 1000)
+        )
         assert more in (fewer, [*fewer, 999])
 
 
 @pytest.mark.parametrize("spelling", ["%d", "%.1f", "%.3f", "%.6f", "%.18e"])
 @pytest.mark.parametrize(
-    ("labels", "classes"), [([0, 1], 2), ([-1, 1], 2), (range(12), 12), (range(9000), None)], ids=str
+    ("labels", "classes"),
+    [([0, 1], 2), ([-1, 1], 2), (range(12), 12), (range(9000), None)],
+    ids=str,
 )
-def test_a_label_is_a_class_or_a_quantity_however_its_whole_numbers_are_spelt(spelling, labels, classes):
+def test_a_label_is_a_class_or_a_quantity_however_its_whole_numbers_are_spelt(
+    spelling, labels, classes
+):
     random = np.random.default_rng(0)
-    np.savetxt("a.csv", np.c_[random.uniform(size=5000), random.choice(labels, 5000)], ["%.2f", spelling], ",")
+    np.savetxt(
+        "a.csv",
+        np.c_[random.uniform(size=5000), random.choice(labels, 5000)],
+        ["%.2f", spelling],
+        ",",
+    )
     found = read("a.csv")
     assert (None if found.is_regression else found.num_classes) == classes
 
 
 def test_a_label_that_a_drafted_schema_would_give_away_is_named(capsys):
     path = lines("a.csv", ["x,y", *(f"{n},{'ab'[n % 2]}" for n in range(60)), "7,Zebra fever"])
-    assert "Very few have the label 'Zebra fever': listing" in error_of(capsys, "train", f"--data={path}", "--out=r")
+    assert "Very few have the label 'Zebra fever': listing" in error_of(
+        capsys, "train", f"--data={path}", "--out=r"
+    )
 
 
 def test_a_small_table_gets_a_schema_to_confirm_and_then_trains(capsys):
@@ -245,7 +329,10 @@ def test_a_small_table_gets_a_schema_to_confirm_and_then_trains(capsys):
     assert json.loads(Path("r/private/schema.json").read_text()) == dict(
         zip(NAMES, ["number", "category", "number", "date", ["No", "Yes"]], strict=True)
     )
-    assert result_of(capsys, *command, "--schema=r/private/schema.json")["data"]["classes"] == ["No", "Yes"]
+    assert result_of(capsys, *command, "--schema=r/private/schema.json")["data"]["classes"] == [
+        "No",
+        "Yes",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from jaxdp.cli.main import main
-from jaxdp.data.load import load
+from jaxdp.data.sources import load
 from tests.cli.calls import error_of, result_of
 from tests.data.files import IMAGES, LABELS
 
@@ -16,7 +16,13 @@ QUICK = ("--noise_multiplier=0.5", "--sampling=shuffle", "--epochs=4", "--seed=0
 
 @pytest.fixture
 def stripes():
-    np.savez("stripes.npz", x_train=IMAGES[:48], y_train=LABELS[:48], x_test=IMAGES[48:], y_test=LABELS[48:])
+    np.savez(
+        "stripes.npz",
+        x_train=IMAGES[:48],
+        y_train=LABELS[:48],
+        x_test=IMAGES[48:],
+        y_test=LABELS[48:],
+    )
     return "--data=stripes.npz"
 
 
@@ -31,16 +37,32 @@ def stripes():
     ],
 )
 def test_each_recipe_learns_and_charges_its_statistics(capsys, stripes, flags):
-    result = result_of(capsys, "train", stripes, "--num_classes=3", "--noprivate_evaluation", *QUICK, *flags.split())
+    result = result_of(
+        capsys,
+        "train",
+        stripes,
+        "--num_classes=3",
+        "--noprivate_evaluation",
+        *QUICK,
+        *flags.split(),
+    )
     assert result["test_accuracy"] > 0.8
     assert bool(result["privacy"]["statistics_noise"]) == ("norm_cnn" not in flags)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_head_on_frozen_features_leaves_them_as_they_were(capsys):
     (x, y), (x_test, y_test) = load("digits").train, load("digits").held_out
     np.savez("other.npz", x_train=x[::2], y_train=y[::2], x_test=x_test, y_test=y_test)
-    result_of(capsys, "train", "--data=other.npz", "--model=mlp", "--mechanism=none", "--seed=0", "--out=public")
+    result_of(
+        capsys,
+        "train",
+        "--data=other.npz",
+        "--model=mlp",
+        "--mechanism=none",
+        "--seed=0",
+        "--out=public",
+    )
     assert "no ε would hold" in error_of(capsys, "train", "--features=public", "--data=./other.npz")
     result = result_of(capsys, "train", "--features=public", *QUICK, "--out=head")
     assert result["test_accuracy"] > 0.9
@@ -49,28 +71,41 @@ def test_a_head_on_frozen_features_leaves_them_as_they_were(capsys):
     np.testing.assert_array_equal(head["features/Dense_0/kernel"], public["Dense_0/kernel"])
     assert head["Dense_0/kernel"].shape == (128, 10)
 
-    assert "no layers that can be reused" in error_of(capsys, "train", "--features=head", "--data=other.npz")
+    assert "no layers that can be reused" in error_of(
+        capsys, "train", "--features=head", "--data=other.npz"
+    )
     shutil.copy("head/weights.safetensors", "public")
     assert "do not fit" in error_of(capsys, "train", "--features=public")
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_search_publishes_only_its_best_run(capsys):
-    search = "--tune=learning_rate=0.001,8", "--mean_runs=6", "--validation_size=300", "--sampling=shuffle"
+    search = (
+        "--tune=learning_rate=0.001,8",
+        "--mean_runs=6",
+        "--validation_size=300",
+        "--sampling=shuffle",
+    )
     assert main(["train", *search, "--epsilon=8", "--epochs=3", "--seed=2", "--out=run"]) == 0
     assert "step" not in capsys.readouterr().err  # a count would give the number of runs away
     result = json.loads(Path("run/result.json").read_text())
     runs = json.loads(Path("run/private/training.json").read_text())["runs"]
     assert result["validation_accuracy"] == max(run["validation_accuracy"] for run in runs)
     assert {run["learning_rate"] for run in runs} == {0.001, 8}
-    assert (result["tune"], result["privacy"]["search"]) == ({"learning_rate": [0.001, 8]}, ["geometric", 6])
+    assert (result["tune"], result["privacy"]["search"]) == (
+        {"learning_rate": [0.001, 8]},
+        ["geometric", 6],
+    )
     assert {point["epsilon"] for point in result["curve"]} == {result["privacy"]["epsilon"]}
     assert 7.9 < result["privacy"]["epsilon"] <= 8
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_gans_samples_follow_the_prior_and_are_a_data_set(capsys, stripes):
-    flags = "--model=gan --noise_multiplier=0.5 --sampling=shuffle --epochs=100 --discriminator_steps=2 --seed=0"
+    flags = (
+        "--model=gan --noise_multiplier=0.5 --sampling=shuffle --epochs=100 "
+        "--discriminator_steps=2 --seed=0"
+    )
     assert (
         main(
             [
@@ -89,15 +124,19 @@ def test_a_gans_samples_follow_the_prior_and_are_a_data_set(capsys, stripes):
     samples = load("gan/samples.npz").train
     assert (samples.inputs.shape[1:], samples.inputs.dtype) == (IMAGES.shape[1:], IMAGES.dtype)
     np.testing.assert_allclose(np.bincount(samples.labels) / 1800, [0.5, 0.25, 0.25], atol=0.04)
-    made, real = (np.array([x[y == label].mean(0) for label in range(3)]) for x, y in (samples, (IMAGES, LABELS)))
+    made, real = (
+        np.array([x[y == label].mean(0) for label in range(3)])
+        for x, y in (samples, (IMAGES, LABELS))
+    )
     assert np.square(made[:, None] - real).sum((2, 3)).argmin(1).tolist() == [0, 1, 2]
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [
-        "--whiten --augment=shift --views=2 --ema_decay=0.5 --optimizer=corrected_adam --learning_rate=0.01",
+        "--whiten --augment=shift --views=2 --ema_decay=0.5 --optimizer=corrected_adam "
+        "--learning_rate=0.01",
         "--model=gan",
     ],
 )
@@ -115,7 +154,10 @@ def test_the_recipes_survive_the_auditor(capsys, flags):
         ("--ema_decay=1", "ema_decay=1"),
         ("--features=nowhere", "not a whole run"),
         ("--features=", "names no folder"),
-        ("--model=gan --noise_multiplier=1 --epochs=1 --discriminator_steps=50", "Give more epochs"),
+        (
+            "--model=gan --noise_multiplier=1 --epochs=1 --discriminator_steps=50",
+            "Give more epochs",
+        ),
         ("--model=gan --clip_rule=adaptive", "adaptive norm"),
         ("--mechanism=none --optimizer=corrected_adam", "needs noise"),
         ("--tune=learning_rate=1,2", "choose by the test rows"),
@@ -133,7 +175,8 @@ def test_settings_that_do_not_fit_are_refused(capsys, flags, message):
 
 
 @pytest.mark.parametrize(
-    "arguments", ["federate --model=scatternet", "score --model=gan", "audit --canaries=input --model=gan"]
+    "arguments",
+    ["federate --model=scatternet", "score --model=gan", "audit --canaries=input --model=gan"],
 )
 def test_other_commands_refuse_the_models_that_they_cannot_train(capsys, arguments):
     assert arguments.split()[-1] in error_of(capsys, *arguments.split())

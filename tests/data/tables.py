@@ -12,15 +12,31 @@ def people(count=60, seed=0):
     random, cities = np.random.default_rng(seed), ["Köln", "New York", "Paris, TX"]
     rows = []
     for index in range(count):
-        age, city, income = int(random.integers(18, 90)), random.integers(3), random.integers(4000, 400_000) / 4
-        joined = f"20{random.integers(10, 24)}-{random.integers(1, 13):02}-{random.integers(1, 29):02}"
-        rows.append([str(age), cities[city], str(income) * (index % 7 != 3), joined, "Yes" if city else "No"])
+        age, city, income = (
+            int(random.integers(18, 90)),
+            random.integers(3),
+            random.integers(4000, 400_000) / 4,
+        )
+        joined = (
+            f"20{random.integers(10, 24)}-{random.integers(1, 13):02}-{random.integers(1, 29):02}"
+        )
+        rows.append(
+            [
+                str(age),
+                cities[city],
+                str(income) * (index % 7 != 3),
+                joined,
+                "Yes" if city else "No",
+            ]
+        )
     return rows
 
 
 def write(path, rows, names=NAMES, **dialect):
     with Path(path).open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file, **{"lineterminator": "\n"} | dialect).writerows([names, *rows] if names else rows)
+        csv.writer(file, **{"lineterminator": "\n"} | dialect).writerows(
+            [names, *rows] if names else rows
+        )
     return str(path)
 
 

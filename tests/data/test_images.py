@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from jaxdp.data.form import Form
-from jaxdp.data.load import load
+from jaxdp.data.options import DataOptions
+from jaxdp.data.sources import load
 from jaxdp.errors import InputError
 
 PIXELS = np.random.default_rng(0).integers(256, size=(30, 6, 8), dtype=np.uint8)
@@ -18,7 +18,11 @@ def write_images(folder, names=("cat", "Dog"), convert=Image.fromarray):
 
 def test_both_splits_load_with_their_classes_and_other_files_are_named(tmp_path):
     write_images(tmp_path / "Train")
-    write_images(tmp_path / "test", ("CAT", "dog"), lambda pixels: Image.fromarray(pixels.astype(np.uint16) * 257))
+    write_images(
+        tmp_path / "test",
+        ("CAT", "dog"),
+        lambda pixels: Image.fromarray(pixels.astype(np.uint16) * 257),
+    )
     for name in ".DS_Store", "Thumbs.db", "notes.txt":
         (tmp_path / "Train/cat" / name).touch()
     dataset = load(str(tmp_path))
@@ -33,7 +37,7 @@ def test_images_of_mixed_sizes_need_a_size_and_a_damaged_one_is_named(tmp_path):
     Image.new("RGB", (20, 10), (9, 8, 7)).save(tmp_path / "cat/wide.png")
     with pytest.raises(InputError, match=r"wide\.png is 20×10.*image_size="):
         load(folder)
-    dataset = load(folder, Form(image_size=4))
+    dataset = load(folder, DataOptions(image_size=4))
     images = np.concatenate([dataset.train.inputs, dataset.held_out.inputs])
     assert (images.shape, (images == (9, 8, 7)).all(axis=(1, 2, 3)).sum()) == ((31, 4, 4, 3), 1)
     (tmp_path / "cat/wide.png").write_bytes(b"\x89PNG")

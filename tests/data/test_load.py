@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from jaxdp.data import limits
-from jaxdp.data.load import load
+from jaxdp.data.sources import load
 from jaxdp.errors import InputError
 from tests.data.files import ARRAYS, IDX_NAMES, IMAGES, LABELS, write_idx, write_npz
 
@@ -24,7 +24,9 @@ def test_digits_is_split_the_same_way_every_time():
 
 def test_validation_rows_come_out_of_the_training_split(tmp_path):
     dataset = load(write_npz(tmp_path)).with_validation(8)
-    rows = [image.tobytes() for split in (dataset.train, dataset.held_out) for image in split.inputs]
+    rows = [
+        image.tobytes() for split in (dataset.train, dataset.held_out) for image in split.inputs
+    ]
     assert sorted(rows) == sorted(image.tobytes() for image in ARRAYS["x_train"])
     assert (len(dataset.held_out.labels), dataset.held_out_name) == (8, "validation")
 
@@ -53,7 +55,10 @@ def test_idx_files_may_lie_beside_their_archives_but_not_beside_another_set(tmp_
 
 @pytest.mark.parametrize("suffix", ["", ".gz"])
 def test_an_idx_file_cut_anywhere_is_named(tmp_path, suffix):
-    folder, path = write_idx(tmp_path, lambda name: name + suffix), tmp_path / (IDX_NAMES[0] + suffix)
+    folder, path = (
+        write_idx(tmp_path, lambda name: name + suffix),
+        tmp_path / (IDX_NAMES[0] + suffix),
+    )
     content = path.read_bytes()
     for length in (0, 3, 10, 20, len(content) // 2, len(content) - 1):
         path.write_bytes(content[:length])
@@ -116,8 +121,15 @@ def test_a_damaged_npz_file_is_an_error_or_loads_unchanged(tmp_path, save):
     path, random = tmp_path / "data.npz", np.random.default_rng(0)
     save(path, **ARRAYS)
     content, refused = path.read_bytes(), 0
-    for place in [*range(150), *range(len(content) - 250, len(content)), *random.integers(len(content), size=50)]:
-        for damaged in content[:place], content[:place] + bytes([content[place] ^ 0x5B]) + content[place + 1 :]:
+    for place in [
+        *range(150),
+        *range(len(content) - 250, len(content)),
+        *random.integers(len(content), size=50),
+    ]:
+        for damaged in (
+            content[:place],
+            content[:place] + bytes([content[place] ^ 0x5B]) + content[place + 1 :],
+        ):
             path.write_bytes(damaged)
             try:
                 assert_is_the_sample(load(str(path)))
@@ -154,7 +166,10 @@ def test_tfds_loads_through_the_real_library(tmp_path, monkeypatch):
             )
 
         def _split_generators(self, _):
-            return {"train": self._generate_examples(range(48)), "test": self._generate_examples(range(48, 60))}
+            return {
+                "train": self._generate_examples(range(48)),
+                "test": self._generate_examples(range(48, 60)),
+            }
 
         def _generate_examples(self, rows):
             return ((row, {"image": IMAGES[row], "label": int(LABELS[row])}) for row in rows)

@@ -4,17 +4,17 @@ import numpy as np
 import pytest
 
 import jaxdp
-from jaxdp.data.form import Form
-from jaxdp.data.load import load
+from jaxdp.data.options import DataOptions
 from jaxdp.data.records import MOST_CHARACTERS, read_records
+from jaxdp.data.sources import load
 from jaxdp.models.tokenizer import BYTES
 
 PAIRS = '{"prompt": "2+2?", "response": "4"}\n{"prompt": "é\u2028", "response": "1.50"}\n'
 
 
-def read(tmp_path, name, content, **form):
+def read(tmp_path, name, content, **options):
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return read_records(tmp_path / name, Form(**form))
+    return read_records(tmp_path / name, DataOptions(**options))
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,11 @@ def test_a_text_record_is_a_line_or_a_paragraph(tmp_path):
         ("a.txt", "abc".encode("utf-16-le"), "Save it as UTF-8"),
         ("a.txt", "x" * (MOST_CHARACTERS + 1), "line 1, has over"),
         ("a.jsonl", PAIRS + '{"prompt": "cut', "line 3, is not JSON"),
-        ("a.jsonl", PAIRS + '{"prompt": "x", "response": null}', "line 3, needs one field 'response'"),
+        (
+            "a.jsonl",
+            PAIRS + '{"prompt": "x", "response": null}',
+            "line 3, needs one field 'response'",
+        ),
         ("a.jsonl", '[{"text": "a"}]', "not an object"),
         ("a.jsonl", '{"text": "\\ud800"}', "surrogate"),
         ("a.jsonl", '{"body": "a"}', "response_field=NAME"),
@@ -63,14 +67,22 @@ def test_a_row_hides_its_prompt_and_padding_and_reports_a_cut():
     rows = BYTES.rows(["ab", ("a", "b"), "abcde", ("abcdef", "g")], 5)
     a, b, c, d, e, newline, end = *b"abcde\n", BYTES.end
     assert rows.inputs[:2].tolist() == [[end, a, b, end, end], [end, a, newline, b, end]]
-    assert rows.labels.tolist() == [[a, b, end, -1, -1], [-1, -1, b, end, -1], [a, b, c, d, e], [-1] * 5]
+    assert rows.labels.tolist() == [
+        [a, b, end, -1, -1],
+        [-1, -1, b, end, -1],
+        [a, b, c, d, e],
+        [-1] * 5,
+    ]
     assert rows.truncated.tolist() == [False, False, True, True]
 
 
 def test_one_more_record_anywhere_in_the_file_is_one_more_to_train_on(tmp_path):
     def trained_on(lines):
         (tmp_path / "a.txt").write_text("\n".join(lines))
-        return {row.tobytes() for row in load(str(tmp_path / "a.txt"), None, lambda _: BYTES).train.labels}
+        return {
+            row.tobytes()
+            for row in load(str(tmp_path / "a.txt"), None, lambda _: BYTES).train.labels
+        }
 
     lines = [f"record {number}" for number in range(55)]
     whole = trained_on(lines)
@@ -83,8 +95,10 @@ def test_every_record_is_trained_on_or_held_out_and_keeps_its_number(tmp_path):
     (tmp_path / "train.jsonl").write_text(
         "".join(json.dumps({"text": chr(40 + i) * (i + 1)}) + "\n" for i in range(50))
     )
-    dataset = load(str(tmp_path), Form(max_length=30), lambda _: BYTES)
-    assert sorted(np.concatenate([dataset.train.labels, dataset.held_out.labels])[:, 0]) == list(range(40, 90))
+    dataset = load(str(tmp_path), DataOptions(max_length=30), lambda _: BYTES)
+    assert sorted(np.concatenate([dataset.train.labels, dataset.held_out.labels])[:, 0]) == list(
+        range(40, 90)
+    )
     for part, size in (dataset, 45), (dataset.with_validation(5), 40):
         assert (part.train.labels[:, 0] - 40).tolist() == part.row_numbers().tolist()
         assert part.text.truncated.tolist() == (part.row_numbers() >= 29).tolist()

@@ -27,10 +27,19 @@ class Source:
 
 
 def train(key):
-    """The parameters, each example's GNQ, the rows that this host read, and each example's visits."""
-    plan = jaxdp.Plan(num_examples=N, batch_size=20, steps=10, noise_multiplier=1, max_norm=1, key=key)
-    optimizer, source = optax.chain(jaxdp.track_gnq(1.0, N), plan.aggregate(), optax.sgd(0.1)), Source()
-    step = jaxdp.make_step(lambda w, row: jnp.sin(row[0] @ w).sum(), optimizer, ids_of=lambda rows: rows[1])
+    """The parameters, each example's GNQ, the rows that this host read, and each example's
+    visits.
+    """
+    plan = jaxdp.Plan(
+        num_examples=N, batch_size=20, steps=10, noise_multiplier=1, max_norm=1, key=key
+    )
+    optimizer, source = (
+        optax.chain(jaxdp.track_gnq(1.0, N), plan.aggregate(), optax.sgd(0.1)),
+        Source(),
+    )
+    step = jaxdp.make_step(
+        lambda w, row: jnp.sin(row[0] @ w).sum(), optimizer, ids_of=lambda rows: rows[1]
+    )
     params = jnp.zeros((16, 8))
     state = jaxdp.fit(step, (params, optimizer.init(params)), plan.batches(source, prefetch=True))
     plan.guarantee(state)
@@ -47,7 +56,13 @@ def refusal(key):
 
 if __name__ == "__main__":
     place, index = sys.argv[1], int(sys.argv[2])
-    jax.distributed.initialize(place, 2, index, cluster_detection_method="deactivate", coordinator_bind_address=place)
+    jax.distributed.initialize(
+        place, 2, index, cluster_detection_method="deactivate", coordinator_bind_address=place
+    )
     refused = [refusal(0)]
     jax.set_mesh(jaxdp.make_mesh())
-    print(json.dumps({"refused": [*refused, refusal(index)], "seeded": train(0), "secret": train(None)}))
+    print(
+        json.dumps(
+            {"refused": [*refused, refusal(index)], "seeded": train(0), "secret": train(None)}
+        )
+    )

@@ -2,7 +2,6 @@
 
 import importlib
 from pathlib import Path
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +25,9 @@ def h100(monkeypatch):
 
 def launches(h100, function, *arguments):
     place = jax.sharding.SingleDeviceSharding(h100.devices()[0])
-    shapes = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=place), arguments)
+    shapes = jax.tree.map(
+        lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=place), arguments
+    )
     with h100.tracing():
         return h100.kernels(jax.jit(function).lower(*shapes).compile())
 
@@ -39,7 +40,11 @@ def flops(found, *formats):
 @pytest.mark.parametrize("shape", [(512, 256, 384), (198, 192, 1000)])
 def test_each_kernel_compiles(h100, shape, dtype, format):
     def all_three(left, right, weights):
-        return kernels.weighted_sum(left, right, weights), kernels.squared_norms(left, right), kernels.gram(left, right)
+        return (
+            kernels.weighted_sum(left, right, weights),
+            kernels.squared_norms(left, right),
+            kernels.gram(left, right),
+        )
 
     left, right = (jax.ShapeDtypeStruct((4, shape[0], width), dtype) for width in shape[1:])
     found = launches(h100, all_three, left, right, jnp.ones(4))
@@ -48,13 +53,20 @@ def test_each_kernel_compiles(h100, shape, dtype, format):
 
 @pytest.mark.parametrize(
     ("name", "kind", "with_kernels"),
-    [("135m", "private", True), ("135m", "private", False), ("135m_float32", "private", False), ("135m", "gnq", True)],
+    [
+        ("135m", "private", True),
+        ("135m", "private", False),
+        ("135m_float32", "private", False),
+        ("135m", "gnq", True),
+    ],
 )
-def test_large_products_stay_on_tensor_cores_and_the_host_never_waits(h100, name, kind, with_kernels):
+def test_large_products_stay_on_tensor_cores_and_the_host_never_waits(
+    h100, name, kind, with_kernels
+):
     from large_models import WORKLOADS
     from large_step import compile_for
 
-    with h100.tracing(), mock.patch.object(kernels, "_work", return_value=with_kernels):
+    with h100.tracing(), jaxdp.assume_self_checks(kernels=with_kernels):
         found = h100.kernels(compile_for(h100.devices(), WORKLOADS[name](True), kind)[0])
     assert flops(found, "float32") < 0.01 * flops(found, "bfloat16", "tf32")
     assert flops(found, "tf32" if name == "135m" else "bfloat16") == 0
@@ -68,17 +80,23 @@ def test_the_private_step_takes_about_the_plain_steps_memory(h100, remat, kind, 
     from large_step import compile_for
 
     monkeypatch.setitem(
-        large_models.CONFIGS, "deep", large_models.CONFIGS[large_models.LLAMA_135M] | {"vocab_size": 256}
+        large_models.CONFIGS,
+        "deep",
+        large_models.CONFIGS[large_models.LLAMA_135M] | {"vocab_size": 256},
     )
     work = large_models._Decoder("deep", 128, 32, remat=remat)(False)
     with h100.tracing():
-        plain, private = (peak_bytes(compile_for(h100.devices(), work, step)[0]) for step in ("plain", kind))
+        plain, private = (
+            peak_bytes(compile_for(h100.devices(), work, step)[0]) for step in ("plain", kind)
+        )
     assert private < 1.1 * plain
 
 
 def test_the_model_sees_a_product_off_the_tensor_cores_a_loops_length_and_a_wait(h100):
     def program(matrix):
-        exact = jax.lax.fori_loop(0, 5, lambda _, x: jnp.matmul(x, matrix, precision="highest"), matrix)
+        exact = jax.lax.fori_loop(
+            0, 5, lambda _, x: jnp.matmul(x, matrix, precision="highest"), matrix
+        )
         return jax.lax.cond(exact[0, 0] > 0, lambda: exact @ matrix, lambda: jnp.sort(exact))
 
     found = launches(h100, program, jax.ShapeDtypeStruct((2048, 2048), jnp.float32))
@@ -87,11 +105,17 @@ def test_the_model_sees_a_product_off_the_tensor_cores_a_loops_length_and_a_wait
 
 
 def test_the_model_counts_the_ciphers_arithmetic(h100):
-    noise, weights = jaxdp.add_gaussian_noise(1.0, key=0), jax.ShapeDtypeStruct((2**24,), jnp.float32)
-    (cipher,) = (
-        k for k in launches(h100, noise.update, weights, noise.init(())) if k.limit == "arithmetic" and k.seconds > 1e-5
+    noise, weights = (
+        jaxdp.add_gaussian_noise(1.0, key=0),
+        jax.ShapeDtypeStruct((2**24,), jnp.float32),
     )
-    # ChaCha12 alone has 384 logic operations for eight values, and a card does 132 × 64 in each of 1.98e9 cycles.
+    (cipher,) = (
+        k
+        for k in launches(h100, noise.update, weights, noise.init(()))
+        if k.limit == "arithmetic" and k.seconds > 1e-5
+    )
+    # ChaCha12 alone has 384 logic operations for eight values, and a card does 132 × 64 in each of
+    # 1.98e9 cycles.
     least = 2**24 * 384 / 8 / (132 * 64 * 1.98e9)
     assert least < cipher.seconds < 2 * least
 
@@ -100,11 +124,16 @@ def test_fused_attention_takes_a_mask_for_each_example(h100):
     def loss(weight, example):
         inputs, visible = example
         heads = (inputs @ weight).reshape(1, 64, 2, 64)
-        attended = jax.nn.dot_product_attention(heads, heads, heads, mask=visible[None, None], implementation="cudnn")
+        attended = jax.nn.dot_product_attention(
+            heads, heads, heads, mask=visible[None, None], implementation="cudnn"
+        )
         return attended.astype(jnp.float32).sum()
 
     weight = jnp.zeros((128, 128), jnp.bfloat16)
     batch = jnp.zeros((4, 64, 128), jnp.bfloat16), jnp.ones((4, 64, 64), bool)
-    found = launches(h100, lambda *given: jaxdp.per_example_grad(loss)(*given).norms(), weight, batch)
-    # Two products forwards and five backwards, for each example and head, and at least two with the weight's factors.
+    found = launches(
+        h100, lambda *given: jaxdp.per_example_grad(loss)(*given).norms(), weight, batch
+    )
+    # Two products forwards and five backwards, for each example and head, and at least two with the
+    # weight's factors.
     assert flops(found, "bfloat16") >= 7 * 4 * 2 * (2 * 64**3) + 2 * 4 * (2 * 64 * 128**2)

@@ -1,4 +1,7 @@
-"""The steps lower for accelerators. That shows that each operation has a rule there, and runs nothing."""
+"""The steps lower for accelerators.
+
+That shows that each operation has a rule there, and runs nothing.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +15,18 @@ from jaxdp.models.model import Model
 
 MODELS = {
     "cnn": (Model(DeepCNN(3, widths=(4,))), (jnp.zeros((4, 6, 6, 2)), jnp.zeros(4, int))),
-    "gpt": (Model(GPT(32, 6, 128, scan=True, remat=True, dtype=jnp.bfloat16)), (jnp.zeros((4, 6), int),) * 2),
+    "gpt": (
+        Model(GPT(32, 6, 128, scan=True, remat=True, dtype=jnp.bfloat16)),
+        (jnp.zeros((4, 6), int),) * 2,
+    ),
 }
 CHAINS = {
     "private": lambda: [jaxdp.dp_aggregate(1, 1, 4)],
-    "blogs": lambda: [jaxdp.mean_over_examples(), jaxdp.clip_each_tensor(1), jaxdp.block_shuffle(8)],
+    "blogs": lambda: [
+        jaxdp.mean_over_examples(),
+        jaxdp.clip_each_tensor(1),
+        jaxdp.block_shuffle(8),
+    ],
     "gnq": lambda: [jaxdp.track_gnq(num_examples=4), jaxdp.mean_over_examples()],
 }
 
@@ -24,7 +34,8 @@ CHAINS = {
 @pytest.mark.parametrize("chain", CHAINS)
 @pytest.mark.parametrize("name", MODELS)
 def test_a_step_lowers_for_cuda_and_tpu(name, chain, monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu" if name == "cnn" else "tpu")  # for their routes
+    # For their routes.
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu" if name == "cnn" else "tpu")
     (model, batch), optimizer = MODELS[name], optax.chain(*CHAINS[chain](), optax.sgd(0.1))
     params = jax.eval_shape(model.init, jax.random.key(0), batch[0])
     state = params, optimizer.init(params)

@@ -31,7 +31,9 @@ def test_a_mesh_takes_each_card_of_both_nodes_once(shape):
 
 @pytest.mark.parametrize("shape", ["data,fsdp=4", "fsdp=2,data=4"])
 def test_parameters_are_split_within_a_node_where_they_fit(shape):
-    assert all(len({card.slice_index for card in row}) == 1 for row in jaxdp.make_mesh(shape).devices)
+    assert all(
+        len({card.slice_index for card in row}) == 1 for row in jaxdp.make_mesh(shape).devices
+    )
 
 
 def test_the_devices_are_named_with_their_number():

@@ -7,10 +7,13 @@ SIZES = {"pool_size": 40, "num_members": 10, "batch_size": 4}
 
 
 def test_bits_are_the_gaussian_mutual_information():
-    """I = H(sum) − Σ P(membership)·H(sum | membership), for sums with the Bernoulli draws' covariances."""
+    """I = H(sum) − Σ P(membership)·H(sum | membership), for sums with the Bernoulli draws'
+    covariances.
+    """
     rows = np.random.default_rng(0).normal(size=(40, 3))
 
-    def entropy(others, own):  # of a Gaussian sum that takes the first gradient with probability `own`
+    # Of a Gaussian sum that takes the first gradient with probability `own`.
+    def entropy(others, own):
         chances = np.array([own] + [others] * 39)
         return np.linalg.slogdet(rows.T @ (rows * (chances * (1 - chances))[:, None]))[1] / 2
 
@@ -20,7 +23,9 @@ def test_bits_are_the_gaussian_mutual_information():
 
 
 def test_bits_add_over_steps_up_to_the_entropy_of_membership():
-    once, twice, many = (jaxdp.disclosed_bits(np.full((steps, 40), 0.1), **SIZES) for steps in (1, 2, 1000))
+    once, twice, many = (
+        jaxdp.disclosed_bits(np.full((steps, 40), 0.1), **SIZES) for steps in (1, 2, 1000)
+    )
     np.testing.assert_allclose(twice, 2 * once, rtol=1e-5)
     np.testing.assert_allclose(many, 0.811278, rtol=1e-5)
 

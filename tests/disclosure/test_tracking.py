@@ -33,7 +33,9 @@ def train(*transforms):
 
 
 @pytest.mark.parametrize(
-    ("optimizer", "private"), [(optax.sgd(0.1, 0.9), True), (optax.adam(0.1), False)], ids=["private sgd", "adam"]
+    ("optimizer", "private"),
+    [(optax.sgd(0.1, 0.9), True), (optax.adam(0.1), False)],
+    ids=["private sgd", "adam"],
 )
 def test_tracking_gathers_each_examples_scores_and_changes_no_update(optimizer, private):
     aggregate = jaxdp.dp_aggregate(1.0, 0.5, 4, key=0) if private else jaxdp.mean_over_examples()
@@ -43,14 +45,22 @@ def test_tracking_gathers_each_examples_scores_and_changes_no_update(optimizer, 
     seen = [[] for _ in X]
     for before, ids in zip(path, IDS, strict=True):
         ids = ids[ids < 7]
-        for index, score in zip(ids, definition.exact(gradient_rows(loss, before, X[ids]), 0.1), strict=True):
+        for index, score in zip(
+            ids, definition.exact(gradient_rows(loss, before, X[ids]), 0.1), strict=True
+        ):
             seen[index].append(score)
     tracked = jaxdp.tracked_gnq(state)
     assert tracked.counts.tolist() == [3, 2, 1, 3, 1, 1, 0]
     np.testing.assert_allclose(tracked.totals, [sum(scores) for scores in seen], rtol=1e-3)
-    np.testing.assert_allclose(tracked.log_totals, [np.log1p(scores).sum() for scores in seen], rtol=1e-3)
-    np.testing.assert_allclose(tracked.maxima, [max(scores, default=0) for scores in seen], rtol=1e-3)
-    np.testing.assert_allclose(tracked.trajectory, [[*scores, np.nan, np.nan][:2] for scores in seen], rtol=1e-3)
+    np.testing.assert_allclose(
+        tracked.log_totals, [np.log1p(scores).sum() for scores in seen], rtol=1e-3
+    )
+    np.testing.assert_allclose(
+        tracked.maxima, [max(scores, default=0) for scores in seen], rtol=1e-3
+    )
+    np.testing.assert_allclose(
+        tracked.trajectory, [[*scores, np.nan, np.nan][:2] for scores in seen], rtol=1e-3
+    )
 
 
 def test_a_plain_pytree_is_passed_on_and_needs_no_ids():
@@ -62,7 +72,9 @@ def test_a_plain_pytree_is_passed_on_and_needs_no_ids():
 
 def test_the_part_of_a_total_that_rounding_limits_is_kept():
     tracker = jaxdp.track_gnq(num_examples=3)
-    _, state = tracker.update(jaxdp.as_per_example(1e3 * X[[0, 0, 1]], ids=np.arange(3)), tracker.init(X[0]))
+    _, state = tracker.update(
+        jaxdp.as_per_example(1e3 * X[[0, 0, 1]], ids=np.arange(3)), tracker.init(X[0])
+    )
     assert (state.limited / state.totals).tolist() == [1, 1, 0]
 
 

@@ -21,13 +21,17 @@ def normal(*shape, seed=0):
 def assert_right_or_flagged(rows, ridge=1e-2, context=None):
     scores, limited = map(np.asarray, jaxdp.gnq_details(rows, ridge, context=context))
     assert np.all(np.isfinite(scores) & (scores >= 0))
-    np.testing.assert_allclose(scores[~limited], definition.exact(rows, ridge, context)[~limited], rtol=1e-3)
+    np.testing.assert_allclose(
+        scores[~limited], definition.exact(rows, ridge, context)[~limited], rtol=1e-3
+    )
     return scores, limited
 
 
 def test_the_brute_force_is_the_formula():
     rows = normal(4, 7).astype(np.float64)
-    literal = [g @ np.linalg.inv(rows.T @ rows - np.outer(g, g) + 0.01 * np.eye(7)) @ g for g in rows]
+    literal = [
+        g @ np.linalg.inv(rows.T @ rows - np.outer(g, g) + 0.01 * np.eye(7)) @ g for g in rows
+    ]
     np.testing.assert_allclose(definition.exact(rows), literal, rtol=1e-9)
 
 
@@ -35,8 +39,12 @@ def test_the_brute_force_is_the_formula():
 @pytest.mark.parametrize("name", ZOO)
 def test_scores_match_the_definition_on_the_zoo(name):
     loss, params, batch, _ = ZOO[name]()
-    found = quick_jit(lambda *args: jaxdp.gnq_details(jaxdp.per_example_grad(loss)(*args)))(params, batch)
-    np.testing.assert_allclose(found.scores, definition.exact(gradient_rows(loss, params, batch)), rtol=1e-3)
+    found = quick_jit(lambda *args: jaxdp.gnq_details(jaxdp.per_example_grad(loss)(*args)))(
+        params, batch
+    )
+    np.testing.assert_allclose(
+        found.scores, definition.exact(gradient_rows(loss, params, batch)), rtol=1e-3
+    )
 
 
 @pytest.mark.parametrize("name", ["tied_gpt_with_padding", "cnn", "remat_with_weight_decay"])
@@ -48,13 +56,20 @@ def test_every_route_gives_the_scores_and_the_mean(name, forced_route):
     def run(params, batch):
         grads = jaxdp.per_example_grad(loss)(params, batch, mask=mask, ids=np.arange(5))
         passed, state = tracker.update(grads, tracker.init(params))
-        return state.totals, jaxdp.gnq(grads, form="diagonal"), passed.mean(), passed.scale(2.0).mean()
+        return (
+            state.totals,
+            jaxdp.gnq(grads, form="diagonal"),
+            passed.mean(),
+            passed.scale(2.0).mean(),
+        )
 
     scores, diagonal, mean, doubled = run(params, batch)
     rows = gradient_rows(loss, params, batch) * mask[:, None]
     np.testing.assert_allclose(scores, definition.exact(rows), rtol=1e-3)
     np.testing.assert_allclose(diagonal, definition.diagonal(rows), rtol=1e-3)
-    np.testing.assert_allclose([flat(mean), flat(doubled) / 2], [rows.sum(0) / 4] * 2, atol=1e-5 * np.abs(rows).max())
+    np.testing.assert_allclose(
+        [flat(mean), flat(doubled) / 2], [rows.sum(0) / 4] * 2, atol=1e-5 * np.abs(rows).max()
+    )
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -65,7 +80,9 @@ def test_independent_gradients_of_any_size_are_exact(shape, norm):
 
 
 def test_norms_from_tiny_to_huge_share_a_batch():
-    _, limited = assert_right_or_flagged(np.logspace(-6, 6, 12, dtype=np.float32)[:, None] * normal(12, 40))
+    _, limited = assert_right_or_flagged(
+        np.logspace(-6, 6, 12, dtype=np.float32)[:, None] * normal(12, 40)
+    )
     assert not limited.any()
     assert_right_or_flagged(np.logspace(-6, 6, 40, dtype=np.float32)[:, None] * normal(40, 6))
 
@@ -89,15 +106,25 @@ def test_a_score_is_right_unless_it_says_otherwise(shape, seed):
     rank = random.integers(1, min(shape) + 1)
     rows = normal(shape[0], rank, seed=seed) @ normal(rank, shape[1], seed=seed + 1)
     rows += normal(*shape, seed=seed + 2) * 10 ** random.uniform(-8, 0)
-    rows *= 10 ** np.clip(random.uniform(-6, 6) + random.choice([0, 1, 4]) * random.normal(size=(shape[0], 1)), -6, 6)
+    rows *= 10 ** np.clip(
+        random.uniform(-6, 6) + random.choice([0, 1, 4]) * random.normal(size=(shape[0], 1)), -6, 6
+    )
     rows[random.integers(shape[0], size=2)] = rows[0], 0 * rows[0]
-    assert_right_or_flagged(rows, 10 ** random.uniform(-4, 2), random.random(shape[0]) < 0.7 if seed % 2 else None)
+    assert_right_or_flagged(
+        rows, 10 ** random.uniform(-4, 2), random.random(shape[0]) < 0.7 if seed % 2 else None
+    )
 
 
 @pytest.mark.parametrize("norm", NORMS)
 def test_a_lone_gradient_scores_its_square_over_the_ridge(norm):
-    for form, expected in (("exact", norm**2 / 0.5), ("diagonal", norm**2 / 0.5), ("pseudo_inverse", 0)):
-        np.testing.assert_allclose(jaxdp.gnq(norm * jnp.array([[0.6, 0.8]]), 0.5, form=form), [expected], rtol=1e-5)
+    for form, expected in (
+        ("exact", norm**2 / 0.5),
+        ("diagonal", norm**2 / 0.5),
+        ("pseudo_inverse", 0),
+    ):
+        np.testing.assert_allclose(
+            jaxdp.gnq(norm * jnp.array([[0.6, 0.8]]), 0.5, form=form), [expected], rtol=1e-5
+        )
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -134,13 +161,17 @@ def test_outsiders_are_scored_against_the_context_alone(form, shape):
 def test_the_diagonal_form_keeps_small_gradients_beside_a_large_one():
     rows = normal(12, 40)
     rows[3] *= 1e6
-    np.testing.assert_allclose(jaxdp.gnq(rows, form="diagonal"), definition.diagonal(rows), rtol=1e-4)
+    np.testing.assert_allclose(
+        jaxdp.gnq(rows, form="diagonal"), definition.diagonal(rows), rtol=1e-4
+    )
 
 
 def test_linear_regression_scores_its_leverage():
     """With residuals of ±1 and no ridge, GNQ is h / (1 − h) for the hat matrix's diagonal h."""
     x, signs = normal(30, 4), np.where(np.arange(30) % 2, 1.0, -1.0)
-    grads = jaxdp.per_example_grad(lambda w, row: (row[0] @ w - row[1]) ** 2 / 2)(jnp.zeros(4), (x, signs))
+    grads = jaxdp.per_example_grad(lambda w, row: (row[0] @ w - row[1]) ** 2 / 2)(
+        jnp.zeros(4), (x, signs)
+    )
     leverage = np.diag(x @ np.linalg.pinv(x))
     np.testing.assert_allclose(jaxdp.gnq(grads, 1e-9), leverage / (1 - leverage), rtol=1e-4)
 
@@ -168,8 +199,12 @@ def test_memory_does_not_grow_as_batch_times_parameters(form):
 
     params = {"table": jnp.zeros((20_000, 512)), "dense": jnp.zeros((512, 4096))}
     score = jax.jit(lambda *args: jaxdp.gnq(jaxdp.per_example_grad(loss)(*args), form=form))
-    temporary = score.lower(params, jnp.zeros((128, 3), int)).compile().memory_analysis().temp_size_in_bytes
-    assert temporary < (8 if form == "diagonal" else 1) * sum(leaf.nbytes for leaf in params.values())
+    temporary = (
+        score.lower(params, jnp.zeros((128, 3), int)).compile().memory_analysis().temp_size_in_bytes
+    )
+    assert temporary < (8 if form == "diagonal" else 1) * sum(
+        leaf.nbytes for leaf in params.values()
+    )
 
 
 @pytest.mark.parametrize(

@@ -25,14 +25,24 @@ def test_no_row_changes_where_another_is_dealt(dirichlet):
 def test_dealt_clients_are_as_skewed_as_asked(dirichlet, least, most):
     labels = np.arange(20_000) % 10
     users = deal(labels, 10, 100, dirichlet, np.random.default_rng(0))
-    assert least < sum(np.bincount(labels[users == user], minlength=1).max() for user in range(100)) / 20_000 < most
+    assert (
+        least
+        < sum(np.bincount(labels[users == user], minlength=1).max() for user in range(100)) / 20_000
+        < most
+    )
 
 
 def test_a_client_that_is_dealt_nothing_holds_a_blank():
-    census, split = make_census(Federation(), False, 0), Split(np.ones((400, 2), np.float32), np.ones(400, np.int32))
+    census, split = (
+        make_census(Federation(), False, 0),
+        Split(np.ones((400, 2), np.float32), np.ones(400, np.int32)),
+    )
     census.open(400, 0)
     clients = make_clients(Dataset(split, split, 2, census=census), 300, None, 0).clients
-    held = [clients.read([clients.rows(n)], clients.rows(n).shape)[0].labels.tolist() for n in range(len(clients))]
+    held = [
+        clients.read([clients.rows(n)], clients.rows(n).shape)[0].labels.tolist()
+        for n in range(len(clients))
+    ]
     assert (len(held), sum(labels.count(1) for labels in held)) == (300, 400)
     assert all(labels == [-1] or set(labels) == {1} for labels in held)
     assert [-1] in held
@@ -46,4 +56,6 @@ def test_the_bound_covers_replacing_a_client_under_poisson_sampling():
 
 def test_a_fine_grid_of_dealt_clients_is_a_gaussian_with_twice_the_shift():
     orders = np.array([2, 10])
-    np.testing.assert_allclose(Grid(100, 1e4, 3, 10, True).divergences(orders), orders * (2 / 3) ** 2 / 2, rtol=1e-3)
+    np.testing.assert_allclose(
+        Grid(100, 1e4, 3, 10, True).divergences(orders), orders * (2 / 3) ** 2 / 2, rtol=1e-3
+    )

@@ -17,5 +17,7 @@ def test_the_noise_has_the_skellam_law(variance):
 def test_it_goes_on_far_past_the_least_uniform(monkeypatch):
     monkeypatch.setattr(skellam_noise, "exponentials", lambda _, count: np.full(count, 400.0))
     size = abs(skellam_noise.skellams(np.random.default_rng(0), 30, 1)[0])
-    at_least = np.log(2 * np.cumsum(stats.skellam(15, 15).pmf(np.arange(size, size + 100))[::-1])[::-1])
+    at_least = np.log(
+        2 * np.cumsum(stats.skellam(15, 15).pmf(np.arange(size, size + 100))[::-1])[::-1]
+    )
     assert at_least[0] >= -400 > at_least[1]

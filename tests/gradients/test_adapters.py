@@ -24,7 +24,9 @@ def linen_grads(training):
     variables = Normed(training).init(jax.random.key(0), BATCH[0])
 
     def loss(params, x):
-        return score(Normed(training).apply(variables | {"params": params}, x, mutable=["batch_stats"])[0])
+        return score(
+            Normed(training).apply(variables | {"params": params}, x, mutable=["batch_stats"])[0]
+        )
 
     return jaxdp.per_example_grad(loss)(variables["params"], BATCH)
 

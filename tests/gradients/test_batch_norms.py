@@ -35,7 +35,9 @@ def by_deviations(x, axes):
 
 def masked(x, axes):
     where = x[..., :1] > -9
-    return (x - x.mean(axes, keepdims=True, where=where)) / jnp.sqrt(x.var(axes, keepdims=True, where=where) + 1e-3)
+    return (x - x.mean(axes, keepdims=True, where=where)) / jnp.sqrt(
+        x.var(axes, keepdims=True, where=where) + 1e-3
+    )
 
 
 FORMS = [
@@ -103,7 +105,9 @@ def test_lengths_standardised_weights_and_reported_statistics_pass():
             return h @ by_moments(kernel, (0, 1))[0], None
 
         h = jax.lax.scan(layer, x, kernels)[0]
-        cosines = (h * x).sum((0, 1)) / jnp.sqrt(jnp.square(h).sum((0, 1)) * jnp.square(x).sum((0, 1)))
+        cosines = (h * x).sum((0, 1)) / jnp.sqrt(
+            jnp.square(h).sum((0, 1)) * jnp.square(x).sum((0, 1))
+        )
         return cosines.sum(), h.std(0)
 
     grads = jaxdp.per_example_value_and_grad(loss, has_aux=True)
@@ -129,6 +133,9 @@ def test_keras(shape, monkeypatch, tmp_path):
     with pytest.raises(jaxdp.InputError, match=ADVICE):
         gradient_of_first_kernel(keras.layers.BatchNormalization())
     assert np.all(gradient_of_first_kernel(keras.layers.BatchNormalization(), training=False) > 0)
-    others = keras.layers.LayerNormalization(), keras.layers.GroupNormalization(1 if len(shape) == 1 else -1)
+    others = (
+        keras.layers.LayerNormalization(),
+        keras.layers.GroupNormalization(1 if len(shape) == 1 else -1),
+    )
     for norm in keras.layers.BatchNormalization(trainable=False), *others:
         assert np.all(gradient_of_first_kernel(norm) > 0)

@@ -1,4 +1,6 @@
-"""Mixtures of experts through `lax.ragged_dot`, against the same model with each row's expert looked up."""
+"""Mixtures of experts through `lax.ragged_dot`, against the same model with each row's expert
+looked up.
+"""
 
 import functools
 
@@ -19,7 +21,12 @@ BATCH = normal(4, 6, 4), jnp.array([[2, 2, 2], [6, 0, 0], [0, 1, 3], [1, 0, 5]])
 def looked_up(rows, weights, sizes):
     ends = jnp.cumsum(sizes)
     place = jnp.arange(len(rows))[:, None]
-    return jnp.einsum("tg,tm,gmn->tn", ((ends - sizes <= place) & (place < ends)).astype(rows.dtype), rows, weights)
+    return jnp.einsum(
+        "tg,tm,gmn->tn",
+        ((ends - sizes <= place) & (place < ends)).astype(rows.dtype),
+        rows,
+        weights,
+    )
 
 
 def loss(product, params, example):
@@ -35,7 +42,10 @@ def loss(product, params, example):
 @pytest.mark.parametrize("backend", ["cpu", pytest.param("gpu", marks=pytest.mark.slow)])
 def test_experts_stay_factored_and_match_brute_force(forced_route, backend, as_on):
     as_on(backend)
-    ragged, weights = functools.partial(loss, jax.lax.ragged_dot), np.array([1, -2, 0.5, 3], np.float32)
+    ragged, weights = (
+        functools.partial(loss, jax.lax.ragged_dot),
+        np.array([1, -2, 0.5, 3], np.float32),
+    )
     expected = gradient_rows(functools.partial(loss, looked_up), PARAMS, BATCH)
 
     @jax.jit
@@ -58,4 +68,7 @@ def test_one_examples_sizes_and_values_change_no_other_examples_gradient():
     rows, sizes = BATCH
     expected = rows_of(run(BATCH))[1:]
     for hostile in [9, 9, 9], [-4, 2, 1], [2**31 - 1, 2**31 - 1, 3]:
-        assert_close(rows_of(run((rows.at[0, 0].set(np.nan), sizes.at[0].set(jnp.array(hostile)))))[1:], expected)
+        assert_close(
+            rows_of(run((rows.at[0, 0].set(np.nan), sizes.at[0].set(jnp.array(hostile)))))[1:],
+            expected,
+        )

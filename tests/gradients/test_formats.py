@@ -1,4 +1,6 @@
-"""An accelerator's formats and routes, run on this CPU, which multiplies narrow numbers exactly as they do."""
+"""An accelerator's formats and routes, run on this CPU, which multiplies narrow numbers exactly as
+they do.
+"""
 
 import dataclasses
 import functools
@@ -24,7 +26,11 @@ WAYS = {  # the back end, whether our kernels pass their check, and the model's 
 }
 
 
-@pytest.fixture(params=[name if "bfloat16" in name else pytest.param(name, marks=pytest.mark.slow) for name in WAYS])
+@pytest.fixture(
+    params=[
+        name if "bfloat16" in name else pytest.param(name, marks=pytest.mark.slow) for name in WAYS
+    ]
+)
 def dtype(request, as_on, monkeypatch):
     backend, with_kernels, dtype = WAYS[request.param]
     as_on(backend, with_kernels)
@@ -36,7 +42,9 @@ def dtype(request, as_on, monkeypatch):
 def forced_route(request, monkeypatch):
     """A leaf that the kernel cannot take goes down the chunked route."""
     choose, route = routes.choose, routes.Route(request.param)
-    monkeypatch.setattr(routes, "choose", lambda *args: [dataclasses.replace(c, route=route) for c in choose(*args)])
+    monkeypatch.setattr(
+        routes, "choose", lambda *args: [dataclasses.replace(c, route=route) for c in choose(*args)]
+    )
 
 
 @pytest.mark.parametrize(
@@ -51,7 +59,9 @@ def forced_route(request, monkeypatch):
         ("tpu", jnp.float32, "high", None),
     ],
 )
-def test_factors_take_the_format_that_the_model_multiplies_in(backend, dtype, precision, expected, as_on):
+def test_factors_take_the_format_that_the_model_multiplies_in(
+    backend, dtype, precision, expected, as_on
+):
     as_on(backend)
     params = {"table": jnp.ones((9, 64), dtype), "weight": jnp.ones((64, 64), dtype)}
     with jax.default_matmul_precision(precision):
@@ -72,7 +82,12 @@ def test_the_zoo_matches_brute_force_to_tf32s_precision(name, as_on):
     @jax.jit
     def everything(batch):
         grads = jaxdp.per_example_grad(loss)(params, batch)
-        return grads.norms(), grads.gram(), grads.weighted_sum(weights[: len(expected)]), grads.materialize()
+        return (
+            grads.norms(),
+            grads.gram(),
+            grads.weighted_sum(weights[: len(expected)]),
+            grads.materialize(),
+        )
 
     norms, gram, total, formed = everything(batch)
     rows = rows_of(formed)
@@ -85,7 +100,10 @@ def test_the_zoo_matches_brute_force_to_tf32s_precision(name, as_on):
 
 def test_cancelling_factors_never_pass_the_bound(forced_route, dtype):
     random = np.random.default_rng(0)
-    first = random.uniform(1, 2, (24, 1, 1)) * np.ones((1, 1, 300)) + random.normal(size=(24, 1, 300)) * 0.01
+    first = (
+        random.uniform(1, 2, (24, 1, 1)) * np.ones((1, 1, 300))
+        + random.normal(size=(24, 1, 300)) * 0.01
+    )
     second = first * (1 + 10.0 ** random.uniform(-4, -1, (24, 1, 1)))
     right = random.normal(size=(24, 1, 400)) * 30
     batch = (
@@ -109,14 +127,18 @@ def test_any_bit_pattern_keeps_the_bound(forced_route, dtype):
         left, right, ids, gain = example
         layers = jax.lax.map(lambda w: bilinear(w, (left, right)), params["stack"]).sum()
         tied = (
-            bilinear(params["w"] * gain, (left, right)) + jnp.sum(params["w"][ids] * right) + jnp.sum(params["w"] ** 2)
+            bilinear(params["w"] * gain, (left, right))
+            + jnp.sum(params["w"][ids] * right)
+            + jnp.sum(params["w"] ** 2)
         )
         return layers + tied + jnp.sum(params["b"] * right[0])
 
     random, ones = np.random.default_rng(0), functools.partial(jnp.ones, dtype=dtype)
     run = contributions(loss, {"w": ones((4, 3)), "stack": ones((2, 4, 3)), "b": ones(3)})
     for max_norm in [1e-12, 1.0, 1e20] * 5:
-        left, right, gain = (jnp.asarray(wild_values(random, 32, *s)).astype(dtype) for s in [(2, 4), (2, 3), ()])
+        left, right, gain = (
+            jnp.asarray(wild_values(random, 32, *s)).astype(dtype) for s in [(2, 4), (2, 3), ()]
+        )
         sizes, _, _ = run((left, right, random.integers(4, size=(32, 2)), gain), max_norm)
         assert np.all(sizes <= max_norm)
         assert sizes.max() > 0
@@ -125,19 +147,40 @@ def test_any_bit_pattern_keeps_the_bound(forced_route, dtype):
 def test_examples_that_do_not_count_reach_no_result(forced_route, dtype):
     def loss(params, example):
         left, right, ids = example
-        tied = bilinear(params["w"], (left, right)) + jnp.sum(params["w"][ids] * right) + jnp.sum(params["w"] ** 2)
+        tied = (
+            bilinear(params["w"], (left, right))
+            + jnp.sum(params["w"][ids] * right)
+            + jnp.sum(params["w"] ** 2)
+        )
         image = jax.lax.conv(left.T[None], params["kernel"], (1,), "SAME")
-        return tied + bilinear(params["v"], (left, right)) + jnp.sum(params["b"] * right) + jnp.sum(image[0].T * right)
+        return (
+            tied
+            + bilinear(params["v"], (left, right))
+            + jnp.sum(params["b"] * right)
+            + jnp.sum(image[0].T * right)
+        )
 
-    random, shapes = np.random.default_rng(0), {"w": (4, 3), "v": (4, 3), "b": (2, 3), "kernel": (3, 4, 2)}
+    random, shapes = (
+        np.random.default_rng(0),
+        {"w": (4, 3), "v": (4, 3), "b": (2, 3), "kernel": (3, 4, 2)},
+    )
     params = {name: jnp.ones(shape, dtype) for name, shape in shapes.items()}
     left, right = (jnp.asarray(random.normal(size=(5, 2, n)), dtype) for n in (4, 3))
 
     @jax.jit
     def results(left, right, mask):
-        grads = jaxdp.per_example_grad(loss)(params, (left, right, jnp.ones((5, 2), int)), mask=mask)
+        grads = jaxdp.per_example_grad(loss)(
+            params, (left, right, jnp.ones((5, 2), int)), mask=mask
+        )
         total = grads.weighted_sum(jnp.ones(5))
-        return grads.nonfinite(), grads.norms(), grads.gram(), total, grads.materialize(), jaxdp.gnq(grads, 1.0)
+        return (
+            grads.nonfinite(),
+            grads.norms(),
+            grads.gram(),
+            total,
+            grads.materialize(),
+            jaxdp.gnq(grads, 1.0),
+        )
 
     _, *expected = results(left, right, np.array([0, 0, 0, 1, 1], bool))
     spoiled = left.at[0, 0, 0].set(np.nan).at[2].set(np.nan), right.at[1, 1, 1].set(np.inf)
@@ -148,7 +191,10 @@ def test_examples_that_do_not_count_reach_no_result(forced_route, dtype):
 
 def test_the_kernels_route_is_chosen_for_long_rows_and_leaves_almost_no_margin(as_on):
     as_on("gpu", with_kernels=True)
-    weight, batch = jnp.zeros((128, 128)), tuple(np.random.default_rng(0).uniform(size=(2, 3, 64, 128)).astype("f"))
+    weight, batch = (
+        jnp.zeros((128, 128)),
+        tuple(np.random.default_rng(0).uniform(size=(2, 3, 64, 128)).astype("f")),
+    )
     assert [row.route for row in jaxdp.explain(bilinear, weight, batch).rows] == ["kernel"]
     sizes, norms, _ = contributions(bilinear, weight)(batch, 1.0)
     assert np.all((sizes > 0.9999) & (sizes <= 1))
@@ -168,5 +214,7 @@ def test_the_step_has_no_loop_or_branch_for_the_host_to_wait_on(as_on):
     as_on("gpu")
     loss, params, batch, _ = ZOO["tied_gpt_with_padding"]()
     clip = jaxdp.dp_aggregate(1.0, 1.0, 5, key=0)
-    traced = jax.make_jaxpr(lambda batch: clip.update(jaxdp.per_example_grad(loss)(params, batch), clip.init(params)))
+    traced = jax.make_jaxpr(
+        lambda batch: clip.update(jaxdp.per_example_grad(loss)(params, batch), clip.init(params))
+    )
     assert not any(word in str(traced(batch)) for word in ("while[", "cond["))

@@ -17,12 +17,19 @@ SHAPES = [(3, 64, 64, 128), (2, 200, 192, 70), (4, 256, 130, 256)]
 
 def factors(size, positions, rows, columns, dtype):
     random = np.random.default_rng(0)
-    return [random.normal(size=(size, positions, n)).astype(jnp.bfloat16).astype(dtype) for n in (rows, columns)]
+    return [
+        random.normal(size=(size, positions, n)).astype(jnp.bfloat16).astype(dtype)
+        for n in (rows, columns)
+    ]
 
 
 def all_three(left, right, weights, **options):
     total = kernels.weighted_sum(left, right, weights, **options)
-    return total, kernels.squared_norms(left, right, **options), kernels.gram(left, right, **options)
+    return (
+        total,
+        kernels.squared_norms(left, right, **options),
+        kernels.gram(left, right, **options),
+    )
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
@@ -30,7 +37,9 @@ def all_three(left, right, weights, **options):
 def test_each_kernel_matches_float64(shape, dtype):
     (left, right), weights = factors(*shape, dtype), np.linspace(-1, 2, shape[0], dtype=np.float32)
     formed = np.einsum("btm,btn->bmn", left.astype(float), right.astype(float), optimize=True)
-    total, squares, gram = jax.jit(functools.partial(all_three, interpret=True))(left, right, weights)
+    total, squares, gram = jax.jit(functools.partial(all_three, interpret=True))(
+        left, right, weights
+    )
     assert_close(total, np.einsum("b,bmn->mn", weights, formed), 1e-6)
     assert_close(squares, np.square(formed).sum(axis=(1, 2)), 1e-6)
     assert_close(gram, np.einsum("imn,jmn->ij", formed, formed), 1e-6)
@@ -48,8 +57,12 @@ def test_an_example_that_is_not_finite_reaches_no_other():
 
 
 def test_each_kernel_lowers_for_a_tpu():
-    exported = jax.export.export(jax.jit(functools.partial(all_three, interpret=False)), platforms=["tpu"])
-    module = exported(*factors(2, 256, 256, 128, jnp.bfloat16), np.ones(2, np.float32)).mlir_module()
+    exported = jax.export.export(
+        jax.jit(functools.partial(all_three, interpret=False)), platforms=["tpu"]
+    )
+    module = exported(
+        *factors(2, 256, 256, 128, jnp.bfloat16), np.ones(2, np.float32)
+    ).mlir_module()
     assert module.count("@tpu_custom_call") == 3
 
 

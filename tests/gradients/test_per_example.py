@@ -25,7 +25,9 @@ def true_norms(params, batch):
 def test_masked_and_nonfinite_rows_count_as_zero(forced_route):
     batch = BATCH.at[1, 0, 3].set(np.nan).at[2].set(np.inf).at[4, 1, 0].set(-np.inf)
     mask = np.array([True, True, False, False, True, True])
-    losses, grads = jax.jit(jaxdp.per_example_value_and_grad(loss))(PARAMS, batch, mask=mask, ids=np.arange(6) + 10)
+    losses, grads = jax.jit(jaxdp.per_example_value_and_grad(loss))(
+        PARAMS, batch, mask=mask, ids=np.arange(6) + 10
+    )
     rows = gradient_rows(loss, PARAMS, BATCH) * np.array([1, 0, 0, 0, 0, 1])[:, None]
     assert_close(grads.norms(), np.linalg.norm(rows, axis=1))
     assert_close(grads.gram(), rows @ rows.T)
@@ -48,10 +50,15 @@ def test_scale_and_leaf_norms():
 def test_values_aux_shared_arguments_and_constant_leaves():
     def with_aux(params, x, offset, name):
         assert (name, params["label"], params["gain"]) == ("text", "kept", 2.0)
-        return loss(params, x) * params["count"] * params["gain"] + offset, {"first": x[0], "constant": 1.0}
+        return loss(params, x) * params["count"] * params["gain"] + offset, {
+            "first": x[0],
+            "constant": 1.0,
+        }
 
     params = PARAMS | {"count": jnp.int32(3), "label": "kept", "gain": 2.0}
-    (losses, aux), grads = jaxdp.per_example_value_and_grad(with_aux, has_aux=True)(params, BATCH, 1.0, "text")
+    (losses, aux), grads = jaxdp.per_example_value_and_grad(with_aux, has_aux=True)(
+        params, BATCH, 1.0, "text"
+    )
     assert_close(losses, np.array([6 * loss(PARAMS, x) + 1 for x in BATCH]))
     np.testing.assert_array_equal(aux["first"], BATCH[:, 0])
     total = grads.weighted_sum(jnp.ones(6))
@@ -61,7 +68,10 @@ def test_values_aux_shared_arguments_and_constant_leaves():
 
 def test_composes_with_vmap_over_models_and_over_batches():
     models = jax.tree.map(lambda leaf: jnp.stack([leaf, 2 * leaf]), PARAMS)
-    assert_close(jax.vmap(norms, (0, None))(models, BATCH)[1], true_norms(jax.tree.map(lambda x: x[1], models), BATCH))
+    assert_close(
+        jax.vmap(norms, (0, None))(models, BATCH)[1],
+        true_norms(jax.tree.map(lambda x: x[1], models), BATCH),
+    )
     batches = jnp.stack([BATCH, BATCH.at[0].set(np.nan)])
     stacked = jax.vmap(jaxdp.per_example_grad(loss), (None, 0))(PARAMS, batches)
     found = jax.vmap(jaxdp.PerExampleGrads.norms)(stacked)
@@ -110,7 +120,12 @@ def test_mixed_precision_keeps_its_factors(forced_route):
 def test_remat_still_recomputes():
     def tanh_count(wrap):
         function = wrap(lambda w, x: jnp.tanh(x @ w).sum())
-        return jax.jit(jaxdp.per_example_value_and_grad(function)).lower(PARAMS["w"], BATCH).as_text().count("tanh")
+        return (
+            jax.jit(jaxdp.per_example_value_and_grad(function))
+            .lower(PARAMS["w"], BATCH)
+            .as_text()
+            .count("tanh")
+        )
 
     assert (tanh_count(lambda f: f), tanh_count(jax.checkpoint)) == (1, 2)
 

@@ -40,7 +40,12 @@ def random_program(seed):
     random = np.random.default_rng(seed)
     plain_views_first = np.array([6, 3, 2, 2, 1, 1, 1, 0.5, 0.5]) / 17
     layers = [
-        (random.integers(3), random.choice(VIEWS, p=plain_views_first), random.choice(USES), random.choice(WRAPPERS))
+        (
+            random.integers(3),
+            random.choice(VIEWS, p=plain_views_first),
+            random.choice(USES),
+            random.choice(WRAPPERS),
+        )
         for _ in range(random.integers(2, 6))
     ]
     decay = random.choice([0, 0.1])
@@ -48,7 +53,9 @@ def random_program(seed):
     def loss(params, example):
         h, ids = example
         for index, view, use, wrap in layers:
-            h = h + jnp.tanh(wrap(lambda w, h, view=view, use=use: use(view(w), h, ids))(params[index], h))
+            h = h + jnp.tanh(
+                wrap(lambda w, h, view=view, use=use: use(view(w), h, ids))(params[index], h)
+            )
         return score(h) + (decay * jnp.sum(params[0] ** 2) if decay else 0)
 
     size = int(random.integers(1, 8))
@@ -56,7 +63,7 @@ def random_program(seed):
     return loss, params, (normal(size, 3, WIDTH, seed=seed), tokens(WIDTH, size, 3))
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(20))
 def test_the_chosen_routes_match_brute_force(seed):
     assert_matches_brute_force(*random_program(seed))

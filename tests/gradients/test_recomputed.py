@@ -1,4 +1,6 @@
-"""Gradients that are worked out a second time for their sum: in a second pass, or of a transformed weight."""
+"""Gradients that are worked out a second time for their sum: in a second pass, or of a transformed
+weight.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +19,9 @@ from tests.brute_force import assert_close, flat, gradient_rows, quick_jit
 from tests.gradients.test_rounding import bilinear, contributions, wild_values
 from tests.gradients.zoo import ZOO
 
-SCANNED = [name for name in ZOO if "scan" in name or name == "branches_that_are_not_finite_when_not_taken"]
+SCANNED = [
+    name for name in ZOO if "scan" in name or name == "branches_that_are_not_finite_when_not_taken"
+]
 
 
 def layers(stack, x):
@@ -27,11 +31,15 @@ def layers(stack, x):
 
 def stack_and_rows(steps, rows, positions, width, dtype=jnp.float32):
     random = np.random.default_rng(0)
-    stack = [jnp.asarray(random.normal(size=(steps, width, 2 * width)) / width, dtype) for _ in range(2)]
+    stack = [
+        jnp.asarray(random.normal(size=(steps, width, 2 * width)) / width, dtype) for _ in range(2)
+    ]
     return stack, jnp.asarray(random.normal(size=(rows, positions, width)), dtype)
 
 
-@pytest.mark.parametrize("name", [SCANNED[0], *(pytest.param(name, marks=pytest.mark.slow) for name in SCANNED[1:])])
+@pytest.mark.parametrize(
+    "name", [SCANNED[0], *(pytest.param(name, marks=pytest.mark.slow) for name in SCANNED[1:])]
+)
 def test_two_passes_match_brute_force(name, forced_route):
     loss, params, batch, _ = ZOO[name]()
     rows, mask = gradient_rows(loss, params, batch), np.array([1, 1, 0, 1, 1], bool)
@@ -56,12 +64,17 @@ def test_one_pass_and_two_agree_in_bfloat16(as_on, with_kernels, positions):
     as_on("gpu", with_kernels)
     for two_passes in (False, True):
         gradients = jaxdp.per_example_grad(layers, two_passes=two_passes)
-        total = jax.jit(lambda rows: clipped_sum(gradients(stack, rows), 1e-3))(batch.at[0, 0, 0].set(np.nan))  # noqa: B023
+        total = jax.jit(
+            lambda rows, gradients=gradients: clipped_sum(gradients(stack, rows), 1e-3)
+        )(batch.at[0, 0, 0].set(np.nan))
         assert_close(flat(total), expected, 0.02)
 
 
 def test_explain_names_the_weights_that_take_two_passes():
-    for name, replayed in ("scanned_layers", [False, True]), ("scanned_layers_scaled_before_the_scan", [True]):
+    for name, replayed in (
+        ("scanned_layers", [False, True]),
+        ("scanned_layers_scaled_before_the_scan", [True]),
+    ):
         rows = jaxdp.explain(*ZOO[name]()[:3], two_passes=True).rows
         assert ["two passes" in row.reason for row in rows] == replayed
 
@@ -73,7 +86,11 @@ def test_two_passes_hold_one_layers_factors():
         return peak_bytes(jax.jit(function).lower(stack, batch).compile())
 
     def private(two_passes):
-        return peak(lambda *given: clipped_sum(jaxdp.per_example_grad(layers, two_passes=two_passes)(*given), 1.0))
+        return peak(
+            lambda *given: clipped_sum(
+                jaxdp.per_example_grad(layers, two_passes=two_passes)(*given), 1.0
+            )
+        )
 
     plain = peak(jax.grad(lambda stack, batch: jax.vmap(layers, (None, 0))(stack, batch).sum()))
     assert private(True) < 1.3 * plain < 0.7 * private(False)
@@ -83,7 +100,9 @@ def test_two_passes_hold_one_layers_factors():
 def test_a_plans_step_gives_the_same_weights_in_two_passes():
     (stack, batch), found = stack_and_rows(3, 40, 2, 4), []
     for two_passes in (False, True):
-        plan = jaxdp.Plan(num_examples=40, batch_size=8, steps=3, noise_multiplier=1, max_norm=0.1, key=0)
+        plan = jaxdp.Plan(
+            num_examples=40, batch_size=8, steps=3, noise_multiplier=1, max_norm=0.1, key=0
+        )
         optimizer = optax.chain(plan.aggregate(), optax.sgd(1.0))
         step = jaxdp.make_step(layers, optimizer, two_passes=two_passes)
         state = jaxdp.fit(step, (stack, optimizer.init(stack)), plan.batches(np.asarray(batch)))
@@ -96,7 +115,9 @@ def test_a_plans_step_gives_the_same_weights_in_two_passes():
 def test_gradients_from_two_passes_leave_jit_and_refuse_what_needs_factors():
     stack, batch = stack_and_rows(2, 3, 2, 4)
     grads = jax.jit(
-        lambda batch: jaxdp.per_example_grad(lambda w, x: layers(w, x * batch.size), two_passes=True)(stack, batch)
+        lambda batch: jaxdp.per_example_grad(
+            lambda w, x: layers(w, x * batch.size), two_passes=True
+        )(stack, batch)
     )(batch / 24)
     assert_close(flat(grads.mean()), gradient_rows(layers, stack, batch).mean(axis=0))
     for needs_factors in (jaxdp.gnq, jaxdp.PerExampleGrads.materialize):
@@ -117,7 +138,9 @@ def test_any_bit_pattern_keeps_the_bound_in_two_passes(backend, as_on):
     as_on(backend)
     random = np.random.default_rng(0)
     run = contributions(
-        lambda stack, x: jax.lax.map(lambda w: bilinear(w, x), stack).sum(), jnp.ones((2, 4, 3)), two_passes=True
+        lambda stack, x: jax.lax.map(lambda w: bilinear(w, x), stack).sum(),
+        jnp.ones((2, 4, 3)),
+        two_passes=True,
     )
     for max_norm in [1e-12, 1.0, 1e20] * 3:
         sizes, _, _ = run((wild_values(random, 32, 2, 4), wild_values(random, 32, 2, 3)), max_norm)
@@ -126,11 +149,14 @@ def test_any_bit_pattern_keeps_the_bound_in_two_passes(backend, as_on):
 
 @pytest.mark.parametrize("backend", ["cpu", pytest.param("gpu", marks=pytest.mark.slow)])
 def test_what_standardisation_all_but_cancels_keeps_the_bound(backend, forced_route, as_on):
-    """Nearly all of each product is constant down its columns, so little but rounding is left of it."""
+    """Nearly all of each product is constant down its columns, so little but rounding is left of
+    it.
+    """
     as_on(backend)
     random = np.random.default_rng(0)
     run = contributions(
-        lambda w, x: bilinear(jax.nn.standardize(w, axis=0), x), jnp.asarray(random.normal(size=(30, 20)))
+        lambda w, x: bilinear(jax.nn.standardize(w, axis=0), x),
+        jnp.asarray(random.normal(size=(30, 20))),
     )
     left = 10.0 ** random.uniform(0, 9, (16, 1, 1)) + random.normal(size=(16, 2, 30))
     sizes, _, _ = run((left.astype("f"), random.normal(size=(16, 2, 20)).astype("f")), 1e-3)

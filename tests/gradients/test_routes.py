@@ -17,7 +17,11 @@ def workload(name):
     module, inputs, labels = {
         "mlp": (MLP(10, widths=(1024, 1024)), jnp.zeros((256, 784)), jnp.zeros(256, int)),
         "deep_cnn": (DeepCNN(10), jnp.zeros((64, 32, 32, 3)), jnp.zeros(64, int)),
-        "gpt": (GPT(8192, 64, width=256, layers=1), jnp.zeros((16, 64), int), jnp.zeros((16, 64), int)),
+        "gpt": (
+            GPT(8192, 64, width=256, layers=1),
+            jnp.zeros((16, 64), int),
+            jnp.zeros((16, 64), int),
+        ),
     }[name]
     model = Model(module)
     shapes = jax.eval_shape(model.init, jax.random.key(0), inputs)
@@ -34,15 +38,30 @@ def temporary_bytes(function, *arguments):
 
 def clipped(loss):
     clip = jaxdp.clip_and_sum(1.0)
-    return lambda params, batch: clip.update(jaxdp.per_example_grad(loss)(params, batch), optax.EmptyState())[0]
+    return lambda params, batch: clip.update(
+        jaxdp.per_example_grad(loss)(params, batch), optax.EmptyState()
+    )[0]
 
 
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("mlp", {"Dense_0/kernel": "factored", "Dense_1/kernel": "factored", "Dense_1/bias": "dense"}),
-        ("deep_cnn", {"Conv_0/kernel": "formed", "Conv_5/kernel": "factored", "Dense_0/kernel": "factored"}),
-        ("gpt", {"tokens/embedding": "factored", "Block_0/up/kernel": "factored", "Block_0/qkv/kernel": "factored"}),
+        (
+            "mlp",
+            {"Dense_0/kernel": "factored", "Dense_1/kernel": "factored", "Dense_1/bias": "dense"},
+        ),
+        (
+            "deep_cnn",
+            {"Conv_0/kernel": "formed", "Conv_5/kernel": "factored", "Dense_0/kernel": "factored"},
+        ),
+        (
+            "gpt",
+            {
+                "tokens/embedding": "factored",
+                "Block_0/up/kernel": "factored",
+                "Block_0/qkv/kernel": "factored",
+            },
+        ),
     ],
 )
 def test_routes_follow_cost(name, expected):
@@ -61,7 +80,9 @@ def test_a_large_kernel_over_many_positions_is_chunked():
 @pytest.mark.parametrize("name", ["mlp", "deep_cnn", "gpt"])
 def test_memory_stays_near_the_plain_steps(name):
     loss, params, batch = workload(name)
-    plain = temporary_bytes(jax.grad(lambda p, batch: jax.vmap(loss, (None, 0))(p, batch).mean()), params, batch)
+    plain = temporary_bytes(
+        jax.grad(lambda p, batch: jax.vmap(loss, (None, 0))(p, batch).mean()), params, batch
+    )
     assert temporary_bytes(clipped(loss), params, batch) <= 1.5 * plain + 32 * MIB
 
 
@@ -99,7 +120,9 @@ def test_explain_prints_a_route_and_a_reason_for_each_leaf():
         return jnp.sin(x @ frozen @ params["w"] + params["b"]).sum()
 
     params = {"w": jnp.zeros((300, 200)), "b": jnp.zeros(200), "count": 3}
-    header, bias, kernel = str(jaxdp.explain(loss, params, jnp.zeros((8, 2, 3)), jnp.zeros((3, 300)))).splitlines()
+    header, bias, kernel = str(
+        jaxdp.explain(loss, params, jnp.zeros((8, 2, 3)), jnp.zeros((3, 300)))
+    ).splitlines()
     assert header.split() == ["leaf", "shape", "route", "cost", "MiB", "why"]
     assert bias.split()[:3] == ["b", "(200,)", "dense"]
     assert bias.endswith("it comes from reduce_sum")

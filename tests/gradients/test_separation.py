@@ -30,23 +30,32 @@ def scaled(gain, x):
     return gain * x
 
 
-scaled.defvjp(lambda gain, x: (gain * x, (gain, x)), lambda saved, g: (gain_gradient(saved[1], g), saved[0] * g))
+scaled.defvjp(
+    lambda gain, x: (gain * x, (gain, x)),
+    lambda saved, g: (gain_gradient(saved[1], g), saved[0] * g),
+)
 
 PLACES = {
     "alone": lambda layer, gain, x: layer(gain, x),
     "jit and remat": lambda layer, gain, x: jax.jit(jax.checkpoint(layer))(gain, x),
     "beside another use": lambda layer, gain, x: layer(gain, x) + gain * x**2,
-    "scan": lambda layer, gain, x: jax.lax.scan(lambda h, g: (layer(g, h), None), x, jnp.stack([gain, gain**2]))[0],
+    "scan": lambda layer, gain, x: jax.lax.scan(
+        lambda h, g: (layer(g, h), None), x, jnp.stack([gain, gain**2])
+    )[0],
     "cond": lambda layer, gain, x: jax.lax.cond(gain[0] < 9, layer, jnp.add, gain, x),
 }
 
 
 def one_at_a_time(loss, params, batch):
-    return rows_of(jax.jit(lambda batch: jax.lax.map(functools.partial(jax.grad(loss), params), batch))(batch))
+    return rows_of(
+        jax.jit(lambda batch: jax.lax.map(functools.partial(jax.grad(loss), params), batch))(batch)
+    )
 
 
 def together(loss, params, batch):
-    return rows_of(jax.jit(lambda batch: jaxdp.per_example_grad(loss)(params, batch).materialize())(batch))
+    return rows_of(
+        jax.jit(lambda batch: jaxdp.per_example_grad(loss)(params, batch).materialize())(batch)
+    )
 
 
 @pytest.mark.parametrize("place", PLACES)
@@ -82,24 +91,32 @@ def test_an_outer_vmap_keeps_its_clients_apart_too():
 
 @pytest.fixture
 def cudnn(monkeypatch):
-    """JAX's own primitives and batching rules for cuDNN's attention, with plain attention as their CPU kernel."""
+    """JAX's own primitives and batching rules for cuDNN's attention, with plain attention as their
+    CPU kernel.
+    """
     fused = pytest.importorskip("jax._src.cudnn.fused_attention_stablehlo")
 
     def attend(query, key, value, bias, scale):
-        return jax.nn.dot_product_attention(*map(jnp.float32, (query, key, value, bias)), scale=scale).astype(
-            query.dtype
-        )
+        return jax.nn.dot_product_attention(
+            *map(jnp.float32, (query, key, value, bias)), scale=scale
+        ).astype(query.dtype)
 
     def forward(query, key, value, bias, *_, scale, **__):
         batch, length, heads, _ = query.shape
-        return attend(query, key, value, bias, scale), jnp.zeros((batch, heads, length), jnp.float32)
+        return attend(query, key, value, bias, scale), jnp.zeros(
+            (batch, heads, length), jnp.float32
+        )
 
     def backward(*operands, scale, **_):
         return jax.vjp(functools.partial(attend, scale=scale), *operands[:4])[1](operands[-1])
 
     monkeypatch.setattr(fused, "check_cudnn_version", lambda: 91200)
-    mlir.register_lowering(fused._dot_product_attention_fwd_p_wrapper, mlir.lower_fun(forward), "cpu")
-    mlir.register_lowering(fused._dot_product_attention_bwd_p_wrapper, mlir.lower_fun(backward), "cpu")
+    mlir.register_lowering(
+        fused._dot_product_attention_fwd_p_wrapper, mlir.lower_fun(forward), "cpu"
+    )
+    mlir.register_lowering(
+        fused._dot_product_attention_bwd_p_wrapper, mlir.lower_fun(backward), "cpu"
+    )
 
 
 def attention_loss(params, x, implementation="cudnn"):
@@ -111,7 +128,10 @@ def attention_loss(params, x, implementation="cudnn"):
 
 
 def test_cudnn_attention_with_a_learned_bias_keeps_the_bound(cudnn):
-    params, batch = {"kernel": normal(8, 8) / 4, "bias": normal(1, 2, 4, 4)}, normal(32, 4, 2, 8, seed=1)
+    params, batch = (
+        {"kernel": normal(8, 8) / 4, "bias": normal(1, 2, 4, 4)},
+        normal(32, 4, 2, 8, seed=1),
+    )
     expected = one_at_a_time(functools.partial(attention_loss, implementation="xla"), params, batch)
     assert_close(together(attention_loss, params, batch)[:, :32], expected[:, :32], 1e-2)
 
@@ -126,7 +146,9 @@ def test_cudnn_attention_with_a_learned_bias_keeps_the_bound(cudnn):
 
 def test_a_constant_bias_costs_no_loop_over_the_examples(cudnn):
     def count_loops(params):
-        losses = jax.jit(lambda batch: jaxdp.per_example_grad(attention_loss)(params, batch).norms())
+        losses = jax.jit(
+            lambda batch: jaxdp.per_example_grad(attention_loss)(params, batch).norms()
+        )
         return losses.lower(normal(32, 4, 2, 8)).as_text().count("stablehlo.while")
 
     kernel = {"kernel": normal(8, 8)}

@@ -14,4 +14,6 @@ def test_every_route_matches_brute_force(name, forced_route):
 def test_only_the_named_leaves_fall_back_to_dense(name):
     case = ZOO[name]()
     rows = jaxdp.explain(case.loss, case.params, case.batch).rows
-    assert [row.leaf for row in rows if row.route == "dense"] == [r.leaf for r in rows if r.leaf.endswith(case.dense)]
+    assert [row.leaf for row in rows if row.route == "dense"] == [
+        r.leaf for r in rows if r.leaf.endswith(case.dense)
+    ]

@@ -1,4 +1,7 @@
-"""Small models that between them use every kind of weight. Each names the leaves with no factors."""
+"""Small models that between them use every kind of weight.
+
+Each names the leaves with no factors.
+"""
 
 import functools
 from typing import NamedTuple
@@ -49,7 +52,12 @@ def random_params(init, *inputs):
 
 
 def layer(module, batch, dense=("bias",)):
-    return Case(lambda params, x: score(module.apply(params, x)), random_params(module.init, batch[0]), batch, dense)
+    return Case(
+        lambda params, x: score(module.apply(params, x)),
+        random_params(module.init, batch[0]),
+        batch,
+        dense,
+    )
 
 
 def built_in(module, inputs, labels, dense=("bias", "scale")):
@@ -85,12 +93,18 @@ def tied_gpt_with_padding():
 
 @model
 def sequence_with_bias_and_norm():
-    return layer(nn.Sequential([nn.Dense(5), nn.LayerNorm(), nn.Dense(3)]), normal(B, 6, 4), ("bias", "scale"))
+    return layer(
+        nn.Sequential([nn.Dense(5), nn.LayerNorm(), nn.Dense(3)]),
+        normal(B, 6, 4),
+        ("bias", "scale"),
+    )
 
 
 @model
 def attention():
-    return layer(nn.MultiHeadDotProductAttention(2, qkv_features=6, use_bias=False), normal(B, 4, 5))
+    return layer(
+        nn.MultiHeadDotProductAttention(2, qkv_features=6, use_bias=False), normal(B, 4, 5)
+    )
 
 
 @model
@@ -126,7 +140,11 @@ def conv_depthwise():
 @model
 def conv_transposed_with_a_flipped_kernel():
     def loss(w, x):
-        return score(lax.conv_transpose(x[None], w, (2, 3), "SAME", rhs_dilation=(2, 1), transpose_kernel=True))
+        return score(
+            lax.conv_transpose(
+                x[None], w, (2, 3), "SAME", rhs_dilation=(2, 1), transpose_kernel=True
+            )
+        )
 
     return Case(loss, normal(3, 2, 4, 2), normal(B, 3, 4, 2))
 
@@ -134,7 +152,9 @@ def conv_transposed_with_a_flipped_kernel():
 @model
 def concatenated_weights():
     def loss(p, x):
-        return score(x @ jnp.concatenate([p["a"], p["b"][::-1]], 1)) + score(jnp.concatenate([p["a"].T, p["c"]]) @ x.T)
+        return score(x @ jnp.concatenate([p["a"], p["b"][::-1]], 1)) + score(
+            jnp.concatenate([p["a"].T, p["c"]]) @ x.T
+        )
 
     return Case(loss, {"a": normal(4, 2), "b": normal(4, 3), "c": normal(1, 4)}, normal(B, 3, 4))
 
@@ -150,12 +170,16 @@ def conv_channels_first_reused():
 
 @model
 def conv_learned_input():
-    return Case(lambda w, x: score(lax.conv(w, x, (2,), "SAME")), normal(1, 2, 6), normal(B, 3, 2, 2))
+    return Case(
+        lambda w, x: score(lax.conv(w, x, (2,), "SAME")), normal(1, 2, 6), normal(B, 3, 2, 2)
+    )
 
 
 @model
 def experts_einsum():
-    return Case(lambda w, x: score(jnp.einsum("ted,dfe->tef", x, w)), normal(4, 5, 3), normal(B, 2, 3, 4))
+    return Case(
+        lambda w, x: score(jnp.einsum("ted,dfe->tef", x, w)), normal(4, 5, 3), normal(B, 2, 3, 4)
+    )
 
 
 @model
@@ -165,7 +189,9 @@ def tied_autoencoder():
 
 @model
 def layer_used_three_times():
-    return Case(lambda w, x: score(jnp.tanh(jnp.tanh(x @ w)[:2] @ w)[0] @ w), normal(4, 4), normal(B, 3, 4))
+    return Case(
+        lambda w, x: score(jnp.tanh(jnp.tanh(x @ w)[:2] @ w)[0] @ w), normal(4, 4), normal(B, 3, 4)
+    )
 
 
 @model
@@ -173,7 +199,10 @@ def weight_decay_and_example_weights():
     def loss(p, example):
         x, ids, importance = example
         decay = sum(jnp.sum(jnp.square(leaf)) for leaf in p.values())
-        return importance * (score((x + p["table"][ids]) @ p["w"].T) + 0.1 * decay) + jnp.abs(p["w"]).sum()
+        return (
+            importance * (score((x + p["table"][ids]) @ p["w"].T) + 0.1 * decay)
+            + jnp.abs(p["w"]).sum()
+        )
 
     params = {"w": normal(3, 4), "table": normal(7, 4), "only_decayed": normal(2, 2)}
     return Case(loss, params, (normal(B, 2, 4), tokens(7, B, 2), normal(B)))
@@ -183,7 +212,9 @@ def weight_decay_and_example_weights():
 def lora():
     frozen = normal(6, 5)
     params = {"a": normal(6, 2), "b": normal(2, 5)}
-    return Case(lambda p, x: score(x @ frozen + 4.0 * (x @ p["a"]) @ p["b"]), params, normal(B, 3, 6))
+    return Case(
+        lambda p, x: score(x @ frozen + 4.0 * (x @ p["a"]) @ p["b"]), params, normal(B, 3, 6)
+    )
 
 
 @model
@@ -196,7 +227,9 @@ def lora_merged():
 @model
 def scaled_negated_and_reshaped():
     def loss(w, x):
-        return score(x @ (-w.reshape(2, 3, 4).transpose(1, 0, 2).reshape(6, 4) / jnp.linalg.norm(x)))
+        return score(
+            x @ (-w.reshape(2, 3, 4).transpose(1, 0, 2).reshape(6, 4) / jnp.linalg.norm(x))
+        )
 
     return Case(loss, normal(24), normal(B, 2, 6))
 
@@ -205,7 +238,11 @@ def scaled_negated_and_reshaped():
 def repeated_and_out_of_range_ids():
     def loss(p, ids):
         filled = jnp.take(p["fill"], ids, axis=0, fill_value=0.0)
-        return score(filled * jnp.take(p["clip"], ids, axis=0, mode="clip") + p["plain"][ids] + p["vector"][ids, None])
+        return score(
+            filled * jnp.take(p["clip"], ids, axis=0, mode="clip")
+            + p["plain"][ids]
+            + p["vector"][ids, None]
+        )
 
     params = {name: normal(4, 3, seed=seed) for seed, name in enumerate(("fill", "clip", "plain"))}
     return Case(loss, params | {"vector": normal(4)}, tokens(8, B, 7) - 2)
@@ -215,9 +252,17 @@ def repeated_and_out_of_range_ids():
 def lookups_by_scalar_column_and_pair():
     def loss(p, ids):
         window = lax.dynamic_slice_in_dim(p["window"], ids[1], 2).sum(0)
-        return score(p["row"][ids[0]] * p["column"][:, ids].sum(1) + p["pair"][ids, ids[::-1]].sum(0) * window)
+        return score(
+            p["row"][ids[0]] * p["column"][:, ids].sum(1)
+            + p["pair"][ids, ids[::-1]].sum(0) * window
+        )
 
-    params = {"row": normal(5, 3), "column": normal(3, 5), "pair": normal(5, 5, 3), "window": normal(4, 3)}
+    params = {
+        "row": normal(5, 3),
+        "column": normal(3, 5),
+        "pair": normal(5, 5, 3),
+        "window": normal(4, 3),
+    }
     return Case(loss, params, tokens(5, B, 3))
 
 
@@ -231,7 +276,9 @@ def _doubling_matmul(x, w):
     return x @ w
 
 
-_doubling_matmul.defvjp(lambda x, w: (x @ w, (x, w)), lambda s, g: (g @ s[1].T, 2 * _doubling_matmul(s[0].T, g)))
+_doubling_matmul.defvjp(
+    lambda x, w: (x @ w, (x, w)), lambda s, g: (g @ s[1].T, 2 * _doubling_matmul(s[0].T, g))
+)
 
 
 @jax.custom_jvp
@@ -246,15 +293,21 @@ _tripling_matmul.defjvp(lambda p, t: (p[0] @ p[1], t[0] @ p[1] + 3 * p[0] @ t[1]
 def custom_derivatives():
     params = {"first": normal(4, 3), "second": normal(3, 2)}
     return Case(
-        lambda p, x: score(_doubling_matmul(_tripling_matmul(x, p["first"]), p["second"])), params, normal(B, 2, 4)
+        lambda p, x: score(_doubling_matmul(_tripling_matmul(x, p["first"]), p["second"])),
+        params,
+        normal(B, 2, 4),
     )
 
 
 @model
 def nested_jit_and_remat():
-    block = jax.jit(jax.checkpoint(lambda w, x: jax.nn.silu(jax.jit(jnp.matmul)(x, w)) + 0.01 * jnp.sum(w**2)))
+    block = jax.jit(
+        jax.checkpoint(lambda w, x: jax.nn.silu(jax.jit(jnp.matmul)(x, w)) + 0.01 * jnp.sum(w**2))
+    )
     params = [normal(4, 4), normal(4, 4, seed=1)]
-    return Case(lambda p, x: score(block(p[0], block(p[1], block(p[0], x)))), params, normal(B, 3, 4))
+    return Case(
+        lambda p, x: score(block(p[0], block(p[1], block(p[0], x)))), params, normal(B, 3, 4)
+    )
 
 
 @model
@@ -275,14 +328,21 @@ def scanned_layers():
 def scanned_with_remat_decay_and_two_passes():
     @jax.checkpoint
     def block(h, layer):
-        return jnp.tanh(h @ (layer["w"] / h.sum()) + layer["bias"]) @ layer["w"].T + layer["table"][jnp.arange(2)], None
+        return jnp.tanh(h @ (layer["w"] / h.sum()) + layer["bias"]) @ layer["w"].T + layer["table"][
+            jnp.arange(2)
+        ], None
 
     def loss(p, x):
         once = lax.scan(block, jnp.abs(x) + 1, p)[0]
-        return score(lax.scan(block, jnp.abs(once) + 1, p, reverse=True, unroll=2)[0]) + 0.1 * jnp.sum(p["w"] ** 2)
+        return score(
+            lax.scan(block, jnp.abs(once) + 1, p, reverse=True, unroll=2)[0]
+        ) + 0.1 * jnp.sum(p["w"] ** 2)
 
     return Case(
-        loss, {"w": normal(3, 4, 5), "bias": normal(3, 5), "table": normal(3, 6, 4)}, normal(B, 2, 4), ("bias",)
+        loss,
+        {"w": normal(3, 4, 5), "bias": normal(3, 5), "table": normal(3, 6, 4)},
+        normal(B, 2, 4),
+        ("bias",),
     )
 
 
@@ -300,7 +360,9 @@ def scanned_convolutions_stacked_on_the_last_axis():
         return jnp.tanh(lax.conv(h, w, (1,), "SAME")), None
 
     return Case(
-        lambda w, x: score(lax.scan(block, x, jnp.moveaxis(w, -1, 0))[0]), normal(2, 2, 3, 4), normal(B, 1, 2, 5)
+        lambda w, x: score(lax.scan(block, x, jnp.moveaxis(w, -1, 0))[0]),
+        normal(2, 2, 3, 4),
+        normal(B, 1, 2, 5),
     )
 
 
@@ -349,7 +411,12 @@ def scans_that_do_more_than_add_products():
 
         return score(lax.scan(step, (x, p["fading"]), p["decayed"])[0][0])
 
-    return Case(loss, {"fading": normal(3, 3), "decayed": normal(2, 3, 3)}, normal(B, 3), ("fading", "decayed"))
+    return Case(
+        loss,
+        {"fading": normal(3, 3), "decayed": normal(2, 3, 3)},
+        normal(B, 3),
+        ("fading", "decayed"),
+    )
 
 
 @model
@@ -370,13 +437,23 @@ def branches_that_are_not_finite_when_not_taken():
         return score(lax.scan(layer, x, (p["first"], p["second"]))[0])
 
     params = {"first": normal(2, 3, 3), "second": normal(2, 3, 3, seed=1)}
-    return Case(loss, params, jnp.array([[-1, -0.5, 1], [1, -1, 0.2], [0.4, 0.7, 1], [0, 1, 1], [-0.3, 0.2, -1]]))
+    return Case(
+        loss,
+        params,
+        jnp.array([[-1, -0.5, 1], [1, -1, 0.2], [0.4, 0.7, 1], [0, 1, 1], [-0.3, 0.2, -1]]),
+    )
 
 
 @model
 def a_branch_that_normalises_its_weight():
     def loss(w, x):
-        return score(lax.cond(x[0] > 0, lambda: x @ (w["normed"] / jnp.linalg.norm(w["normed"], axis=0)), lambda: x))
+        return score(
+            lax.cond(
+                x[0] > 0,
+                lambda: x @ (w["normed"] / jnp.linalg.norm(w["normed"], axis=0)),
+                lambda: x,
+            )
+        )
 
     return Case(loss, {"normed": normal(3, 3)}, normal(B, 3), ("normed",))
 
@@ -384,15 +461,25 @@ def a_branch_that_normalises_its_weight():
 @model
 def normalised_unused_and_scalar_weights():
     def loss(p, x):
-        return score(x @ (p["normed"] / jnp.linalg.norm(p["normed"], axis=0)) * p["gain"]) + p["empty"].sum()
+        return (
+            score(x @ (p["normed"] / jnp.linalg.norm(p["normed"], axis=0)) * p["gain"])
+            + p["empty"].sum()
+        )
 
-    params = {"normed": normal(3, 2), "unused": normal(2, 2), "gain": jnp.float32(1.5), "empty": jnp.zeros((0, 2))}
+    params = {
+        "normed": normal(3, 2),
+        "unused": normal(2, 2),
+        "gain": jnp.float32(1.5),
+        "empty": jnp.zeros((0, 2)),
+    }
     return Case(loss, params, normal(B, 3), ("gain", "empty"))
 
 
 @model
 def standardised_convolutions():
-    return built_in(ResNet(3, widths=(4,), groups=2, standardized=True), normal(B, 4, 4, 2), tokens(3, B))
+    return built_in(
+        ResNet(3, widths=(4,), groups=2, standardized=True), normal(B, 4, 4, 2), tokens(3, B)
+    )
 
 
 @model
@@ -400,14 +487,22 @@ def pruned_and_spectrally_normalised_weights():
     keep, left, right = normal(4, 3) > 0, normal(3, seed=1), normal(2, seed=2)
 
     def loss(p, x):
-        return score(jnp.tanh(x @ jnp.where(keep, p["pruned"], 0)) @ (p["spectral"] / (left @ p["spectral"] @ right)))
+        return score(
+            jnp.tanh(x @ jnp.where(keep, p["pruned"], 0))
+            @ (p["spectral"] / (left @ p["spectral"] @ right))
+        )
 
     return Case(loss, {"pruned": normal(4, 3), "spectral": normal(3, 2)}, normal(B, 2, 4))
 
 
 @model
 def two_ways_of_splitting_one_weight():
-    return Case(lambda w, x: score(x @ w) * score(x[:2] @ w.reshape(2, 6)), normal(3, 4), normal(B, 3), ("params",))
+    return Case(
+        lambda w, x: score(x @ w) * score(x[:2] @ w.reshape(2, 6)),
+        normal(3, 4),
+        normal(B, 3),
+        ("params",),
+    )
 
 
 @model

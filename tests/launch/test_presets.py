@@ -1,4 +1,6 @@
-"""Each paper preset's first step is traced, from its flags and the shapes of its data and weights."""
+"""Each paper preset's first step is traced, from its flags and the shapes of its data and
+weights.
+"""
 
 import dataclasses
 import functools
@@ -7,24 +9,20 @@ import jax
 import numpy as np
 import pytest
 
-import jaxdp
-from jaxdp.cli.common import from_flags
+from jaxdp.cli.common import from_flags, settings_from
 from jaxdp.cli.main import parse
 from jaxdp.data.dataset import Dataset, Split
 from jaxdp.models.model import Model
 from jaxdp.studies.exposure import Study
-from jaxdp.studies.learners import build_learner
-from jaxdp.studies.scorer import Scorer
 from jaxdp.studies.settings import Defence, Scoring
 from jaxdp.tasks.classification import CLASSIFICATION
 from jaxdp.tasks.next_token import NEXT_TOKEN
-from jaxdp.training import assembly
 from jaxdp.training.job import prepare
-from jaxdp.training.settings import Settings
 from jaxdp.training.trainer import start
 from jaxdp.transforms import keys
 
-# Millions of parameters, as published. For ScatterNet, 243 × 8 × 8 features for each of ten classes.
+# Millions of parameters, as published. For ScatterNet, 243 × 8 × 8 features for each of ten
+# classes.
 SIZES = {
     "cifar10_cnn": 0.55,
     "cifar10_scatternet": 0.1555,
@@ -41,11 +39,18 @@ SIZES = {
 
 def blank(values, rows=None):
     if values.data.startswith("tfds:"):
-        shapes, dtype, classes = ((32, 32, 3), ()), np.uint8, int(values.data.removeprefix("tfds:cifar"))
+        shapes, dtype, classes = (
+            ((32, 32, 3), ()),
+            np.uint8,
+            int(values.data.removeprefix("tfds:cifar")),
+        )
     else:
         shapes, dtype, classes = ((values.max_length,),) * 2, np.int32, 32_000
     rows = rows or (50_000 if dtype == np.uint8 else 7473)
-    split = Split(np.broadcast_to(dtype(0), (rows, *shapes[0])), np.broadcast_to(np.int32(0), (rows, *shapes[1])))
+    split = Split(
+        np.broadcast_to(dtype(0), (rows, *shapes[0])),
+        np.broadcast_to(np.int32(0), (rows, *shapes[1])),
+    )
     return Dataset(split, split, classes, task=CLASSIFICATION if dtype == np.uint8 else NEXT_TOKEN)
 
 
@@ -57,16 +62,21 @@ def first_step(step, state, batches):
 def trace_training(values, monkeypatch):
     from architectures import CONFIGS, without_weights
 
-    settings, model, init = from_flags(Settings, values), None, Model.init
-    if settings.model == "scatternet":  # its features are computed before the first step, so there are few
-        run = prepare(dataclasses.replace(settings, batch_size=2, epochs=1), blank(values, rows=4), seed=0)
+    settings, model, init = settings_from(values), None, Model.init
+    # Its features are computed before the first step, so there are few.
+    if settings["model"] == "scatternet":
+        run = prepare(settings | {"batch_size": 2, "epochs": 1}, blank(values, rows=4), seed=0)
         return jax.eval_shape(functools.partial(first_step, *start(run)[:3]))
     if settings.spec.is_pretrained:
-        model, _ = without_weights(CONFIGS[settings.model[3:]], settings.dtype, settings.scan_layers, settings.remat)
-    for name in "stream_key", "guarded_key":
-        monkeypatch.setattr(keys, name, jax.ensure_compile_time_eval()(getattr(keys, name)))
+        model, _ = without_weights(
+            CONFIGS[values.model[3:]], values.dtype, values.scan_layers, values.remat
+        )
     with monkeypatch.context() as patch:
-        patch.setattr(Model, "init", lambda model, *given: jax.eval_shape(functools.partial(init, model), *given))
+        patch.setattr(
+            Model,
+            "init",
+            lambda model, *given: jax.eval_shape(functools.partial(init, model), *given),
+        )
         run = prepare(settings, blank(values), seed=0, model=model)
 
     def from_weights(weights):
@@ -76,13 +86,15 @@ def trace_training(values, monkeypatch):
 
 
 def trace_defence(values, _):
-    settings, data = from_flags(Settings, values).resolve(50_000, False), blank(values, rows=1000)
-    Study(settings, data, Scoring(), from_flags(Defence, values))
-    model, ids = assembly.build_model(settings, data), np.arange(settings.batch_size)
-    learner = Scorer(build_learner(model, settings, data.train, 1000), Scoring()).tracking
-    optimizer, params = learner.optimizer(100), jax.eval_shape(learner.init, jax.random.key(0))
-    step, batch = jaxdp.make_step(model.loss, optimizer, ids_of=lambda _: ids), Split(*(x[ids] for x in data.train))
-    return jax.eval_shape(lambda params: step((params, optimizer.init(params)), batch, ids >= 0), params)
+    job = Study(
+        settings_from(values),
+        blank(values, rows=1000),
+        Scoring(),
+        from_flags(Defence, values),
+        key=0,
+    )._job
+    (params, opt_state, _), info = jax.eval_shape(functools.partial(first_step, *start(job)[:3]))
+    return (params, opt_state), info
 
 
 @pytest.mark.slow
@@ -91,7 +103,11 @@ def test_a_preset_traces_with_the_published_number_of_parameters(name, monkeypat
     from presets import PRESETS
 
     assert PRESETS.keys() == SIZES.keys()
+    for maker in "stream_key", "guarded_key":
+        monkeypatch.setattr(keys, maker, jax.ensure_compile_time_eval()(getattr(keys, maker)))
     for _, arguments in PRESETS[name].points():
         trace = trace_defence if arguments[0] == "defend" else trace_training
         (params, _), _ = trace(parse(arguments), monkeypatch)
-        assert sum(leaf.size for leaf in jax.tree.leaves(params)) / 1e6 == pytest.approx(SIZES[name], rel=0.01)
+        assert sum(leaf.size for leaf in jax.tree.leaves(params)) / 1e6 == pytest.approx(
+            SIZES[name], rel=0.01
+        )

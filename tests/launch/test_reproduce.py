@@ -15,11 +15,15 @@ def test_every_committed_result_has_one_command_and_every_script_a_result():
     claimed = [fnmatch.filter(stems, name) for script in SCRIPTS for name in script.results.split()]
     assert all(claimed)
     assert sorted(stem for found in claimed for stem in found) == sorted(stems)
-    runnable = {path for path in EXPERIMENTS.rglob("*.py") if '"__main__"' in path.read_text()}
-    assert runnable == {EXPERIMENTS / f"{script.path}.py" for script in SCRIPTS}
+    runnable = {
+        path
+        for path in [*EXPERIMENTS.rglob("*.py"), *ROOT.glob("probes/*.py")]
+        if '"__main__"' in path.read_text()
+    }
+    assert runnable == {(EXPERIMENTS / f"{script.path}.py").resolve() for script in SCRIPTS}
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_one_command_runs_an_experiment_once(launch):
     for expected in "Running 1 of 1", "Running 0 of 1":
         ended = launch("reproduce", "--only=gnq_regress*")

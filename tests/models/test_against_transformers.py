@@ -1,4 +1,6 @@
-"""Tiny models that transformers itself makes. experiments/language/parity.py checks the published ones."""
+"""Tiny models that transformers itself makes. experiments/language/parity.py checks the published
+ones.
+"""
 
 import jax
 import numpy as np
@@ -12,7 +14,12 @@ torch, transformers, peft = (
 )
 
 TOKENS = np.random.default_rng(0).integers(257, size=(2, 40))
-LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+LLAMA3 = {
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
 
 
 @pytest.mark.parametrize(
@@ -27,16 +34,22 @@ LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "origi
 )
 def test_logits_match_before_and_after_an_export(tmp_path, family, changes):
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, initializer_range=0.3, **COMMON, **CONFIGS[family], **changes)
+    config = transformers.AutoConfig.for_model(
+        family, initializer_range=0.3, **COMMON, **CONFIGS[family], **changes
+    )
     theirs = transformers.AutoModelForCausalLM.from_config(config).eval()
     theirs.save_pretrained(tmp_path / "base")
     write_tokenizer(tmp_path / "base")
     ours = jaxdp.load_language_model(tmp_path / "base", lora_rank=2)
     start, random = ours.init(jax.random.key(0)), np.random.default_rng(0)
-    tuned = jax.tree.map(lambda leaf: np.float32(leaf + 0.1 * random.normal(size=leaf.shape)), start)
+    tuned = jax.tree.map(
+        lambda leaf: np.float32(leaf + 0.1 * random.normal(size=leaf.shape)), start
+    )
     ours.export(tmp_path, tuned)
     merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
     adapted = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
     for params, model in (start, theirs), (tuned, merged), (tuned, adapted):
         expected = model(torch.tensor(TOKENS)).logits.detach()
-        np.testing.assert_allclose(jax.jit(ours.logits)(params, TOKENS, *ours.frozen), expected, atol=1e-4)
+        np.testing.assert_allclose(
+            jax.jit(ours.logits)(params, TOKENS, *ours.frozen), expected, atol=1e-4
+        )

@@ -21,7 +21,9 @@ def folder(request, tmp_path_factory):
 
 def tuned(model):
     random = np.random.default_rng(1)
-    return jax.tree.map(lambda leaf: np.float32(leaf + 0.1 * random.normal(size=leaf.shape)), model.init(KEY))
+    return jax.tree.map(
+        lambda leaf: np.float32(leaf + 0.1 * random.normal(size=leaf.shape)), model.init(KEY)
+    )
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.3)])
@@ -43,7 +45,9 @@ def test_an_export_holds_the_tuned_model(folder, rank, tmp_path):
     model.export(tmp_path, params)
     for weights, source in (model.init(KEY), folder), (params, tmp_path / "model"):
         np.testing.assert_allclose(
-            logits(weights, TOKENS[0], *model.frozen), reference_logits(source, TOKENS[0]), atol=1e-4
+            logits(weights, TOKENS[0], *model.frozen),
+            reference_logits(source, TOKENS[0]),
+            atol=1e-4,
         )
     assert jaxdp.load_language_model(tmp_path / "model").module == model.module
     assert (tmp_path / "adapter").exists() == bool(rank)
@@ -54,13 +58,24 @@ def test_an_export_holds_the_tuned_model(folder, rank, tmp_path):
 @pytest.mark.parametrize(("rank", "dtype"), [(None, "float32"), (2, "float32"), (None, "bfloat16")])
 def test_every_matrix_has_factors_and_exact_norms(folder, rank, dtype):
     model = jaxdp.load_language_model(folder, lora_rank=rank, dtype=dtype)
-    params, batch = tuned(model), model.tokenizer.rows(["abc", ("a", "bcdefgh"), ("a long prompt", "x")], 6)[:2]
+    params, batch = (
+        tuned(model),
+        model.tokenizer.rows(["abc", ("a", "bcdefgh"), ("a long prompt", "x")], 6)[:2],
+    )
     rows = jaxdp.explain(model.loss, params, batch, *model.frozen).rows
-    assert [row.route != "dense" for row in rows] == [leaf.ndim == 2 for leaf in jax.tree.leaves(params)]
+    assert [row.route != "dense" for row in rows] == [
+        leaf.ndim == 2 for leaf in jax.tree.leaves(params)
+    ]
     if dtype == "float32":
-        found = jax.jit(lambda: jaxdp.per_example_grad(model.loss)(params, batch, *model.frozen).norms())()
-        gradient = jax.jit(lambda example: optax.tree.norm(jax.grad(model.loss)(params, example, *model.frozen)))
-        np.testing.assert_allclose(found, [gradient(example) for example in zip(*batch, strict=True)], rtol=1e-4)
+        found = jax.jit(
+            lambda: jaxdp.per_example_grad(model.loss)(params, batch, *model.frozen).norms()
+        )()
+        gradient = jax.jit(
+            lambda example: optax.tree.norm(jax.grad(model.loss)(params, example, *model.frozen))
+        )
+        np.testing.assert_allclose(
+            found, [gradient(example) for example in zip(*batch, strict=True)], rtol=1e-4
+        )
         assert found[2] == 0
 
 
@@ -76,13 +91,22 @@ def test_scanned_layers_predict_generate_and_export_as_the_definition_does(folde
     )
     assert found == expected[3:-1].argmax(axis=-1).tolist()
     rows = jaxdp.explain(model.loss, params, (TOKENS, TOKENS), *model.frozen).rows
-    assert all(row.route != "dense" for row, leaf in zip(rows, jax.tree.leaves(params), strict=True) if leaf.ndim == 3)
+    assert all(
+        row.route != "dense"
+        for row, leaf in zip(rows, jax.tree.leaves(params), strict=True)
+        if leaf.ndim == 3
+    )
 
 
 def test_the_cache_gives_what_recomputing_gives(folder):
-    model, prompts = jaxdp.load_language_model(folder), [TOKENS[0, :3].tolist(), TOKENS[1].tolist(), [5]]
+    model, prompts = (
+        jaxdp.load_language_model(folder),
+        [TOKENS[0, :3].tolist(), TOKENS[1].tolist(), [5]],
+    )
     for prompt, found in zip(prompts, model.complete(model.init(KEY), prompts, 9), strict=True):
-        expected = reference_logits(folder, [*prompt, *found[:-1]])[len(prompt) - 1 :].argmax(axis=-1)
+        expected = reference_logits(folder, [*prompt, *found[:-1]])[len(prompt) - 1 :].argmax(
+            axis=-1
+        )
         np.testing.assert_array_equal(found, expected)
     with pytest.raises(jaxdp.InputError, match="limit of 48"):
         model.generate(model.init(KEY), ["ten tokens"], 40)
@@ -107,12 +131,15 @@ def test_bfloat16_shards_load(tmp_path):
     places = {name: f"model-{index % 2}.safetensors" for index, name in enumerate(tensors)}
     for file in set(places.values()):
         safetensors.save_file(
-            {n: t.astype(jnp.bfloat16) for n, t in tensors.items() if places[n] == file}, tmp_path / file
+            {n: t.astype(jnp.bfloat16) for n, t in tensors.items() if places[n] == file},
+            tmp_path / file,
         )
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
     (tmp_path / "model.safetensors").unlink()
     expected = jax.tree.map(lambda leaf: leaf.astype(jnp.bfloat16).astype(jnp.float32), whole)
-    jax.tree.map(np.testing.assert_array_equal, jaxdp.load_language_model(tmp_path).init(KEY), expected)
+    jax.tree.map(
+        np.testing.assert_array_equal, jaxdp.load_language_model(tmp_path).init(KEY), expected
+    )
 
 
 @pytest.mark.parametrize(
@@ -135,6 +162,8 @@ def test_a_folder_that_cannot_be_used_is_refused(tmp_path, file, change, message
         path.unlink()
     else:
         content = path.read_bytes()
-        path.write_bytes(content[:-99] if change == "cut" else json.dumps(json.loads(content) | change).encode())
+        path.write_bytes(
+            content[:-99] if change == "cut" else json.dumps(json.loads(content) | change).encode()
+        )
     with pytest.raises(jaxdp.InputError, match=message):
         jaxdp.load_language_model(tmp_path)

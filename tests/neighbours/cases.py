@@ -22,7 +22,9 @@ ROWS = 260  # more than the lines that a table's layout is guessed from
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """`write` takes a path with no suffix, training rows and test rows, and gives the flags that name the files."""
+    """`write` takes a path with no suffix, training rows and test rows, and gives the flags that
+    name the files.
+    """
 
     write: Callable
     rows: list
@@ -60,9 +62,50 @@ def _each_file(write_one, suffix):
 # Tables. A row is a dict of cells, or a line just as it is written.
 
 ODD_CELLS = [
-    *(MARK, f"{MARK} {MARK}", "", " ", "?", "none", "other", "YES", "yes.", "ｙｅｓ", "label", "age", "true"),
-    *("2,5", "1.234,5", "1,234", "1,234.5", "2.5", "7", "-1", "1.0", "99999", "1e30", "inf", "(3)", "$4", "5%", "٣"),
-    *("2024-03-01", "25/12/2020", "12/25/2020", "01.02.2020", "3 Mar 2021", "a;b", "a\tb", "a|b", 'a"b', "a\nb"),
+    *(
+        MARK,
+        f"{MARK} {MARK}",
+        "",
+        " ",
+        "?",
+        "none",
+        "other",
+        "YES",
+        "yes.",
+        "ｙｅｓ",
+        "label",
+        "age",
+        "true",
+    ),
+    *(
+        "2,5",
+        "1.234,5",
+        "1,234",
+        "1,234.5",
+        "2.5",
+        "7",
+        "-1",
+        "1.0",
+        "99999",
+        "1e30",
+        "inf",
+        "(3)",
+        "$4",
+        "5%",
+        "٣",
+    ),
+    *(
+        "2024-03-01",
+        "25/12/2020",
+        "12/25/2020",
+        "01.02.2020",
+        "3 Mar 2021",
+        "a;b",
+        "a\tb",
+        "a|b",
+        'a"b',
+        "a\nb",
+    ),
 ]
 LABELS = {
     "words": lambda random: str(random.choice(["yes", "no"])),
@@ -72,13 +115,17 @@ LABELS = {
 
 
 def _table_rows(random, count, label, users, mark, first_user=0):
-    """Several columns could be read two ways, and one is empty, so that one more cell could settle each."""
+    """Several columns could be read two ways, and one is empty, so that one more cell could settle
+    each.
+    """
     return [
         ({"who": str(first_user + n * 4 // 5)} if users else {})
         | {
             "age": str(random.integers(20, 80)),
             "dose": f"{random.uniform(1, 9):.3f}",
-            "weight": f"{random.uniform(40, 99):.1f}".replace(".", mark) if mark else str(random.integers(40, 99)),
+            "weight": f"{random.uniform(40, 99):.1f}".replace(".", mark)
+            if mark
+            else str(random.integers(40, 99)),
             "day": f"{random.integers(1, 29):02}/{random.integers(1, 13):02}/2021",
             "remark": "",
             "ward": str(random.choice(["east", "west", "north"])),
@@ -90,7 +137,10 @@ def _table_rows(random, count, label, users, mark, first_user=0):
 
 def _hostile_cells(random, rows):
     names = [name for name in rows[0] if name != "who"]
-    like = [rows[n] | {"age": str(100 + n)} for n in random.integers(len(rows), size=len(names) * len(ODD_CELLS))]
+    like = [
+        rows[n] | {"age": str(100 + n)}
+        for n in random.integers(len(rows), size=len(names) * len(ODD_CELLS))
+    ]
     single = [like.pop() | {name: cell} for name in names for cell in ODD_CELLS]
     return single + [rows[0] | dict.fromkeys(names, cell) for cell in ODD_CELLS]
 
@@ -99,13 +149,39 @@ def _hostile_lines(names, separator):
     """They aim at the layout: the separator, the header, titles and padding."""
     width, words = len(names), [f"{MARK}{n}" for n in range(len(names) + 1)]
     lists = [
-        *(words[:1], words[:2], words[: width - 1], words[:width], words, ["", *words[: width - 1]]),
-        *(names, names[::-1], [*words[: width - 1], "label"], [*words[: width - 1], ""], [""] * (width - 1) + ["yes"]),
-        *([str(n) for n in range(width)], ["", *map(str, range(width - 1))], ["Unnamed: 0", *words[: width - 1]]),
+        *(
+            words[:1],
+            words[:2],
+            words[: width - 1],
+            words[:width],
+            words,
+            ["", *words[: width - 1]],
+        ),
+        *(
+            names,
+            names[::-1],
+            [*words[: width - 1], "label"],
+            [*words[: width - 1], ""],
+            [""] * (width - 1) + ["yes"],
+        ),
+        *(
+            [str(n) for n in range(width)],
+            ["", *map(str, range(width - 1))],
+            ["Unnamed: 0", *words[: width - 1]],
+        ),
         [*map(str, range(width - 1)), "yes", "", ""],
     ]
     others = [one.join(words[:width]) for one in ",;\t|" if one != separator]
-    return [*map(separator.join, lists), *others, f'"{MARK}', f'{MARK}"', f"\ufeff{MARK}", "sep=;", "sep=,", "sep=/"]
+    return [
+        *map(separator.join, lists),
+        *others,
+        f'"{MARK}',
+        f'{MARK}"',
+        f"\ufeff{MARK}",
+        "sep=;",
+        "sep=,",
+        "sep=/",
+    ]
 
 
 def _write_delimited(separator, has_header, names):
@@ -128,24 +204,41 @@ def _write_parquet(path, rows):
     parquet.write_table(pa.Table.from_pylist(rows), path)
 
 
-def table(suffix, flags="", separator=",", header=True, label="words", mark=None, test=False, keep=None):
+def table(
+    suffix, flags="", separator=",", header=True, label="words", mark=None, test=False, keep=None
+):
     random, users = np.random.default_rng(0), "--users" in flags
-    rows, tests = (_table_rows(random, n, label, users, mark, first) for n, first in ((ROWS, 1), (150, 1000)))
-    rows, tests = ([{name: row[name] for name in keep or row} for row in part] for part in (rows, tests))
+    rows, tests = (
+        _table_rows(random, n, label, users, mark, first) for n, first in ((ROWS, 1), (150, 1000))
+    )
+    rows, tests = (
+        [{name: row[name] for name in keep or row} for row in part] for part in (rows, tests)
+    )
     hostile, names = _hostile_cells(random, rows), list(rows[0])
     if "--validation_size" not in flags:  # whose coins would fall on the rows in another order
         hostile += [
-            rows[0] | {"label": spelling} for spelling in (f"{rows[0]['label']}.", rows[0]["label"].upper())
+            rows[0] | {"label": spelling}
+            for spelling in (f"{rows[0]['label']}.", rows[0]["label"].upper())
         ] * 4
     if suffix == ".jsonl":
-        keys = [{f"{MARK}{n}": 1 for n in range(100)}, {MARK: MARK}, {"AGE": 3}, {"": 1}, {"0": 1}, {"remark": True}]
+        keys = [
+            {f"{MARK}{n}": 1 for n in range(100)},
+            {MARK: MARK},
+            {"AGE": 3},
+            {"": 1},
+            {"0": 1},
+            {"remark": True},
+        ]
         hostile += [one for extra in keys for one in (rows[0] | extra, extra | rows[0])] * 4
         hostile += [dict(reversed(rows[0].items())), {"label": rows[0]["label"]}] * 4
         hostile += [{name.upper(): cell for name, cell in rows[0].items()}] * 4
         write = _write_json
     elif suffix == ".parquet":  # a column has one type, which is the file's
         rows, tests = ([row | {"age": float(row["age"])} for row in part] for part in (rows, tests))
-        hostile = [row | {"age": [None, np.nan, np.inf, 2.5, 101.0][n % 5]} for n, row in enumerate(hostile)]
+        hostile = [
+            row | {"age": [None, np.nan, np.inf, 2.5, 101.0][n % 5]}
+            for n, row in enumerate(hostile)
+        ]
         write = _write_parquet
     else:
         hostile += _hostile_lines(names, separator) * 4 * (not users)
@@ -158,8 +251,23 @@ def table(suffix, flags="", separator=",", header=True, label="words", mark=None
 
 _WORDS = ["red", "green", "blue", "cat", "dog"]
 ODD_TEXTS = [
-    *(MARK, f"{MARK} " * 300, " ".join(f"{MARK}{n}" for n in range(200)), "red " * 300, f"RED {MARK}", "...", "é" * 99),
-    *(f"{MARK}\u2028{MARK}", f"{MARK}\x0c{MARK}", "<end> <unknown>", f"{MARK}:", f"\ufeff{MARK}", "İ ǅ ß"),
+    *(
+        MARK,
+        f"{MARK} " * 300,
+        " ".join(f"{MARK}{n}" for n in range(200)),
+        "red " * 300,
+        f"RED {MARK}",
+        "...",
+        "é" * 99,
+    ),
+    *(
+        f"{MARK}\u2028{MARK}",
+        f"{MARK}\x0c{MARK}",
+        "<end> <unknown>",
+        f"{MARK}:",
+        f"\ufeff{MARK}",
+        "İ ǅ ß",
+    ),
 ]
 
 
@@ -167,22 +275,41 @@ def text(suffix, flags="", test=False, fields=("text",)):
     random, users = np.random.default_rng(0), "--users" in flags
 
     def records(count, first_user):
-        return [(" ".join(random.choice(_WORDS, 6)), f"u{first_user + n * 4 // 5}") for n in range(count)]
+        return [
+            (" ".join(random.choice(_WORDS, 6)), f"u{first_user + n * 4 // 5}")
+            for n in range(count)
+        ]
 
     def write(path, rows):
         if suffix == ".jsonl":
-            _write_json(path, [x if isinstance(x, dict) else dict.fromkeys(fields, x[0]) | {"who": x[1]} for x in rows])
+            _write_json(
+                path,
+                [
+                    x if isinstance(x, dict) else dict.fromkeys(fields, x[0]) | {"who": x[1]}
+                    for x in rows
+                ],
+            )
         else:
-            path.write_text("".join(f"{who}:\n" * users + f"{said}\n\n" for said, who in rows), "utf-8")
+            path.write_text(
+                "".join(f"{who}:\n" * users + f"{said}\n\n" for said, who in rows), "utf-8"
+            )
 
     hostile = [(said, MARK) for said in ODD_TEXTS]
     if suffix == ".jsonl" and not users:
         usual = ["prompt", "response", "completion", "question", "answer", "text"]
-        hostile += [dict.fromkeys(names, MARK) for names in (usual, usual[:2], usual[3:5], usual[5:], [*fields, MARK])]
+        hostile += [
+            dict.fromkeys(names, MARK)
+            for names in (usual, usual[:2], usual[3:5], usual[5:], [*fields, MARK])
+        ]
     new_user = (lambda row: (row[0], MARK)) if users else None
     flags += " --max_length=8" if "lstm" in flags else " --max_length=48"
     return Case(
-        _each_file(write, suffix), records(ROWS, 0), hostile, flags, records(40, 1000) if test else None, new_user
+        _each_file(write, suffix),
+        records(ROWS, 0),
+        hostile,
+        flags,
+        records(40, 1000) if test else None,
+        new_user,
     )
 
 
@@ -196,7 +323,9 @@ def images(flags="", test=False):
         return Image.fromarray(random.integers(np.iinfo(dtype).max, size=shape, dtype=dtype))
 
     def write(stem, rows, test_rows):
-        for root, own in [(stem / "train", rows), (stem / "test", test_rows)] if test else [(stem, rows)]:
+        for root, own in (
+            [(stem / "train", rows), (stem / "test", test_rows)] if test else [(stem, rows)]
+        ):
             root.mkdir(parents=True, exist_ok=True)
             for stale in set(root.iterdir()) - {root / "cat", root / "dog"}:
                 shutil.rmtree(stale) if stale.is_dir() else stale.unlink()
@@ -212,10 +341,21 @@ def images(flags="", test=False):
     def order(row):
         return row[0].casefold().split("/")
 
-    rows, tests = ([(f"{x}/{n}.png", picture(4, 4)) for x in ("cat", "dog") for n in range(count)] for count in (40, 5))
-    odd = picture(4, 4, 3), picture(4, 4, 4), picture(4, 4, dtype=np.uint16), picture(6, 4), picture(4, 4).convert("P")
+    rows, tests = (
+        [(f"{x}/{n}.png", picture(4, 4)) for x in ("cat", "dog") for n in range(count)]
+        for count in (40, 5)
+    )
+    odd = (
+        picture(4, 4, 3),
+        picture(4, 4, 4),
+        picture(4, 4, dtype=np.uint16),
+        picture(6, 4),
+        picture(4, 4).convert("P"),
+    )
     names = [f"{start}{MARK}{{}}" for start in ("cat/!", "dog/z")]
-    hostile = [(f"{name}.png", image) for name in names for image in odd] + [(f"{names[0]}.jpg", odd[0])]
+    hostile = [(f"{name}.png", image) for name in names for image in odd] + [
+        (f"{names[0]}.jpg", odd[0])
+    ]
     folders = (MARK, f"!{MARK}", "other", "train", "test", "train/cat", "val/dog", "dog.", "")
     hostile += [(f"{folder}/{MARK}{{}}.png".lstrip("/"), picture(4, 4)) for folder in folders]
     return Case(write, rows, hostile, flags, tests if test else None, order=order)
@@ -226,7 +366,9 @@ def images(flags="", test=False):
 
 def _write_arrays(kind, users):
     def write(stem, rows, test_rows):
-        (x, y, who), (x_test, y_test, _) = (map(np.array, zip(*part, strict=True)) for part in (rows, test_rows))
+        (x, y, who), (x_test, y_test, _) = (
+            map(np.array, zip(*part, strict=True)) for part in (rows, test_rows)
+        )
         arrays = {"x_train": x, "y_train": y, "x_test": x_test, "y_test": y_test}
         if kind == "npz":
             np.savez(f"{stem}.npz", **arrays, **{"who": who} if users else {})
@@ -255,32 +397,57 @@ def arrays(kind, flags="", labels="classes"):
     rows, tests = ([row(n * 4 // 5) for n in range(count)] for count in (ROWS, 40))
     x, y, user = row(-1)
     if labels == "tokens":
-        hostile = [one for n in (-100, -1, 15, 16, 99999) for one in ((x * 0 + n, y, user), (x, y * 0 + n, user))]
+        hostile = [
+            one
+            for n in (-100, -1, 15, 16, 99999)
+            for one in ((x * 0 + n, y, user), (x, y * 0 + n, user))
+        ]
     else:
         odd = (
-            [[0, 0, 0], [1, 1, 0], [0, 0, 7], [0.5, 0.5, 0]] if labels == "one-hot" else [3, 7, 99999, -1, 2.5, np.nan]
+            [[0, 0, 0], [1, 1, 0], [0, 0, 7], [0.5, 0.5, 0]]
+            if labels == "one-hot"
+            else [3, 7, 99999, -1, 2.5, np.nan]
         )
-        hostile = [(x, label, user) for label in odd] + [(x * n, y, user) for n in (0, 255, -1e30, np.nan, np.inf)]
+        hostile = [(x, label, user) for label in odd] + [
+            (x * n, y, user) for n in (0, 255, -1e30, np.nan, np.inf)
+        ]
     new_user = (lambda row: (*row[:2], -1)) if users else None
-    return Case(_write_arrays(kind, users), rows, hostile, flags, tests, new_user, has_test_users=False)
+    return Case(
+        _write_arrays(kind, users), rows, hostile, flags, tests, new_user, has_test_users=False
+    )
 
 
-_NAMED, _USERS, _COPIES, _VALIDATION = "--label=label", "--users=who", "--drop_duplicates", "--validation_size=40"
+_NAMED, _USERS, _COPIES, _VALIDATION = (
+    "--label=label",
+    "--users=who",
+    "--drop_duplicates",
+    "--validation_size=40",
+)
 CASES = {
     "csv": lambda: table(".csv", _NAMED),
-    "csv with a header that is not declared": lambda: table(".csv", keep=("age", "dose", "weight", "label")),
+    "csv with a header that is not declared": lambda: table(
+        ".csv", keep=("age", "dose", "weight", "label")
+    ),
     "csv with no header": lambda: table(".csv", header=False, label="digits"),
-    "csv of two columns": lambda: table(".csv", header=False, label="digits", keep=("dose", "label")),
+    "csv of two columns": lambda: table(
+        ".csv", header=False, label="digits", keep=("dose", "label")
+    ),
     "csv of words": lambda: table(".csv", "--noheader", header=False, keep=("ward", "label")),
     "csv with its label first": lambda: table(
         ".csv", "--label=0", header=False, label="digits", keep=("label", "age", "dose")
     ),
-    "csv with users": lambda: table(".csv", f"{_NAMED} {_USERS} {_VALIDATION}", label="amounts", mark="."),
+    "csv with users": lambda: table(
+        ".csv", f"{_NAMED} {_USERS} {_VALIDATION}", label="amounts", mark="."
+    ),
     "csv with users and a test file": lambda: table(".csv", f"{_NAMED} {_USERS}", test=True),
     "csv with copies": lambda: table(".csv", f"--header {_COPIES} {_VALIDATION}", label="digits"),
     "csv with a test file": lambda: table(".csv", _NAMED, test=True, mark="."),
-    "csv with no header and a test file": lambda: table(".data", header=False, label="digits", test=True),
-    "csv with declared classes": lambda: table(".csv", f"{_NAMED} --classes=yes,no {_COPIES}", test=True),
+    "csv with no header and a test file": lambda: table(
+        ".data", header=False, label="digits", test=True
+    ),
+    "csv with declared classes": lambda: table(
+        ".csv", f"{_NAMED} --classes=yes,no {_COPIES}", test=True
+    ),
     "semicolons and decimal commas": lambda: table(".csv", _NAMED, ";", mark=","),
     "tsv": lambda: table(".tsv", separator="	", header=False, label="amounts"),
     "bars": lambda: table(".csv", "--header", "|", label="digits"),

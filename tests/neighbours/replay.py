@@ -1,7 +1,9 @@
-"""Gives a data set's neighbour the noisy answers that the data set itself got, and checks what it asks.
+"""Gives a data set's neighbour the noisy answers that the data set itself got, and checks what it
+asks.
 
-If each question is the same, moves by no more than its stated norm, and all else follows from the answers, then the
-reader is as private as its census. That needs one reading of each neighbour, and no statistics.
+If each question is the same, moves by no more than its stated norm, and all else follows from the
+answers, then the reader is as private as its census. That needs one reading of each neighbour, and
+no statistics.
 """
 
 import contextlib
@@ -15,7 +17,9 @@ import numpy as np
 from jaxdp.training.census import NoisyCensus
 from jaxdp.transforms import host_noise
 
-_REAL = {question: getattr(NoisyCensus, question) for question in ("open", "tally", "select", "coins")}
+_REAL = {
+    question: getattr(NoisyCensus, question) for question in ("open", "tally", "select", "coins")
+}
 _ON_GRID = host_noise.on_grid
 _SLACK = 1 + 1e-9
 
@@ -91,9 +95,12 @@ def recording():
 
 @contextlib.contextmanager
 def replaying(tape, place, held_out_by):
-    """`place` units come before the new one. The toss of coins numbered `held_out_by`, from 0, holds it out.
+    """`place` units come before the new one.
 
-    After a wrong question the real census answers, since a file that is refused in the end publishes nothing.
+    The toss of coins numbered `held_out_by`, from 0, holds it out.
+
+    After a wrong question the real census answers, since a file that is refused in the end
+    publishes nothing.
     """
     left, tosses, leaks = list(tape), itertools.count(), []
 
@@ -120,13 +127,19 @@ def replaying(tape, place, held_out_by):
 
 
 def _check(asked, question, exact, terms):
-    require((question, terms) == (asked.question, asked.terms), f"{question}{terms}, in place of {asked.terms}")
+    require(
+        (question, terms) == (asked.question, asked.terms),
+        f"{question}{terms}, in place of {asked.terms}",
+    )
     if question == "tally":
         _check_tally(asked.exact, exact, terms[1])
     elif question == "select":
         _check_names(asked.exact, exact, terms[1])
     else:
-        require(exact - asked.exact in (0, 1), f"{question} has {exact} units, in place of {asked.exact}")
+        require(
+            exact - asked.exact in (0, 1),
+            f"{question} has {exact} units, in place of {asked.exact}",
+        )
 
 
 def _check_tally(before, after, norm):

@@ -1,4 +1,6 @@
-"""One hostile row changes no public file of any command, but through noise that the ledger charged."""
+"""One hostile row changes no public file of any command, but through noise that the ledger
+charged.
+"""
 
 import contextlib
 from unittest import mock
@@ -28,16 +30,16 @@ def odd_row(case):
     first = case.rows[0]
     if isinstance(first, dict):
         is_amount = "." in first["label"]
-        return first | {"age": "1e30", "ward": MARK, "label": "1e12" if is_amount else first["label"]}
+        return first | {
+            "age": "1e30",
+            "ward": MARK,
+            "label": "1e12" if is_amount else first["label"],
+        }
     return case.hostile[-3 if len(first) == 3 else 1]
 
 
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
-
-
-def long(*values):
-    return pytest.param(*values, marks=pytest.mark.long)
 
 
 @pytest.mark.parametrize(
@@ -46,15 +48,19 @@ def long(*values):
         (TRAIN, "csv"),
         (FEDERATE, "npz"),
         slow("train --epochs=2 --batch_size=150", "csv with users"),
+        slow(f"{TRAIN} --recalibrate", "csv"),
+        slow("train --epochs=2 --batch_size=300 --recalibrate", "csv with users and a test file"),
         slow(TRAIN, "words with a test file"),
         slow("train --epochs=2 --batch_size=90", "images"),
-        long("federate --rounds=2 --cohort_size=250", "json text with users"),
-        long(TRAIN, "json table with a test file"),
-        long(TRAIN, "json prompts"),
-        long(TRAIN, "npy"),
-        long(f"{TRAIN} --whiten", "npz"),
-        long(f"{TRAIN} --microbatch_size=64 --ema_decay=0.5 --checkpoint_every=1", "npz with users"),
-        long(f"{FEDERATE} --dirichlet=1 --local_steps=2", "csv"),
+        slow("federate --rounds=2 --cohort_size=250", "json text with users"),
+        slow(TRAIN, "json table with a test file"),
+        slow(TRAIN, "json prompts"),
+        slow(TRAIN, "npy"),
+        slow(f"{TRAIN} --whiten", "npz"),
+        slow(
+            f"{TRAIN} --microbatch_size=64 --ema_decay=0.5 --checkpoint_every=1", "npz with users"
+        ),
+        slow(f"{FEDERATE} --dirichlet=1 --local_steps=2", "csv"),
     ],
 )
 def test_a_row_moves_only_the_releases_and_by_no_more_than_was_charged(tmp_path, command, name):
@@ -67,12 +73,12 @@ def test_a_row_moves_only_the_releases_and_by_no_more_than_was_charged(tmp_path,
     [
         slow(SAMPLED),
         slow(f"{FEDERATE} --protection=distributed"),
-        long(f"{SAMPLED} --mechanism=dpftrl"),
-        long(f"{SAMPLED} --clip_rule=adaptive"),
-        long(f"{SAMPLED} --noise_decay=0.8 --validation_size=40"),
-        long(f"{SAMPLED} --tune=learning_rate=1,2 --mean_runs=2 --validation_size=40"),
-        long(f"{SAMPLED} --model=gan --num_samples=50"),
-        long(f"{FEDERATE} --protection=local_user"),
+        slow(f"{SAMPLED} --mechanism=dpftrl"),
+        slow(f"{SAMPLED} --clip_rule=adaptive"),
+        slow(f"{SAMPLED} --noise_decay=0.8 --validation_size=40"),
+        slow(f"{SAMPLED} --tune=learning_rate=1,2 --mean_runs=2 --validation_size=40"),
+        slow(f"{SAMPLED} --model=gan --num_samples=50"),
+        slow(f"{FEDERATE} --protection=local_user"),
     ],
 )
 def test_a_row_shows_in_no_file_of_the_other_mechanisms(tmp_path, command):
@@ -80,7 +86,7 @@ def test_a_row_shows_in_no_file_of_the_other_mechanisms(tmp_path, command):
     check(command, case, tmp_path, [odd_row(case)], checks_sums=False)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_row_shows_in_no_tensorboard_event(tmp_path):
     case = CASES["npz"]()
     with mock.patch("time.time", return_value=1e9):  # each event has the time when it was written
@@ -90,7 +96,9 @@ def test_a_row_shows_in_no_tensorboard_event(tmp_path):
 @pytest.mark.slow
 def test_a_held_out_salary_cannot_be_worked_back_from_the_error_and_the_weights(tmp_path):
     random = np.random.default_rng(0)
-    rows = [f"{age},{1500 * age + random.normal(0, 3000):.0f}" for age in random.integers(20, 65, 1000)]
+    rows = [
+        f"{age},{1500 * age + random.normal(0, 3000):.0f}" for age in random.integers(20, 65, 1000)
+    ]
 
     def write(stem, rows, _):
         stem.with_suffix(".csv").write_text("\n".join(["age,salary", *rows]))
@@ -101,23 +109,31 @@ def test_a_held_out_salary_cannot_be_worked_back_from_the_error_and_the_weights(
 
 def exact_facts_in_the_result():
     facts, exact_facts = {}, Dataset.exact_facts
-    return mock.patch.object(Dataset, "exact_facts", lambda data: facts.update(exact_facts(data)) or facts), (
-        mock.patch.object(run_folder, "environment", return_value=facts)
-    )
+    return mock.patch.object(
+        Dataset, "exact_facts", lambda data: facts.update(exact_facts(data)) or facts
+    ), (mock.patch.object(run_folder, "environment", return_value=facts))
 
 
 def exact_metrics():
-    return [mock.patch.object(Watcher, "public_curve", lambda watcher, _: (watcher._history.curve, 0.1))]
+    return [
+        mock.patch.object(Watcher, "public_curve", lambda watcher, _: (watcher._history.curve, 0.1))
+    ]
 
 
 def too_little_noise_in_the_metrics():
     start = NoisyEvaluation.__init__
-    return [mock.patch.object(NoisyEvaluation, "__init__", lambda it, noise, *rest: start(it, noise / 3, *rest))]
+    return [
+        mock.patch.object(
+            NoisyEvaluation, "__init__", lambda it, noise, *rest: start(it, noise / 3, *rest)
+        )
+    ]
 
 
 def sums_that_are_too_large():
     steadied = release.steadied
-    return [mock.patch.object(release, "steadied", lambda *given: optax.tree.scale(2, steadied(*given)))]
+    return [
+        mock.patch.object(release, "steadied", lambda *given: optax.tree.scale(2, steadied(*given)))
+    ]
 
 
 @pytest.mark.slow
@@ -151,12 +167,19 @@ UNCOVERED = [
 ]
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize("command", UNCOVERED)
 def test_a_command_with_no_guarantee_has_no_public_file(tmp_path, command):
     case = CASES["npz"]()
     assert (
-        main([*command.split(), *case.write(tmp_path / "rows", case.rows, case.test_rows), f"--out={tmp_path}/r"]) == 0
+        main(
+            [
+                *command.split(),
+                *case.write(tmp_path / "rows", case.rows, case.test_rows),
+                f"--out={tmp_path}/r",
+            ]
+        )
+        == 0
     )
     assert (tmp_path / "r/result.json").exists()
     assert not public_files(tmp_path / "r")

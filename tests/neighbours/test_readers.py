@@ -6,10 +6,10 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from experiments.audits import planted_leaks
 from jaxdp.data import classes, images, private_arrays
-from jaxdp.data.tables import votes
+from jaxdp.data.tables import fitting, scales, votes
 from jaxdp.errors import InputError
+from probes import planted_leaks
 from tests.neighbours.cases import CASES, table
 from tests.neighbours.readers import check, read
 from tests.neighbours.replay import LeakError
@@ -21,12 +21,6 @@ def test_a_few_hostile_rows_show_only_through_noise(tmp_path, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", CASES)
-def test_many_hostile_rows_show_only_through_noise(tmp_path, name):
-    assert check(CASES[name](), tmp_path, enough=24, seed=1)
-
-
-@pytest.mark.long
 @pytest.mark.parametrize("name", CASES)
 def test_every_hostile_row_shows_only_through_noise(tmp_path, name):
     assert check(CASES[name](), tmp_path, seed=2)
@@ -40,7 +34,9 @@ def exact_labels():
 
 
 def exact_colour():
-    return mock.patch.object(images, "_vote_on_colour", lambda _, paths, census: any(map(images._is_colour, paths)))
+    return mock.patch.object(
+        images, "_vote_on_colour", lambda _, paths, census: any(map(images._is_colour, paths))
+    )
 
 
 def exact_keys():
@@ -52,7 +48,7 @@ def exact_number_of_classes():
         census.open(len(dataset.train.labels), classes.PRECISION)
         return dataset
 
-    return mock.patch("jaxdp.data.load.with_noisy_classes", with_exact_classes)
+    return mock.patch("jaxdp.data.sources.with_noisy_classes", with_exact_classes)
 
 
 def a_vote_for_each_row_of_a_user():
@@ -67,11 +63,33 @@ def a_norm_that_is_too_small():
     return mock.patch.object(votes, "with_notations", with_notations)
 
 
-@pytest.mark.parametrize("change", [{"label": "YES"}, {"label": "yes."}, {"age": "71,0"}, {"remark": "2,5"}])
+@pytest.mark.parametrize(
+    "change", [{"label": "YES"}, {"label": "yes."}, {"age": "71,0"}, {"remark": "2,5"}]
+)
 def test_a_row_that_is_nearly_a_copy_does_not_change_the_originals_vote(tmp_path, change):
     (tmp_path / "schema.json").write_text('{"remark": "ignore"}')
     case = table(".csv", f"--label=label --drop_duplicates --schema={tmp_path}/schema.json")
     assert check(dataclasses.replace(case, hostile=[case.rows[0] | change]), tmp_path)
+
+
+def test_a_row_that_holds_the_labels_name_does_not_become_the_header(tmp_path):
+    case = CASES["csv"]()
+    assert check(dataclasses.replace(case, hostile=[case.rows[0] | {"label": "label"}]), tmp_path)
+
+
+def test_a_table_that_is_large_enough_for_scales_shows_a_row_only_through_noise(tmp_path):
+    case = CASES["csv"]()
+    case = dataclasses.replace(case, rows=case.rows * 4)
+    (outline, _), _ = read(case, tmp_path, case.rows, None)
+    assert sum(bool(field.scale) for field in outline.schema.fields) >= 3
+    assert check(case, tmp_path, enough=24)
+    with mock.patch.object(scales, "_NORM", 0.5), pytest.raises(LeakError, match="past its norm"):
+        check(case, tmp_path, enough=24)
+    with (
+        mock.patch.object(fitting, "_NEARLY_ALL", 9),
+        pytest.raises(LeakError, match="past its norm"),
+    ):
+        check(case, tmp_path, enough=24)
 
 
 def test_a_byte_order_mark_is_dropped_from_any_line(tmp_path):
@@ -91,7 +109,11 @@ def test_rows_that_could_be_titles_are_refused(tmp_path):
     ("plant", "name", "leak"),
     [
         (planted_leaks.old_hold_out, "csv", "the facts change|other rows are read otherwise"),
-        (planted_leaks.old_vocabulary, "words with a test file", "its text is published|the facts change"),
+        (
+            planted_leaks.old_vocabulary,
+            "words with a test file",
+            "its text is published|the facts change",
+        ),
         (exact_labels, "images", "its text is published|the facts change"),
         (exact_colour, "images", "the facts change"),
         (exact_keys, "json table", "its text is published|the facts change"),

@@ -19,7 +19,13 @@ def loss(weights, example, *_):
 
 
 def make_plan(**changes):
-    settings = {"num_examples": 1000, "batch_size": 100, "steps": 20, "noise_multiplier": 2, "max_norm": 1}
+    settings = {
+        "num_examples": 1000,
+        "batch_size": 100,
+        "steps": 20,
+        "noise_multiplier": 2,
+        "max_norm": 1,
+    }
     return jaxdp.Plan(**settings | {"key": 0} | changes)
 
 
@@ -36,7 +42,11 @@ def _compiled(settings):
 
 class Loop:
     def __init__(self, **changes):
-        self.changes, self.plan, self.step = changes, make_plan(**changes), _compiled(tuple(changes.items()))
+        self.changes, self.plan, self.step = (
+            changes,
+            make_plan(**changes),
+            _compiled(tuple(changes.items())),
+        )
         self.first = self.fresh()
 
     def fresh(self):
@@ -55,7 +65,9 @@ class Loop:
         """All in one call."""
 
         def stack(*arrays):
-            return np.stack([np.pad(x, [(0, 144 - len(x))] + [(0, 0)] * (x.ndim - 1)) for x in arrays])
+            return np.stack(
+                [np.pad(x, [(0, 144 - len(x))] + [(0, 0)] * (x.ndim - 1)) for x in arrays]
+            )
 
         return _scanned(self.step, state, jax.tree.map(stack, *batches))
 

@@ -10,12 +10,18 @@ import jaxdp
 
 def make_plan(kind=jaxdp.Plan, **changes):
     level = {"noise_multiplier": 1.0} if kind is jaxdp.Plan else {"epsilon": 3.0}
-    return kind(**{"num_examples": 100, "batch_size": 10, "max_norm": 1.0, "steps": 12, "key": 0} | level | changes)
+    return kind(
+        **{"num_examples": 100, "batch_size": 10, "max_norm": 1.0, "steps": 12, "key": 0}
+        | level
+        | changes
+    )
 
 
 def stepper(plan, width):
     aggregate = plan.aggregate()
-    update = jax.jit(lambda state, batch, mask: aggregate.update(jaxdp.as_per_example(batch, mask), state))
+    update = jax.jit(
+        lambda state, batch, mask: aggregate.update(jaxdp.as_per_example(batch, mask), state)
+    )
     return update, aggregate.init(np.zeros(width, np.float32))
 
 

@@ -1,4 +1,7 @@
-"""Plans stopped half way, for tests/stored. `python -m tests.plan.stored_plans FILE` writes the present format's."""
+"""Plans stopped half way, for tests/stored.
+
+`python -m tests.plan.stored_plans FILE` writes the present format's.
+"""
 
 import itertools
 import json
@@ -28,20 +31,34 @@ SETTINGS = {
         "clipping": "per_layer",
         "statistics_share": 0.1,
     },
-    "banded": {"bands": 2, "secure": True, "clipping": jaxdp.Clipping(groups=halves, quantile=0.5, output_norm=1)},
+    "banded": {
+        "bands": 2,
+        "secure": True,
+        "clipping": jaxdp.Clipping(groups=halves, quantile=0.5, output_norm=1),
+    },
     "filtered": {"epsilon": 3, "secure": True},
 }
 
 
 def make(name, **changes):
-    settings = {"num_examples": 100, "batch_size": 10, "max_norm": 1, "steps": 6} | SETTINGS[name] | changes
-    return jaxdp.AdaptivePlan(**settings) if "epsilon" in settings else jaxdp.Plan(**{"noise_multiplier": 2} | settings)
+    settings = (
+        {"num_examples": 100, "batch_size": 10, "max_norm": 1, "steps": 6}
+        | SETTINGS[name]
+        | changes
+    )
+    return (
+        jaxdp.AdaptivePlan(**settings)
+        if "epsilon" in settings
+        else jaxdp.Plan(**{"noise_multiplier": 2} | settings)
+    )
 
 
 def advance(plan, state, steps):
     """The last state, and each batch's sum."""
     aggregate, sums = plan.aggregate(), []
-    update = jax.jit(lambda state, batch, mask: aggregate.update(jaxdp.as_per_example(batch, mask), state)[1])
+    update = jax.jit(
+        lambda state, batch, mask: aggregate.update(jaxdp.as_per_example(batch, mask), state)[1]
+    )
     for batch, mask in itertools.islice(plan.batches(DATA), steps):
         state = update(state, batch, mask)
         sums.append(float(batch.sum()))
@@ -51,7 +68,10 @@ def advance(plan, state, steps):
 def record(name):
     plan = make(name)
     state, _ = advance(plan, plan.aggregate().init(PARAMS), 3)
-    stored = {"snapshot": plan.snapshot(), "state": [leaf.tolist() for leaf in jax.tree.leaves(state)]}
+    stored = {
+        "snapshot": plan.snapshot(),
+        "state": [leaf.tolist() for leaf in jax.tree.leaves(state)],
+    }
     state, sums = advance(plan, state, 2)
     return stored | {"next_sums": sums, "epsilon": plan.guarantee(state).epsilon}
 

@@ -12,14 +12,20 @@ ZEROS = np.zeros((100, 5000), np.float32)
 def renyi_epsilon(phases, order):
     accountant = rdp.RdpAccountant([order])
     for steps, rate, noise in phases:
-        accountant.compose(dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(noise)), steps)
+        accountant.compose(
+            dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(noise)), steps
+        )
     return accountant.get_epsilon(1e-5)
 
 
 def test_left_alone_it_lasts_as_planned():
     plan = make_plan(jaxdp.AdaptivePlan)
     updates, state = run(plan, ZEROS[:, :1])
-    assert (len(updates), plan.guarantee(state).epsilon, plan.guarantee(state).accountant) == (12, 3, "rdp_filter")
+    assert (len(updates), plan.guarantee(state).epsilon, plan.guarantee(state).accountant) == (
+        12,
+        3,
+        "rdp_filter",
+    )
     with pytest.raises(jaxdp.InputError, match="budget is spent"):
         plan.batches(ZEROS)
 
@@ -37,7 +43,11 @@ def test_it_runs_what_it_is_told_and_stops_at_the_last_step_that_fits():
     np.testing.assert_allclose(stds, [first / 50] * 4 + [6 * first / 100] * late.steps, rtol=0.04)
     assert set(sizes[4:]) == {100}
     order = plan.ledger()["order"]
-    assert renyi_epsilon([early, late], order) <= 3 < renyi_epsilon([early, late, (1, *late[1:])], order)
+    assert (
+        renyi_epsilon([early, late], order)
+        <= 3
+        < renyi_epsilon([early, late, (1, *late[1:])], order)
+    )
 
 
 def test_a_large_budget_is_not_lost_to_an_order_that_fails():

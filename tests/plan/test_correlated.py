@@ -13,7 +13,8 @@ ZEROS = np.zeros((100, 50), np.float32)
 
 @pytest.mark.parametrize("noise", [{"bands": 4}, {"buffers": 3}])
 def test_the_guarantee_and_the_error_are_those_of_the_noise_that_ran(noise):
-    settings = {"sampling": "shuffle", "batch_size": 25, "steps": 11, "secure": False}  # a grid would blur C
+    # A grid would blur C.
+    settings = {"sampling": "shuffle", "batch_size": 25, "steps": 11, "secure": False}
     plan = make_plan(**settings, **noise)
     (correlated, state), (independent, _) = run(plan, ZEROS), run(make_plan(**settings), ZEROS)
     strategy = linalg.lstsq(correlated.T, independent.T)[0].T  # the same seed gives the same Z
@@ -21,7 +22,9 @@ def test_the_guarantee_and_the_error_are_those_of_the_noise_that_ran(noise):
     patterns = np.unique(turns(make_plan(**settings, **noise)).T, axis=0)
     assert len(patterns) == 4
     # Any sum of |⟨column, column⟩| bounds what gradients in any directions can do.
-    sensitivity = max(np.abs(strategy.T @ strategy)[np.ix_(used, used)].sum() for used in patterns) ** 0.5
+    sensitivity = (
+        max(np.abs(strategy.T @ strategy)[np.ix_(used, used)].sum() for used in patterns) ** 0.5
+    )
     exact = jaxdp.TradeOff.gaussian(sensitivity).epsilon(1e-5)
     assert plan.guarantee(state).epsilon == pytest.approx(exact, rel=1e-4)
     sums = linalg.inv(strategy).cumsum(axis=0)
@@ -35,15 +38,22 @@ def test_bands_are_amplified_by_a_sampler_that_keeps_turns_apart():
     assert taken.sum(axis=0).std() == pytest.approx((200 * 0.4 * 0.6) ** 0.5, rel=0.2)
     assert taken.sum(axis=1).mean() == pytest.approx(10, rel=0.03)
     alone = jaxdp.epsilon(noise_multiplier=1, sampling_rate=0.4, steps=201, delta=1e-5)
-    assert (guarantee.epsilon, guarantee.neighbouring) == (pytest.approx(alone, rel=1e-5), "add_or_remove")
+    assert (guarantee.epsilon, guarantee.neighbouring) == (
+        pytest.approx(alone, rel=1e-5),
+        "add_or_remove",
+    )
     assert "DP-FTRL (4 bands) with Poisson sampling from random groups in turn" in str(guarantee)
 
 
 def test_the_strategies_are_as_good_as_jax_privacys():
-    """Its 2.0.0 gave these, from `toeplitz.optimize_banded_toeplitz` and `buffered_toeplitz.optimize`."""
+    """Its 2.0.0 gave these, from `toeplitz.optimize_banded_toeplitz` and
+    `buffered_toeplitz.optimize`.
+    """
     assert strategies.banded(100, 4).error == pytest.approx(15.33618, rel=1e-4)
     found = strategies.buffered(200, 4, 20)
-    assert found.error * strategies.sensitivity(found.column, 20) ** 2 == pytest.approx(111.97, rel=1e-3)
+    assert found.error * strategies.sensitivity(found.column, 20) ** 2 == pytest.approx(
+        111.97, rel=1e-3
+    )
 
 
 def test_the_comparison_recommends_correlation_for_one_pass_at_a_large_epsilon():
@@ -54,13 +64,17 @@ def test_the_comparison_recommends_correlation_for_one_pass_at_a_large_epsilon()
     assert plain.error == pytest.approx(plain.noise_multiplier * 1.5**0.5 / 16)
     for option in options:
         assert (
-            jaxdp.Plan.calibrate(max_norm=1, **settings, **option.settings).noise_multiplier == option.noise_multiplier
+            jaxdp.Plan.calibrate(max_norm=1, **settings, **option.settings).noise_multiplier
+            == option.noise_multiplier
         )
 
 
 def test_a_python_number_is_a_parameter_too():
     plan, params = make_plan(bands=2), {"w": np.zeros(2, np.float32), "b": 0.0, "name": "fixed"}
-    assert [memory.shape for memory in plan.aggregate().init(params).release.memory] == [(1,), (1, 2)]
+    assert [memory.shape for memory in plan.aggregate().init(params).release.memory] == [
+        (1,),
+        (1, 2),
+    ]
 
 
 @pytest.mark.parametrize(

@@ -23,11 +23,15 @@ def maps_each_row(loop):
 
 
 def masks_out_more_rows(loop):
-    return loop.run(loop.first, (((x, y), mask & (x[:, 1] > -1)) for (x, y), mask in loop.batches()))
+    return loop.run(
+        loop.first, (((x, y), mask & (x[:, 1] > -1)) for (x, y), mask in loop.batches())
+    )
 
 
 def does_both_to_a_list(loop):
-    return loop.run(loop.first, [((x, y), mask & (x[:, 1] > -2)) for (x, y), mask in mapped(loop.batches())])
+    return loop.run(
+        loop.first, [((x, y), mask & (x[:, 1] > -2)) for (x, y), mask in mapped(loop.batches())]
+    )
 
 
 def moves_a_list_to_the_device_and_reverses_it(loop):
@@ -69,7 +73,11 @@ def keeps_its_best_state_for_the_end(loop):
 
 def does_arithmetic_on_a_copy_of_its_state(loop):
     state = loop.run(loop.first, loop.batches(10))
-    jax.tree.map(lambda leaf: leaf + 1, state), optax.tree.zeros_like(state), jax.eval_shape(lambda: state)
+    (
+        jax.tree.map(lambda leaf: leaf + 1, state),
+        optax.tree.zeros_like(state),
+        jax.eval_shape(lambda: state),
+    )
     return loop.run(state, loop.batches())
 
 
@@ -81,15 +89,35 @@ def shares_frozen_weights_as_long_as_a_batch(loop):
 @pytest.mark.parametrize(
     "right",
     [
-        *(maps_each_row, masks_out_more_rows, does_both_to_a_list, moves_a_list_to_the_device_and_reverses_it),
-        *(skips_batches, warms_up_with_its_first_batch, scans_each_epoch, looks_at_a_batch_and_scans),
-        *(starts_each_epoch_with_a_new_state, rolls_back_only_its_weights, keeps_its_best_state_for_the_end),
+        *(
+            maps_each_row,
+            masks_out_more_rows,
+            does_both_to_a_list,
+            moves_a_list_to_the_device_and_reverses_it,
+        ),
+        *(
+            skips_batches,
+            warms_up_with_its_first_batch,
+            scans_each_epoch,
+            looks_at_a_batch_and_scans,
+        ),
+        *(
+            starts_each_epoch_with_a_new_state,
+            rolls_back_only_its_weights,
+            keeps_its_best_state_for_the_end,
+        ),
         *(does_arithmetic_on_a_copy_of_its_state, shares_frozen_weights_as_long_as_a_batch),
     ],
 )
 def test_a_loop_that_keeps_to_its_plan_gets_its_guarantee(right, sampling):
     loop = Loop(**{} if sampling == "poisson" else {"sampling": sampling})
-    run = {"noise_multiplier": 2, "sampling_rate": 0.1, "steps": 20, "delta": 1e-5, "sampling": sampling}
+    run = {
+        "noise_multiplier": 2,
+        "sampling_rate": 0.1,
+        "steps": 20,
+        "delta": 1e-5,
+        "sampling": sampling,
+    }
     assert loop.plan.guarantee(right(loop)).epsilon == pytest.approx(jaxdp.epsilon(**run))
 
 
@@ -102,7 +130,9 @@ def test_a_resumed_run_draws_the_noise_of_an_unbroken_one(elsewhere, store):
     loop.restore(snapshot, elsewhere)
     if store == "flax":
         half = flax.serialization.from_bytes(loop.fresh(), flax.serialization.to_bytes(half))
-    resumed = loop.run(pickle.loads(pickle.dumps(half)) if store == "pickle" else half, loop.batches())
+    resumed = loop.run(
+        pickle.loads(pickle.dumps(half)) if store == "pickle" else half, loop.batches()
+    )
     np.testing.assert_array_equal(resumed[0], unbroken[0])
     assert loop.plan.guarantee(resumed).steps == 20
 
@@ -111,13 +141,19 @@ def test_a_resumed_run_draws_the_noise_of_an_unbroken_one(elsewhere, store):
 def test_no_honest_loop_over_small_or_repeating_batches_is_refused(seed):
     # Their batches are often equal, empty, or too plain to be told apart.
     random = np.random.default_rng(seed)
-    changes = [{"batch_size": 2}, {"batch_size": 8}, {"sampling": "shuffle", "batch_size": 4, "buffers": 1}][seed % 3]
+    changes = [
+        {"batch_size": 2},
+        {"batch_size": 8},
+        {"sampling": "shuffle", "batch_size": 4, "buffers": 1},
+    ][seed % 3]
     loop, rows = Loop(num_examples=8, steps=200, **changes), random.integers(4, size=8)
     batches = loop.plan.batches((X[rows].round(seed % 2 * 3), DATA[1][rows]))
     batches = list(batches) if seed < 4 else batches
 
     def changed(x, y, mask):
-        return (x * random.choice([1, 2]), y), mask & (random.random(len(mask)) < random.choice([0.5, 1]))
+        return (x * random.choice([1, 2]), y), mask & (
+            random.random(len(mask)) < random.choice([0.5, 1])
+        )
 
     state = loop.run(loop.first, (changed(*batch, mask) for batch, mask in batches))
     assert loop.plan.guarantee(state).steps == 200
@@ -142,7 +178,9 @@ def test_the_wrappers_work_where_their_errors_send_them():
 
     @jax.jit
     def step(weights, state, batch, mask):
-        updates, state = optimizer.update(jaxdp.per_example_grad(loss)(weights.fast, batch, mask=mask), state, weights)
+        updates, state = optimizer.update(
+            jaxdp.per_example_grad(loss)(weights.fast, batch, mask=mask), state, weights
+        )
         return optax.apply_updates(weights, updates), state
 
     state = optimizer.init(weights)
@@ -154,9 +192,16 @@ def test_the_wrappers_work_where_their_errors_send_them():
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float16, jnp.bfloat16, np.uint8, np.int64, bool])
 def test_the_host_and_the_device_mark_a_batch_alike_with_any_padding(dtype):
-    values = np.random.default_rng(0).uniform(0, 3, (2, 100, 5, 3)).round(1).astype(int if dtype is bool else dtype)
+    values = (
+        np.random.default_rng(0)
+        .uniform(0, 3, (2, 100, 5, 3))
+        .round(1)
+        .astype(int if dtype is bool else dtype)
+    )
     rows, others = values.astype(dtype)
     marks = host_marks(rows)
     assert marks[0].all()
     assert (marks[0] != host_marks(others)[0]).all()
-    np.testing.assert_array_equal(jax.jit(provenance)(np.concatenate([rows, np.zeros_like(rows)])).marks, marks)
+    np.testing.assert_array_equal(
+        jax.jit(provenance)(np.concatenate([rows, np.zeros_like(rows)])).marks, marks
+    )

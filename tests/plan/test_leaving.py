@@ -43,7 +43,9 @@ def rolls_back_to_its_best(loop):
 
 @mistake("rewound")
 def sets_its_counts_to_zero(loop):
-    return loop.run(optax.tree.set(loop.run(loop.first, loop.batches(10)), count=jnp.int32(0)), loop.batches())
+    return loop.run(
+        optax.tree.set(loop.run(loop.first, loop.batches(10)), count=jnp.int32(0)), loop.batches()
+    )
 
 
 def _old_state_with_new_snapshot(loop, elsewhere, steps):
@@ -84,7 +86,8 @@ def rolls_back_and_then_resumes_in_another_process(loop):
 @mistake("more rows than the plan drew")
 def concatenates_four_views(loop):
     views = (
-        ((np.concatenate([x + k for k in range(4)]), np.tile(y, 4)), np.tile(m, 4)) for (x, y), m in loop.batches()
+        ((np.concatenate([x + k for k in range(4)]), np.tile(y, 4)), np.tile(m, 4))
+        for (x, y), m in loop.batches()
     )
     return loop.run(loop.first, views)
 
@@ -96,7 +99,9 @@ def passes_all_the_data(loop):
 
 @mistake("more rows than the plan drew|reused")
 def passes_one_slice_with_a_mask_of_ones(loop):
-    return loop.run(loop.first, (((X[:100], DATA[1][:100]), np.ones(100, bool)) for _ in loop.batches()))
+    return loop.run(
+        loop.first, (((X[:100], DATA[1][:100]), np.ones(100, bool)) for _ in loop.batches())
+    )
 
 
 @mistake("batch was reused")
@@ -118,7 +123,9 @@ def scans_over_the_first_batch(loop):
 
 @mistake("batch was reused")
 def passes_its_own_rows_with_the_plans_masks(loop):
-    return loop.run(loop.first, (((X[: len(mask)], DATA[1][: len(mask)]), mask) for _, mask in loop.batches()))
+    return loop.run(
+        loop.first, (((X[: len(mask)], DATA[1][: len(mask)]), mask) for _, mask in loop.batches())
+    )
 
 
 @mistake("batch was reused")
@@ -191,8 +198,13 @@ def feeds_two_models_that_start_from_one_state(loop):
 
 @mistake("rewound or copied")
 def maps_one_state_over_two_models(loop):
-    states = np.stack([WEIGHTS, WEIGHTS + 1]), jax.tree.map(lambda leaf: jnp.stack([leaf] * 2), loop.first[1])
-    return jax.tree.map(lambda leaf: leaf[0], jax.vmap(loop.step, (0, None, None))(states, *next(loop.batches())))
+    states = (
+        np.stack([WEIGHTS, WEIGHTS + 1]),
+        jax.tree.map(lambda leaf: jnp.stack([leaf] * 2), loop.first[1]),
+    )
+    return jax.tree.map(
+        lambda leaf: leaf[0], jax.vmap(loop.step, (0, None, None))(states, *next(loop.batches()))
+    )
 
 
 @mistake("reads its own batch")
@@ -200,7 +212,9 @@ def shares_its_batch_through_jit(loop):
     return loop.run(loop.first, ((batch, mask, batch[0]) for batch, mask in loop.batches()))
 
 
-@pytest.mark.parametrize("changes", [{}, {"key": None}, {"sampling": "fixed"}], ids=["seeded", "unseeded", "fixed"])
+@pytest.mark.parametrize(
+    "changes", [{}, {"key": None}, {"sampling": "fixed"}], ids=["seeded", "unseeded", "fixed"]
+)
 @pytest.mark.parametrize("wrong", MISTAKES, ids=lambda wrong: wrong.__name__)
 def test_a_loop_that_leaves_its_plan_gets_no_guarantee(wrong, changes):
     loop = Loop(**changes)
@@ -225,7 +239,9 @@ def test_a_replay_from_other_weights_is_refused_though_the_gradients_do_not_show
     def update(weights, state):
         if knows_weights == "update":
             return aggregate.update(jaxdp.as_per_example(batch, mask), state, weights)[1]
-        return aggregate.update(jaxdp.per_example_grad(jnp.dot)(weights, batch, mask=mask), state)[1]
+        return aggregate.update(jaxdp.per_example_grad(jnp.dot)(weights, batch, mask=mask), state)[
+            1
+        ]
 
     first = aggregate.init(WEIGHTS)
     assert plan.guarantee(update(WEIGHTS, first)) == plan.guarantee(update(WEIGHTS, first))
@@ -242,7 +258,9 @@ def test_two_updates_from_one_state_in_one_step_are_refused_at_once(closes_over_
     def step(state, pass_on):
         weights, state = WEIGHTS, first if closes_over_state else state
         for _ in range(2):
-            update, new = aggregate.update(jaxdp.per_example_grad(loss)(weights, batch, mask=mask), state)
+            update, new = aggregate.update(
+                jaxdp.per_example_grad(loss)(weights, batch, mask=mask), state
+            )
             weights, state = weights - update, new if pass_on else state
         return state
 
@@ -261,7 +279,9 @@ def test_a_step_may_undo_its_weights_and_not_its_state(undone, keeps_state, is_r
 
     @jax.jit
     def step(weights, state, batch, mask, is_good):
-        update, new = aggregate.update(jaxdp.per_example_grad(loss)(weights, batch, mask=mask), state)
+        update, new = aggregate.update(
+            jaxdp.per_example_grad(loss)(weights, batch, mask=mask), state
+        )
         weights, chosen = optax.tree.where(is_good, (weights - update, new), (weights, state))
         return weights, new if keeps_state else chosen
 
@@ -287,7 +307,9 @@ def test_a_batch_that_its_loss_reads_is_refused_at_once():
     (batch, mask), grad = next(make_plan().batches(DATA)), jaxdp.per_example_grad
     for call in (
         lambda batch: grad(loss)(WEIGHTS, batch, batch[0], mask=mask),
-        lambda batch: grad(lambda w, one: jax.nn.logsumexp(batch[0] @ w * (one[0] @ w)))(WEIGHTS, batch, mask=mask),
+        lambda batch: grad(lambda w, one: jax.nn.logsumexp(batch[0] @ w * (one[0] @ w)))(
+            WEIGHTS, batch, mask=mask
+        ),
     ):
         for compile_ in jax.jit, lambda call: call:
             with pytest.raises(jaxdp.InputError, match="reads its own batch"):
@@ -296,17 +318,24 @@ def test_a_batch_that_its_loss_reads_is_refused_at_once():
 
 def test_negatives_made_from_the_batch_get_no_guarantee():
     loop = Loop()
-    state = loop.run(loop.first, ((batch, mask, np.tanh(batch[0][:, :2])) for batch, mask in loop.batches()))
+    state = loop.run(
+        loop.first, ((batch, mask, np.tanh(batch[0][:, :2])) for batch, mask in loop.batches())
+    )
     with pytest.raises(jaxdp.InputError, match="changes its shape with the batch's"):
         loop.plan.guarantee(state)
 
 
-@pytest.mark.parametrize("aggregate", [lambda: make_plan().aggregate(), lambda: jaxdp.dp_aggregate(1, 1, 100, key=0)])
+@pytest.mark.parametrize(
+    "aggregate", [lambda: make_plan().aggregate(), lambda: jaxdp.dp_aggregate(1, 1, 100, key=0)]
+)
 def test_wrappers_that_skip_or_rewind_the_aggregate_are_refused(aggregate):
     with pytest.raises(jaxdp.InputError, match="apply_if_finite around the aggregate"):
         optax.apply_if_finite(optax.chain(aggregate(), optax.sgd(1)), 3).init(WEIGHTS)
     optimizer = optax.lookahead(optax.chain(aggregate(), optax.sgd(1)), 5, 0.5, reset_state=True)
-    weights, (batch, mask) = optax.LookaheadParams.init_synced(WEIGHTS), next(make_plan().batches(DATA))
+    weights, (batch, mask) = (
+        optax.LookaheadParams.init_synced(WEIGHTS),
+        next(make_plan().batches(DATA)),
+    )
     grads = jaxdp.per_example_grad(loss)(WEIGHTS, batch, mask=mask)
     with pytest.raises(jaxdp.InputError, match=r"lookahead.* around the aggregate"):
         jax.eval_shape(optimizer.update, grads, optimizer.init(weights), weights)
@@ -314,8 +343,15 @@ def test_wrappers_that_skip_or_rewind_the_aggregate_are_refused(aggregate):
 
 @pytest.mark.parametrize("check_vma", [False, True])
 def test_shard_map_is_refused(check_vma):
-    loop, mesh, whole, rows = Loop(), jaxdp.make_mesh("data=1"), PartitionSpec(), PartitionSpec("data")
+    loop, mesh, whole, rows = (
+        Loop(),
+        jaxdp.make_mesh("data=1"),
+        PartitionSpec(),
+        PartitionSpec("data"),
+    )
     step = jaxdp.make_step(loss, make_optimizer(loop.plan))
-    split = jax.shard_map(step, mesh=mesh, in_specs=(whole, rows, rows), out_specs=whole, check_vma=check_vma)
+    split = jax.shard_map(
+        step, mesh=mesh, in_specs=(whole, rows, rows), out_specs=whole, check_vma=check_vma
+    )
     with pytest.raises(jaxdp.InputError, match="Under shard_map"):
         jax.jit(split)(loop.first, *next(loop.batches()))

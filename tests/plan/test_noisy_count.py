@@ -10,7 +10,12 @@ from tests.plan.runs import make_plan, run
 @pytest.mark.parametrize("mechanism", [{}, {"bands": 2}, {"kind": jaxdp.AdaptivePlan}])
 def test_every_row_is_drawn_at_the_accounted_rate_whatever_the_true_count(length, mechanism):
     plan = make_plan(batch_size=25, steps=200, noisy_count=True, **mechanism)
-    turns = np.array([np.bincount(batch[mask], minlength=length) for batch, mask in plan.batches(np.arange(length))])
+    turns = np.array(
+        [
+            np.bincount(batch[mask], minlength=length)
+            for batch, mask in plan.batches(np.arange(length))
+        ]
+    )
     assert turns.max() == 1
     assert turns.mean() == pytest.approx(0.25, abs=4 * np.sqrt(0.25 / turns.size))
     assert turns.sum(axis=0).min() > 20
@@ -51,7 +56,11 @@ def test_samplers_that_need_the_true_count_refuse(sampling):
 
 @pytest.mark.parametrize(
     ("data", "message"),
-    [((np.zeros(3), np.zeros(4)), "3 and 4 rows"), (np.zeros(0), "0 rows"), ([np.zeros(9)] * 2, "examples or columns")],
+    [
+        ((np.zeros(3), np.zeros(4)), "3 and 4 rows"),
+        (np.zeros(0), "0 rows"),
+        ([np.zeros(9)] * 2, "examples or columns"),
+    ],
 )
 def test_data_with_no_one_length_is_refused(data, message):
     with pytest.raises(jaxdp.InputError, match=message):

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import jaxdp
-from jaxdp.training.step import make_microbatch_step
+from jaxdp.training.step import MicrobatchStep
 from tests.brute_force import assert_close, clipped_sum
 
 DATA = np.random.default_rng(0).normal(size=(100, 3)).astype(np.float32)
@@ -22,7 +22,13 @@ grads_of = jax.jit(lambda batch, mask: jaxdp.per_example_grad(loss)(PARAMS, batc
 
 
 def make_plan(**changes):
-    settings = {"num_examples": 100, "batch_size": 10, "noise_multiplier": 1.0, "max_norm": 1.0, "steps": 5}
+    settings = {
+        "num_examples": 100,
+        "batch_size": 10,
+        "noise_multiplier": 1.0,
+        "max_norm": 1.0,
+        "steps": 5,
+    }
     return jaxdp.Plan(**settings | changes)
 
 
@@ -45,7 +51,9 @@ class Records:
 
 
 def test_the_steps_run_are_the_steps_accounted():
-    plan = jaxdp.Plan.calibrate(num_examples=100, batch_size=30, epochs=2.5, epsilon=3.0, max_norm=1.0)
+    plan = jaxdp.Plan.calibrate(
+        num_examples=100, batch_size=30, epochs=2.5, epsilon=3.0, max_norm=1.0
+    )
     updates, state = run(plan)
     guarantee = plan.guarantee(state)
     assert len(updates) == guarantee.steps == 8
@@ -53,13 +61,17 @@ def test_the_steps_run_are_the_steps_accounted():
     assert guarantee.epsilon == jaxdp.epsilon(
         noise_multiplier=plan.noise_multiplier, sampling_rate=0.3, steps=8, delta=1e-5
     )
-    assert str(guarantee).startswith("(3, 1e-05)-differential privacy for adding or removing one example: 8 steps")
+    assert str(guarantee).startswith(
+        "(3, 1e-05)-differential privacy for adding or removing one example: 8 steps"
+    )
 
 
 def test_the_update_is_the_clipped_sum_plus_the_accounted_noise():
     settings = {"noise_multiplier": 0.5, "max_norm": 1.5, "steps": 600, "key": 0}
     updates, _ = run(make_plan(**settings))
-    sums = np.array([clipped_sum(batch[mask], 1.5) for batch, mask in make_plan(**settings).batches(DATA)])
+    sums = np.array(
+        [clipped_sum(batch[mask], 1.5) for batch, mask in make_plan(**settings).batches(DATA)]
+    )
     assert np.std(updates * 10 - sums) == pytest.approx(0.75, rel=0.06)
 
 
@@ -72,7 +84,9 @@ def test_empty_batches_get_noise_and_count():
     assert (plan.guarantee(state).steps, plan.guarantee(state).sampling_rate) == (50, 0.01)
 
 
-@pytest.mark.parametrize(("sampling", "relation"), [("fixed", "replace_one"), ("shuffle", "zero_out")])
+@pytest.mark.parametrize(
+    ("sampling", "relation"), [("fixed", "replace_one"), ("shuffle", "zero_out")]
+)
 def test_other_samplers_are_never_accounted_as_poisson(sampling, relation):
     plan = make_plan(sampling=sampling)
     guarantee = plan.guarantee(run(plan)[1])
@@ -82,21 +96,21 @@ def test_other_samplers_are_never_accounted_as_poisson(sampling, relation):
 
 def test_accumulated_batches_are_accounted_at_the_whole_batchs_rate():
     plan = make_plan(num_examples=1000, batch_size=80, steps=100)
-    step = make_microbatch_step(loss, plan.aggregate(), plan.accumulate)
+    step = MicrobatchStep(loss, plan.aggregate(), plan.accumulate)
     first = PARAMS.copy(), plan.aggregate().init(PARAMS)  # the step uses up its state
     _, state = jaxdp.fit(step, first, plan.microbatches(np.tile(DATA, (10, 1)), 10))
     assert plan.guarantee(state).epsilon == pytest.approx(5.61, abs=0.01)
 
 
-@pytest.mark.parametrize(("batch_size", "piece"), [(30, 7), (30, 64), (0.5, 2)])
-def test_microbatches_give_the_same_update_as_one_piece(batch_size, piece):
+@pytest.mark.parametrize(("batch_size", "microbatch"), [(30, 7), (30, 64), (0.5, 2)])
+def test_microbatches_give_the_same_update_as_one_piece(batch_size, microbatch):
     whole, _ = run(make_plan(batch_size=batch_size, key=1))
     plan = make_plan(batch_size=batch_size, key=1)
     state = plan.aggregate().init(PARAMS)
-    for pieces, expected in zip(plan.microbatches(DATA, piece), whole, strict=True):
+    for microbatches, expected in zip(plan.microbatches(DATA, microbatch), whole, strict=True):
         total = None
-        for batch, mask in pieces:
-            assert len(batch) == piece
+        for batch, mask in microbatches:
+            assert len(batch) == microbatch
             total = jax.jit(plan.accumulate)(total, grads_of(batch, mask))
         update, state = plan.aggregate().update(total, state)
         assert_close(update, expected)
@@ -111,7 +125,12 @@ def test_a_whole_run_compiles_a_handful_of_times():
 
 
 @pytest.mark.parametrize(
-    "data", [{"x": jnp.asarray(DATA), "index": np.arange(100) + 1}, Records(), [Records()[i] for i in range(100)]]
+    "data",
+    [
+        {"x": jnp.asarray(DATA), "index": np.arange(100) + 1},
+        Records(),
+        [Records()[i] for i in range(100)],
+    ],
 )
 @pytest.mark.parametrize("batch_size", [0.5, 10])
 def test_arrays_and_sources_are_read_alike_and_padding_copies_no_record(data, batch_size):
@@ -141,7 +160,10 @@ def test_iterators_and_data_of_another_length_are_refused(data, message):
 
 
 def test_batches_go_on_where_they_stopped_and_then_raise():
-    unbroken, plan = [batch.tolist() for batch, _ in make_plan(key=0).batches(DATA)], make_plan(key=0)
+    unbroken, plan = (
+        [batch.tolist() for batch, _ in make_plan(key=0).batches(DATA)],
+        make_plan(key=0),
+    )
     resumed = [*itertools.islice(plan.batches(DATA), 2), *plan.batches(DATA)]
     assert [batch.tolist() for batch, _ in resumed] == unbroken
     for draw in plan.batches, lambda data: plan.microbatches(data, 4):
@@ -178,7 +200,10 @@ def test_the_aggregate_refuses_what_it_cannot_vouch_for():
     for grads, message in [
         (DATA, "not a plain pytree"),
         (grads_of(DATA, None), "without a mask"),
-        (make_plan(max_norm=2.0).accumulate(None, grads_of(DATA, np.ones(100, bool))), "not clipped by this plan"),
+        (
+            make_plan(max_norm=2.0).accumulate(None, grads_of(DATA, np.ones(100, bool))),
+            "not clipped by this plan",
+        ),
     ]:
         with pytest.raises(jaxdp.InputError, match=message):
             aggregate.update(grads, state)
@@ -201,7 +226,9 @@ def test_guarantee_raises_if_noise_was_drawn_more_often_than_batches():
         plan.guarantee(state)
 
 
-@pytest.mark.parametrize("draw", [lambda plan: [plan.batches(DATA)], lambda plan: plan.microbatches(DATA, 4)])
+@pytest.mark.parametrize(
+    "draw", [lambda plan: [plan.batches(DATA)], lambda plan: plan.microbatches(DATA, 4)]
+)
 def test_guarantee_raises_if_several_batches_shared_one_draw_of_noise(draw):
     plan, total = make_plan(), None
     for batch, mask in itertools.chain.from_iterable(draw(plan)):

@@ -14,30 +14,51 @@ def test_each_phase_runs_as_it_is_accounted():
     noise, state = run(plan, np.zeros((100, 20_000), np.float32))
     z, size, norm = np.repeat([2, 1], 6), np.repeat([10, 20, 30], 4), np.repeat([1, 0.5], 6)
     np.testing.assert_allclose(noise.std(axis=1), z * norm / size, rtol=0.02)
-    accountant, guarantee = pld.PLDAccountant(value_discretization_interval=1e-3), plan.guarantee(state)
+    accountant, guarantee = (
+        pld.PLDAccountant(value_discretization_interval=1e-3),
+        plan.guarantee(state),
+    )
     phases = (4, 0.1, 2), (2, 0.2, 2), (2, 0.2, 1), (4, 0.3, 1)
     for steps, rate, multiplier in phases:
-        accountant.compose(dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(multiplier)), steps)
-    assert (guarantee.phases, guarantee.epsilon) == (phases, pytest.approx(accountant.get_epsilon(1e-5), rel=1e-3))
+        accountant.compose(
+            dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(multiplier)),
+            steps,
+        )
+    assert (guarantee.phases, guarantee.epsilon) == (
+        phases,
+        pytest.approx(accountant.get_epsilon(1e-5), rel=1e-3),
+    )
     assert "for 4, then at rate 0.2 and noise multiplier 2 for 2, then" in str(guarantee)
     assert plan.guarantee_after(3) == make_plan(noise_multiplier=2).guarantee_after(3)
 
 
 def test_batches_follow_their_schedule_and_epochs_count_them():
-    sizes = turns(make_plan(batch_schedule=[1, 2.5], sampling="fixed", steps=None, epochs=7)).sum(axis=1)
+    sizes = turns(make_plan(batch_schedule=[1, 2.5], sampling="fixed", steps=None, epochs=7)).sum(
+        axis=1
+    )
     assert sizes.tolist() == [10] * 20 + [25] * 20
     sizes = turns(make_plan(batch_schedule=[1, 4], steps=400)).sum(axis=1).reshape(2, -1)
-    np.testing.assert_allclose([sizes.mean(axis=1), sizes.var(axis=1)], [[10, 40], [9, 24]], rtol=0.25)
+    np.testing.assert_allclose(
+        [sizes.mean(axis=1), sizes.var(axis=1)], [[10, 40], [9, 24]], rtol=0.25
+    )
 
 
 def test_fixed_size_phases_compose_as_curves():
     plan = make_plan(noise_schedule=[3, 2], sampling="fixed")
     first, second = (jaxdp.TradeOff.gaussian(2 / z).subsample(0.1).repeat(6) for z in (3, 2))
-    assert plan.guarantee_after(12).epsilon == pytest.approx(first.compose(second).epsilon(1e-5), rel=1e-6)
+    assert plan.guarantee_after(12).epsilon == pytest.approx(
+        first.compose(second).epsilon(1e-5), rel=1e-6
+    )
 
 
 def test_a_shuffled_epoch_is_charged_at_its_least_noise_and_the_whole_is_calibrated():
-    settings = {"num_examples": 100, "batch_size": 10, "epochs": 9, "max_norm": 1, "sampling": "shuffle"}
+    settings = {
+        "num_examples": 100,
+        "batch_size": 10,
+        "epochs": 9,
+        "max_norm": 1,
+        "sampling": "shuffle",
+    }
     plan = jaxdp.Plan.calibrate(epsilon=2, noise_schedule=[1, 3], **settings)
     exact = jaxdp.TradeOff.gaussian((5 + 4 / 3**2) ** 0.5 / plan.noise_multiplier).epsilon(1e-5)
     assert 1.99 < plan.guarantee_after(90).epsilon == pytest.approx(exact, rel=1e-4)

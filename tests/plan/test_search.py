@@ -19,7 +19,8 @@ def test_a_search_returns_its_best_run_within_the_target():
     best = jaxdp.tune(train, candidates, **SHARED, mean_runs=6, key=2)
     assert {candidate["rate"] for _, candidate, *_ in tried} == {9, 2, 1}
     assert (best.candidate, best.score, best.guarantee.steps) == (candidates[1], 2, 8)
-    assert len({tuple(updates[0]) for *_, updates, _ in tried}) == len(tried)  # no noise is used twice
+    # No noise is used twice.
+    assert len({tuple(updates[0]) for *_, updates, _ in tried}) == len(tried)
     for plan, *_ in tried:
         curve = jaxdp.TradeOff.gaussian(plan.steps**0.5 / plan.noise_multiplier)
         assert RunCount(6, "geometric").epsilon([curve], 1e-5) == pytest.approx(2, rel=0.01)

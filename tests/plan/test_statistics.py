@@ -31,8 +31,12 @@ def test_a_scales_releases_add_up_to_one_gaussian_mechanism():
 
 
 def test_the_shares_of_a_plans_statistics_cannot_be_overspent():
-    plan = jaxdp.Plan(num_examples=9, batch_size=9, steps=9, noise_multiplier=1, max_norm=1, statistics_share=0.1)
+    plan = jaxdp.Plan(
+        num_examples=9, batch_size=9, steps=9, noise_multiplier=1, max_norm=1, statistics_share=0.1
+    )
     parts = [plan.take_statistics(share).multiplier for share in (0.25, 0.75)]
-    assert sum(part**-2 for part in parts) == pytest.approx(plan.guarantee_after(9).statistics_noise ** -2)
+    assert sum(part**-2 for part in parts) == pytest.approx(
+        plan.guarantee_after(9).statistics_noise ** -2
+    )
     with pytest.raises(jaxdp.InputError, match="no budget left"):
         plan.whiten(np.ones((9, 2)))

@@ -2,7 +2,9 @@ import shutil
 
 import pytest
 
-CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+CHROMIUM = next(
+    filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
+)
 
 
 @pytest.fixture(scope="session")
@@ -21,10 +23,17 @@ def view(browser, tmp_path):
         alone = shutil.copy(path, tmp_path / "alone.html")
         page, faults = browser.new_page(offline=True, viewport={"width": 375, "height": 700}), []
         page.on("console", lambda message: faults.append(message.text))
-        page.on("request", lambda request: request.url.startswith(("data:", alone.as_uri())) or faults.append(request))
+        page.on(
+            "request",
+            lambda request: (
+                request.url.startswith(("data:", alone.as_uri())) or faults.append(request)
+            ),
+        )
         page.goto(alone.as_uri())
         assert faults == []
-        assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0 && image.alt)")
+        assert page.evaluate(
+            "[...document.images].every(image => image.naturalWidth > 0 && image.alt)"
+        )
         assert page.evaluate("document.documentElement.scrollWidth") <= 375
         return page
 

@@ -10,7 +10,7 @@ import pytest
 from matplotlib import image
 
 from jaxdp.cli.main import main
-from jaxdp.data.load import load
+from jaxdp.data.sources import load
 
 MARKUP = '<img src=x onerror="document.title=1">{{7*7}}&amp;'
 
@@ -24,7 +24,10 @@ def open_report(view, tmp_path):
         assert "holds training data" in warning
         assert "no formal guarantee" in warning
         with (tmp_path / "run/scores.csv").open() as file:
-            return page, [int(row["index"]) for row in sorted(csv.DictReader(file), key=lambda row: int(row["rank"]))]
+            return page, [
+                int(row["index"])
+                for row in sorted(csv.DictReader(file), key=lambda row: int(row["rank"]))
+            ]
 
     return run
 
@@ -36,14 +39,19 @@ def save(path, inputs, labels):
 
 def test_a_defence_of_pictures_shows_the_examples_the_curves_and_the_cost(open_report, tmp_path):
     page, ranking = open_report("defend", "--num_shadows=4", "--epochs=3")
-    assert page.locator("#most figcaption b").all_inner_texts() == [f"Row {row}" for row in ranking[:16]]
+    assert page.locator("#most figcaption b").all_inner_texts() == [
+        f"Row {row}" for row in ranking[:16]
+    ]
     assert page.locator("#least figcaption b").first.inner_text() == f"Row {ranking[-1]}"
     shown = base64.b64decode(page.locator("#most img").first.get_attribute("src").partition(",")[2])
     np.testing.assert_allclose(
         image.imread(io.BytesIO(shown))[..., 0], load("digits").train.inputs[ranking[0]], atol=0.01
     )
     assert page.locator("#classes tr").count() == 11
-    assert [text.split()[0] for text in page.locator(".curves figcaption").all_inner_texts()] == ["Before", "After"]
+    assert [text.split()[0] for text in page.locator(".curves figcaption").all_inner_texts()] == [
+        "Before",
+        "After",
+    ]
     result = json.loads((tmp_path / "run/result.json").read_text())
     cost = f"from {result['undefended_test_accuracy']:.1%} to {result['test_accuracy']:.1%}"
     assert cost in page.locator("#cost").inner_text()
@@ -55,7 +63,9 @@ def test_a_defence_of_pictures_shows_the_examples_the_curves_and_the_cost(open_r
 
 def test_a_table_is_shown_as_rows(open_report, tmp_path):
     inputs = np.random.default_rng(0).integers(9, size=(40, 20)) / 4
-    page, ranking = open_report("score", save(tmp_path / "table.npz", inputs, np.arange(40) % 30), "--epochs=1")
+    page, ranking = open_report(
+        "score", save(tmp_path / "table.npz", inputs, np.arange(40) % 30), "--epochs=1"
+    )
     cells = page.locator("#most tr").nth(1).locator("td").all_inner_texts()
     assert list(map(float, cells)) == inputs[ranking[0], :16].tolist()
     assert "20 of 30 are shown" in page.locator("#classes").inner_text()

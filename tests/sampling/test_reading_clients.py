@@ -8,7 +8,14 @@ VALUES = np.arange(60).reshape(10, 2, 3)
 
 @pytest.mark.parametrize(
     "column",
-    [VALUES, VALUES[:, 0, 0].astype(np.uint8), VALUES % 7 > 2, np.asfortranarray(VALUES), VALUES[::-1], VALUES[:, :0]],
+    [
+        VALUES,
+        VALUES[:, 0, 0].astype(np.uint8),
+        VALUES % 7 > 2,
+        np.asfortranarray(VALUES),
+        VALUES[::-1],
+        VALUES[:, :0],
+    ],
 )
 def test_groups_are_padded_with_their_own_first_row_in_any_layout(column):
     batch, mask = Clients(column, np.arange(10) % 2).read([np.array([4, 2]), np.array([9])], (2, 3))

@@ -13,7 +13,15 @@ def test_a_sampler_is_a_pure_function_of_key_and_step(kind):
         return kind(1000, 50, key).indices(step).tolist()
 
     assert draw((1, 2), 70) == draw((1, 2), 70)
-    assert len({tuple(draw(*args)) for args in [((1, 2), 70), ((1, 2), 71), ((1, 3), 70), ((2, 2), 70)]}) == 4
+    assert (
+        len(
+            {
+                tuple(draw(*args))
+                for args in [((1, 2), 70), ((1, 2), 71), ((1, 3), 70), ((2, 2), 70)]
+            }
+        )
+        == 4
+    )
     assert "key" not in repr(kind(1000, 50, (1, 2)))
 
 
@@ -36,7 +44,9 @@ def test_fixed_size_subsets_are_uniform():
 
 def test_a_shuffled_epoch_holds_each_example_once():
     sampler = ShuffleSampler(23, 5, (0, 1))
-    first, second = (np.concatenate([sampler.indices(start + step) for step in range(5)]) for start in (0, 5))
+    first, second = (
+        np.concatenate([sampler.indices(start + step) for step in range(5)]) for start in (0, 5)
+    )
     assert sorted(first) == sorted(second) == list(range(23))
     assert first.tolist() != second.tolist()
 

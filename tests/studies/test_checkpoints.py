@@ -15,9 +15,13 @@ def loss(weights, x, gain):
 def test_members_are_scored_against_each_other_at_every_checkpoint():
     checkpoints = [np.full(12, 0.5, np.float32), X[0]]
     found = jaxdp.score_checkpoints(loss, iter(checkpoints), X, 2.0, batch_size=11)
-    expected = np.transpose([definition.exact((w @ w * X + 2 * np.outer(X @ w, w)) / 6) for w in checkpoints])
+    expected = np.transpose(
+        [definition.exact((w @ w * X + 2 * np.outer(X @ w, w)) / 6) for w in checkpoints]
+    )
     np.testing.assert_allclose(found.trajectory, expected, rtol=1e-3)
-    np.testing.assert_allclose([found.totals, found.maxima], [expected.sum(1), expected.max(1)], rtol=1e-3)
+    np.testing.assert_allclose(
+        [found.totals, found.maxima], [expected.sum(1), expected.max(1)], rtol=1e-3
+    )
 
 
 def test_everyone_meets_a_full_batch_of_members_once():
@@ -29,7 +33,8 @@ def test_everyone_meets_a_full_batch_of_members_once():
 
 
 @pytest.mark.parametrize(
-    ("checkpoints", "batch_size", "message"), [([], 2, "empty"), ({"w": X}, 2, "list"), ([X[0]], 12, "11 members")]
+    ("checkpoints", "batch_size", "message"),
+    [([], 2, "empty"), ({"w": X}, 2, "list"), ([X[0]], 12, "11 members")],
 )
 def test_misuse_is_an_error(checkpoints, batch_size, message):
     with pytest.raises(jaxdp.InputError, match=message):

@@ -31,13 +31,20 @@ def test_a_planted_bug_is_refuted(bug, found_by):
     [
         (dp_sgd(None), {}),
         pytest.param(
-            optax.chain(jaxdp.dp_aggregate(1.0, NOISE, 16, key=0), jaxdp.block_shuffle(256), optax.sgd(0.1, 0.9)),
+            optax.chain(
+                jaxdp.dp_aggregate(1.0, NOISE, 16, key=0),
+                jaxdp.block_shuffle(256),
+                optax.sgd(0.1, 0.9),
+            ),
             {"params": None},
-            marks=pytest.mark.long,
+            marks=pytest.mark.slow,
         ),
-        (optax.contrib.differentially_private_aggregate(1.0, NOISE, 0), {"neighbouring": "zero_out"}),
+        (
+            optax.contrib.differentially_private_aggregate(1.0, NOISE, 0),
+            {"neighbouring": "zero_out"},
+        ),
         (jaxdp.dp_aggregate(1.0, 3.3, 16), {"steps": 2, "sampling_rate": 0.5}),
-        pytest.param(jaxdp.dp_aggregate(1.0, NOISE, 16, secure=False), {}, marks=pytest.mark.long),
+        pytest.param(jaxdp.dp_aggregate(1.0, NOISE, 16, secure=False), {}, marks=pytest.mark.slow),
     ],
     ids=["by hand", "a chain with a seed", "a public batch size", "subsampled", "for simulations"],
 )
@@ -56,18 +63,26 @@ def test_clipping_each_leaf_apart_is_refuted():
     assert jaxdp.audit(mechanism, trials=5000, **CLAIM | {"params": [jnp.zeros(1)] * 25}).refuted
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize("looks_for", ["noise that tensors share", "a tensor without noise"])
 def test_a_fault_between_tensors_is_refuted(looks_for):
     def update(sums, key, params):
         key, *keys = jax.random.split(key, 4)
         keys = dict(zip(sums, keys[:1] * 3 if "share" in looks_for else keys, strict=True))
-        noised = {name: total + NOISE * jax.random.normal(keys[name], total.shape) for name, total in sums.items()}
+        noised = {
+            name: total + NOISE * jax.random.normal(keys[name], total.shape)
+            for name, total in sums.items()
+        }
         return noised if "share" in looks_for else noised | {"small": sums["small"]}, key
 
     noise = optax.GradientTransformation(lambda _: jax.random.key(0), update)
-    verdict = jaxdp.audit(optax.chain(jaxdp.clip_and_sum(1.0), noise), trials=1000, **CLAIM | {"params": None})
-    assert max(verdict.findings, key=lambda finding: finding.epsilon_lower_bound).looks_for == looks_for
+    verdict = jaxdp.audit(
+        optax.chain(jaxdp.clip_and_sum(1.0), noise), trials=1000, **CLAIM | {"params": None}
+    )
+    assert (
+        max(verdict.findings, key=lambda finding: finding.epsilon_lower_bound).looks_for
+        == looks_for
+    )
     assert verdict.refuted
 
 

@@ -16,11 +16,15 @@ def opened(units, precision=160, epsilon=3, seed=0, **options):
 def gaussian_epsilon(mu, delta):
     """Balle and Wang's exact curve."""
     normal = stats.norm.cdf
-    return optimize.brentq(lambda e: normal(mu / 2 - e / mu) - math.exp(e) * normal(-mu / 2 - e / mu) - delta, 0, 50)
+    return optimize.brentq(
+        lambda e: normal(mu / 2 - e / mu) - math.exp(e) * normal(-mu / 2 - e / mu) - delta, 0, 50
+    )
 
 
 def test_the_count_has_two_sided_geometric_noise():
-    errors = np.array([opened(10_000, 0, epsilon=50, seed=seed).count for seed in range(1500)]) - 10_000
+    errors = (
+        np.array([opened(10_000, 0, epsilon=50, seed=seed).count for seed in range(1500)]) - 10_000
+    )
     expected = stats.dlaplace(0.5).pmf(np.arange(-3, 4))
     np.testing.assert_allclose([(errors == n).mean() for n in range(-3, 4)], expected, atol=0.03)
     assert opened(10_000, 0, epsilon=50).facts.epsilon == 0.5
@@ -28,10 +32,14 @@ def test_the_count_has_two_sided_geometric_noise():
 
 @pytest.mark.parametrize("units", [30, 600, 5000, 10**6])
 @pytest.mark.parametrize("is_count_public", [False, True])
-def test_the_facts_cost_what_the_closed_form_says_and_leave_most_of_the_budget(units, is_count_public):
+def test_the_facts_cost_what_the_closed_form_says_and_leave_most_of_the_budget(
+    units, is_count_public
+):
     census = opened(units, is_count_public=is_count_public)
     facts, mu = census.facts, (1 + is_count_public) / census.stddev(1)
-    assert facts.epsilon == pytest.approx(facts.count_epsilon + gaussian_epsilon(mu, facts.gaussian_delta), rel=2e-3)
+    assert facts.epsilon == pytest.approx(
+        facts.count_epsilon + gaussian_epsilon(mu, facts.gaussian_delta), rel=2e-3
+    )
     assert 0.03 * 3 < facts.epsilon <= 0.36 * 3 * (1 + 1e-3)
     assert facts.delta <= census.delta / 10 < 1 / units
     assert census.count == units or not is_count_public

@@ -28,12 +28,20 @@ def releases(monkeypatch):
 
 @pytest.mark.parametrize("scale", [None, (5.0, 2.0)], ids=["classes", "regression"])
 @pytest.mark.parametrize("rows_of_the_user", [1, 40])
-def test_all_that_one_user_adds_to_a_runs_metrics_is_within_one_gaussian_mechanism(releases, scale, rows_of_the_user):
+def test_all_that_one_user_adds_to_a_runs_metrics_is_within_one_gaussian_mechanism(
+    releases, scale, rows_of_the_user
+):
     random, worst = np.random.default_rng(0), 0
     for _ in range(60):
         count = 20 + rows_of_the_user
         labels = random.choice([-1e12, 0, 5, 1e12], count) if scale else np.zeros(count, int)
-        fit = np.array([random.integers(2, size=count), random.choice([0, 1, np.inf, np.nan], count), np.ones(count)])
+        fit = np.array(
+            [
+                random.integers(2, size=count),
+                random.choice([0, 1, np.inf, np.nan], count),
+                np.ones(count),
+            ]
+        )
         fit[:, 20:], labels[20:] = fit[:, [20]], labels[20]
         releases.clear()
         for rows in 20, count:
@@ -46,11 +54,24 @@ def test_all_that_one_user_adds_to_a_runs_metrics_is_within_one_gaussian_mechani
 
 def test_noisy_metrics_centre_on_the_exact_ones_with_the_spread_that_they_state():
     random = np.random.default_rng(0)
-    fit, labels = np.array([random.random(500) < 0.8, random.random(500), np.ones(500)]), np.zeros(500, int)
-    found = np.array([NoisyEvaluation(3, 4, seed, held_out(labels))(fit, CLASSIFICATION, None) for seed in range(200)])
-    np.testing.assert_allclose(found[:, :2].mean(axis=0), CLASSIFICATION.score(fit, labels), atol=0.008)
+    fit, labels = (
+        np.array([random.random(500) < 0.8, random.random(500), np.ones(500)]),
+        np.zeros(500, int),
+    )
+    found = np.array(
+        [
+            NoisyEvaluation(3, 4, seed, held_out(labels))(fit, CLASSIFICATION, None)
+            for seed in range(200)
+        ]
+    )
+    np.testing.assert_allclose(
+        found[:, :2].mean(axis=0), CLASSIFICATION.score(fit, labels), atol=0.008
+    )
     assert 0.6 < found[:, 0].std() / found[:, 2].mean() < 1.1
 
 
 def test_a_row_whose_class_the_model_lacks_is_a_wrong_answer():
-    assert CLASSIFICATION.score(np.array([[1, 0], [0.5, 0], [1, 0]]), np.array([1, -1])) == (0.5, 0.5)
+    assert CLASSIFICATION.score(np.array([[1, 0], [0.5, 0], [1, 0]]), np.array([1, -1])) == (
+        0.5,
+        0.5,
+    )

@@ -12,8 +12,12 @@ def test_views_are_averaged_for_each_example_and_stay_factors():
         return jnp.tanh(x @ kernel).sum()
 
     random = np.random.default_rng(0)
-    kernel, rows = (random.normal(0, 0.1, shape).astype(np.float32) for shape in ((60, 50), (4, 60)))
-    averaged = jaxdp.over_views(loss, lambda key, x: x * jax.random.choice(key, jnp.array([0.0, 1.0])), 3)
+    kernel, rows = (
+        random.normal(0, 0.1, shape).astype(np.float32) for shape in ((60, 50), (4, 60))
+    )
+    averaged = jaxdp.over_views(
+        loss, lambda key, x: x * jax.random.choice(key, jnp.array([0.0, 1.0])), 3
+    )
     (batch, _), (later, _) = jaxdp.with_keys([(rows, np.ones(4, bool))] * 2, 0)
     assert len(np.unique([batch[1], later[1]])) == 16
     shares = jax.vmap(averaged, (None, 0))(kernel, batch) / jax.vmap(loss, (None, 0))(kernel, rows)

@@ -16,13 +16,18 @@ def steps_of(optimizer, gradients):
 
 def test_without_noise_it_is_adam():
     gradients = np.random.default_rng(0).normal(size=(20, 5)).astype(np.float32)
-    found, expected = (steps_of(one, gradients) for one in (jaxdp.corrected_adam(0.1, 0), optax.adam(0.1)))
+    found, expected = (
+        steps_of(one, gradients) for one in (jaxdp.corrected_adam(0.1, 0), optax.adam(0.1))
+    )
     np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-7)
 
 
 def test_under_noise_a_steady_gradient_still_moves_by_the_rate():
     gradients = (0.5 + np.random.default_rng(0).normal(size=(3000, 200))).astype(np.float32)
-    corrected, plain = (steps_of(one, gradients)[2000:].mean() for one in (jaxdp.corrected_adam(1, 1), optax.adam(1)))
+    corrected, plain = (
+        steps_of(one, gradients)[2000:].mean()
+        for one in (jaxdp.corrected_adam(1, 1), optax.adam(1))
+    )
     assert (corrected, plain) == pytest.approx((-1, -0.5 / np.hypot(0.5, 1)), rel=0.05)
 
 

@@ -27,7 +27,9 @@ def rows():
     return gradient_rows(loss, PARAMS, BATCH)
 
 
-grads_of = jax.jit(lambda batch=BATCH, mask=None: jaxdp.per_example_grad(loss)(PARAMS, batch, mask=mask))
+grads_of = jax.jit(
+    lambda batch=BATCH, mask=None: jaxdp.per_example_grad(loss)(PARAMS, batch, mask=mask)
+)
 
 
 def apply(transform, grads, params=PARAMS):
@@ -38,7 +40,11 @@ def apply(transform, grads, params=PARAMS):
 def test_factors_and_plain_pytrees_give_the_formula(name):
     assert np.linalg.norm(rows(), axis=1).min() < 8 < np.linalg.norm(rows(), axis=1).max()
     total = clipped_sum(rows(), 8)
-    expected = {"clip_and_sum": total, "dp_aggregate": total / 10, "mean_over_examples": rows().mean(0)}[name]
+    expected = {
+        "clip_and_sum": total,
+        "dp_aggregate": total / 10,
+        "mean_over_examples": rows().mean(0),
+    }[name]
     for grads in grads_of(), jax.vmap(jax.grad(loss), (None, 0))(PARAMS, BATCH):
         assert_close(flat(apply(AGGREGATES[name](), grads)), expected)
 
@@ -46,8 +52,12 @@ def test_factors_and_plain_pytrees_give_the_formula(name):
 @pytest.mark.parametrize("present", [0, 3, 8])
 def test_the_private_divisor_ignores_the_realised_size(present):
     grads = grads_of(mask=np.arange(8) < present)
-    assert_close(flat(apply(AGGREGATES["dp_aggregate"](), grads)), clipped_sum(rows()[:present], 8) / 10)
-    assert_close(flat(apply(jaxdp.mean_over_examples(), grads)), rows()[:present].sum(0) / max(present, 1))
+    assert_close(
+        flat(apply(AGGREGATES["dp_aggregate"](), grads)), clipped_sum(rows()[:present], 8) / 10
+    )
+    assert_close(
+        flat(apply(jaxdp.mean_over_examples(), grads)), rows()[:present].sum(0) / max(present, 1)
+    )
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
@@ -59,7 +69,9 @@ def test_a_nonfinite_example_contributes_nothing(poison):
 
 
 def test_zero_gradients_give_noise_of_z_times_c_over_the_expected_size():
-    noise = apply(jaxdp.dp_aggregate(3.0, 2.0, 10, key=0), jnp.zeros((4, 200_000)), jnp.zeros(200_000))
+    noise = apply(
+        jaxdp.dp_aggregate(3.0, 2.0, 10, key=0), jnp.zeros((4, 200_000)), jnp.zeros(200_000)
+    )
     assert np.std(noise) == pytest.approx(0.6, rel=0.01)
 
 
@@ -69,7 +81,9 @@ def test_zero_gradients_give_noise_of_z_times_c_over_the_expected_size():
         optax.adamw(0.1),
         optax.lion(0.1),
         optax.adafactor(0.1),
-        optax.multi_transform({"on": optax.sgd(0.1), "off": optax.set_to_zero()}, {"w": "on", "b": "off"}),
+        optax.multi_transform(
+            {"on": optax.sgd(0.1), "off": optax.set_to_zero()}, {"w": "on", "b": "off"}
+        ),
     ],
 )
 def test_chains_with_any_optimizer(optimizer):
@@ -86,7 +100,9 @@ def test_chains_with_a_users_own_clipping_rule():
 
 def test_the_valid_multisteps_form_equals_one_batch_with_one_draw_of_noise():
     finish = optax.chain(jaxdp.add_gaussian_noise(16.0, key=5), optax.scale(1 / 8), optax.sgd(1.0))
-    optimizer = optax.chain(jaxdp.clip_and_sum(8.0), optax.MultiSteps(finish, 4, use_grad_mean=False))
+    optimizer = optax.chain(
+        jaxdp.clip_and_sum(8.0), optax.MultiSteps(finish, 4, use_grad_mean=False)
+    )
     state, updates = optimizer.init(PARAMS), []
     for piece in np.split(BATCH, 4):
         update, state = jax.jit(optimizer.update)(grads_of(piece), state, PARAMS)
@@ -100,9 +116,15 @@ def test_the_valid_multisteps_form_equals_one_batch_with_one_draw_of_noise():
 @pytest.mark.parametrize(
     ("wrap", "message"),
     [
-        (lambda t: optax.MultiSteps(optax.chain(t, optax.sgd(1.0)), 2), "MultiSteps around the aggregate"),
+        (
+            lambda t: optax.MultiSteps(optax.chain(t, optax.sgd(1.0)), 2),
+            "MultiSteps around the aggregate",
+        ),
         (lambda t: optax.masked(t, {"w": True, "b": False}), "first in the chain"),
-        (lambda t: optax.multi_transform({0: t, 1: optax.identity()}, {"w": 0, "b": 1}), "first in the chain"),
+        (
+            lambda t: optax.multi_transform({0: t, 1: optax.identity()}, {"w": 0, "b": 1}),
+            "first in the chain",
+        ),
     ],
 )
 def test_wrapping_an_aggregate_is_an_error(name, wrap, message):
@@ -133,23 +155,38 @@ def test_noise_before_the_sum_and_an_already_summed_gradient_are_errors():
 
 
 def test_inject_hyperparams_passes_tracers():
-    optimizer = optax.inject_hyperparams(jaxdp.dp_aggregate)(max_norm=1.0, noise_multiplier=0.0, expected_batch_size=8)
+    optimizer = optax.inject_hyperparams(jaxdp.dp_aggregate)(
+        max_norm=1.0, noise_multiplier=0.0, expected_batch_size=8
+    )
     state = optimizer.init(PARAMS)
     state.hyperparams["max_norm"] = jnp.float32(8)
-    assert_close(flat(jax.jit(optimizer.update)(grads_of(), state, PARAMS)[0]), clipped_sum(rows(), 8) / 8)
+    assert_close(
+        flat(jax.jit(optimizer.update)(grads_of(), state, PARAMS)[0]), clipped_sum(rows(), 8) / 8
+    )
 
 
 def test_inject_hyperparams_may_not_round_a_privacy_parameter():
     params = jax.tree.map(lambda x: x.astype(jnp.bfloat16), PARAMS)
     with pytest.raises(jaxdp.InputError, match=r"hyperparam_dtype=jnp\.float32"):
         optax.inject_hyperparams(jaxdp.dp_aggregate)(1.0, 1.1, 8).init(params)
-    state = optax.inject_hyperparams(jaxdp.dp_aggregate, hyperparam_dtype=jnp.float32)(1.0, 1.1, 8).init(params)
+    state = optax.inject_hyperparams(jaxdp.dp_aggregate, hyperparam_dtype=jnp.float32)(
+        1.0, 1.1, 8
+    ).init(params)
     assert state.hyperparams["noise_multiplier"] == np.float32(1.1)
 
 
 @pytest.mark.parametrize(
     "settings",
-    [(0, 1, 8), (-1, 1, 8), (np.inf, 1, 8), (np.nan, 1, 8), (1e-40, 1, 8), (1, -1, 8), (1, np.nan, 8), (1, 1, 0)],
+    [
+        (0, 1, 8),
+        (-1, 1, 8),
+        (np.inf, 1, 8),
+        (np.nan, 1, 8),
+        (1e-40, 1, 8),
+        (1, -1, 8),
+        (1, np.nan, 8),
+        (1, 1, 0),
+    ],
 )
 def test_settings_out_of_range_are_errors(settings):
     with pytest.raises(jaxdp.InputError, match="Use a"):

@@ -41,14 +41,18 @@ def test_a_rule_is_its_formula(gradients, clipping, cuts, rule):
     max_norm, groups = float(np.median(np.linalg.norm(rows, axis=1))), np.split(rows, cuts, axis=1)
     aggregate = jaxdp.dp_aggregate(max_norm, 0, 1, clipping=clipping)
     total, _ = jax.jit(aggregate.update)(grads, aggregate.init(PARAMS))
-    assert_close(flat(total), np.concatenate([rule(group, max_norm / len(groups) ** 0.5) for group in groups]))
+    assert_close(
+        flat(total),
+        np.concatenate([rule(group, max_norm / len(groups) ** 0.5) for group in groups]),
+    )
 
 
 def test_an_nnx_layer_is_one_group():
     model = nnx.Sequential(nnx.Linear(1, 1, rngs=nnx.Rngs(0)))
     grads = jax.tree.map(lambda leaf: jnp.full((1, *leaf.shape), 3.0 + leaf.ndim), nnx.state(model))
     aggregate = jaxdp.dp_aggregate(1, 0, 1, clipping="per_layer")
-    total, _ = aggregate.update(grads, aggregate.init(None), None, value=0)  # optax's extra arguments pass
+    # Optax's extra arguments pass.
+    total, _ = aggregate.update(grads, aggregate.init(None), None, value=0)
     assert_close(flat(total), np.array([4, 5]) / 41**0.5)
 
 
@@ -65,7 +69,11 @@ def run(aggregate, rows, steps):
 @pytest.mark.parametrize(("start", "quantile"), [(100, 0.5), (0.01, 0.5), (1, 0.9)])
 def test_an_adaptive_norm_finds_its_quantile(start, quantile):
     norms = np.random.default_rng(0).lognormal(size=(500, 1)).astype(np.float32)
-    _, found = run(jaxdp.dp_aggregate(start, 1, 500, key=0, clipping=jaxdp.Clipping(quantile=quantile)), norms, 300)
+    _, found = run(
+        jaxdp.dp_aggregate(start, 1, 500, key=0, clipping=jaxdp.Clipping(quantile=quantile)),
+        norms,
+        300,
+    )
     assert np.mean(norms <= found[200:]) == pytest.approx(quantile, abs=0.02)
 
 
@@ -78,7 +86,10 @@ def test_the_votes_are_paid_for_and_the_noise_follows_the_norm(size):
     updates, after = run(jaxdp.dp_aggregate(1, 2, size, key=0, clipping=clipping), rows, 4000)
     before = np.append(1, after[:-1])
     assert before.max() > 1.05 * before.min()
-    gradients, votes = np.std(size * updates / before[:, None]), np.std(size * np.log(after / before) / 0.05)
+    gradients, votes = (
+        np.std(size * updates / before[:, None]),
+        np.std(size * np.log(after / before) / 0.05),
+    )
     assert votes == pytest.approx(max(size / 20, 10**0.5), rel=0.04)
     assert 1 / gradients**2 + 0.5**2 / votes**2 == pytest.approx(1 / 2**2, rel=0.012)
 
@@ -89,7 +100,9 @@ def test_padding_and_blanks_cast_no_vote_and_output_norm_fixes_the_scale():
     )
 
     def update(rows, mask):
-        mean, state = aggregate.update(jaxdp.as_per_example(np.float32(rows), mask), aggregate.init(jnp.zeros(1)))
+        mean, state = aggregate.update(
+            jaxdp.as_per_example(np.float32(rows), mask), aggregate.init(jnp.zeros(1))
+        )
         return float(mean[0]), float(state.adapted["max_norm"])
 
     assert update([[9], [1], [np.nan], [0]], [True, False, True, True]) == update([[9]], [True])

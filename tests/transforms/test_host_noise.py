@@ -17,7 +17,9 @@ class Scripted:
 
 
 def test_exponentials_go_on_past_the_least_uniform():
-    assert host_noise.exponentials(Scripted(*[0.0] * 100, 0.5), 1) == pytest.approx(1601 * np.log(2))
+    assert host_noise.exponentials(Scripted(*[0.0] * 100, 0.5), 1) == pytest.approx(
+        1601 * np.log(2)
+    )
 
 
 def test_the_laws_hold_where_the_tails_take_over(monkeypatch):

@@ -25,7 +25,9 @@ def draws(zeros, key=None, steps=1, secure=True):
 
 def test_the_cipher_is_jaxs_threefry():
     key = jnp.array([0x13198A2E, 0x03707344], jnp.uint32)
-    np.testing.assert_array_equal(threefry(key, *jnp.asarray(WORDS)), jax.extend.random.threefry_2x32(key, WORDS))
+    np.testing.assert_array_equal(
+        threefry(key, *jnp.asarray(WORDS)), jax.extend.random.threefry_2x32(key, WORDS)
+    )
 
 
 def test_noise_for_simulations_is_standard_normal_with_independent_halves():
@@ -44,9 +46,16 @@ def test_leaves_steps_and_runs_get_independent_noise(size):
     assert np.abs(np.corrcoef(rows) - np.eye(6)).max() < 6.5 / np.sqrt(size)
 
 
-@pytest.mark.parametrize("key", [7, jax.random.key(7), jax.random.PRNGKey(7), jax.random.key(7, impl="rbg")])
+@pytest.mark.parametrize(
+    "key", [7, jax.random.key(7), jax.random.PRNGKey(7), jax.random.key(7, impl="rbg")]
+)
 def test_a_key_makes_the_noise_repeatable(key):
-    zeros = {"scalar": jnp.zeros(()), "empty": jnp.zeros((0, 3)), "odd": jnp.zeros((3, 3)), "constant": None}
+    zeros = {
+        "scalar": jnp.zeros(()),
+        "empty": jnp.zeros((0, 3)),
+        "odd": jnp.zeros((3, 3)),
+        "constant": None,
+    }
     first = flat(draws(zeros, key))
     np.testing.assert_array_equal(first, flat(draws(zeros, key)))
     assert len(set(first)) >= 9
@@ -60,7 +69,9 @@ def test_every_bit_of_a_default_key_varies():
 
 
 def test_a_seed_keeps_its_high_bits_and_its_streams_differ():
-    keys = [tuple(stream_key(seed, stream).tolist()) for seed in (1, 1 + 2**32) for stream in Stream]
+    keys = [
+        tuple(stream_key(seed, stream).tolist()) for seed in (1, 1 + 2**32) for stream in Stream
+    ]
     assert len(set(keys)) == len(keys)
 
 
@@ -79,7 +90,9 @@ def test_a_traced_init_without_a_key_is_an_error(trace):
 
 
 def test_a_traced_init_with_keys_gives_each_run_its_own_noise():
-    noise = jax.vmap(lambda key: draws(jnp.zeros(5000), key)[0])(jax.random.split(jax.random.key(0)))
+    noise = jax.vmap(lambda key: draws(jnp.zeros(5000), key)[0])(
+        jax.random.split(jax.random.key(0))
+    )
     assert abs(np.corrcoef(noise)[0, 1]) < 0.07
     assert np.std(noise) == pytest.approx(1, rel=0.03)
 
@@ -95,4 +108,6 @@ def test_the_state_serialises():
     noise = jaxdp.add_gaussian_noise(1.0)
     _, state = noise.update(jnp.zeros(3), noise.init({}))
     restored = flax.serialization.from_bytes(noise.init({}), flax.serialization.to_bytes(state))
-    np.testing.assert_array_equal(noise.update(jnp.zeros(3), restored)[0], noise.update(jnp.zeros(3), state)[0])
+    np.testing.assert_array_equal(
+        noise.update(jnp.zeros(3), restored)[0], noise.update(jnp.zeros(3), state)[0]
+    )

@@ -27,7 +27,8 @@ def test_the_device_and_the_host_both_run_openssls_chacha20():
 
 
 @pytest.mark.parametrize(
-    ("rounds", "start"),  # the first case of draft-strombergson-chacha-test-vectors: a key and nonce of zeros
+    # The first case of draft-strombergson-chacha-test-vectors: a key and nonce of zeros.
+    ("rounds", "start"),
     [
         (8, "3e00ef2f895f40d67f5bb8e81f09a5a12c840ec3ce9a7f3b181be188ef711a1e"),
         (12, "9bf49a6a0755f953811fce125f2683d50429c3bb49e074147e0089a52eae155f"),
@@ -36,25 +37,43 @@ def test_the_device_and_the_host_both_run_openssls_chacha20():
 )
 def test_the_unrolled_cipher_gives_the_published_stream(rounds, start):
     zeros = jnp.zeros(8, jnp.uint32)
-    assert np.array(chacha_unrolled(zeros, zeros[:1], zeros[:3], rounds), "<u4").tobytes().hex().startswith(start)
+    assert (
+        np.array(chacha_unrolled(zeros, zeros[:1], zeros[:3], rounds), "<u4")
+        .tobytes()
+        .hex()
+        .startswith(start)
+    )
     given = KEY, jnp.arange(7, 12, dtype=jnp.uint32), jnp.uint32([1, 2, 3]), rounds
     np.testing.assert_array_equal(chacha_unrolled(*given), chacha(*given))
 
 
 def test_secure_noise_is_gaussian_independent_and_on_one_grid_whatever_the_input():
     noise = jaxdp.add_gaussian_noise(3.0, key=0)
-    given = {"large": jnp.zeros(2**18), "small": jnp.full(2**17, 1e-4), "twin": jnp.full(2**17, 1 / 3)}
+    given = {
+        "large": jnp.zeros(2**18),
+        "small": jnp.full(2**17, 1e-4),
+        "twin": jnp.full(2**17, 1 / 3),
+    }
     update = jax.jit(noise.update)
     first, state = update(given, noise.init(given))
     values = np.concatenate(jax.tree.leaves((first, update(given, state)[0])), dtype=float)
     np.testing.assert_array_equal(values * 128 % 1, 0)
     normals = (values - np.concatenate(jax.tree.leaves((given, given)))) / 3
     assert stats.kstest(normals, "norm").pvalue > 1e-3
-    assert stats.binomtest(int((np.abs(normals) > 4).sum()), len(normals), 2 * stats.norm.sf(4)).pvalue > 1e-3
+    assert (
+        stats.binomtest(int((np.abs(normals) > 4).sum()), len(normals), 2 * stats.norm.sf(4)).pvalue
+        > 1e-3
+    )
     # No gaps: the grid's points near the middle are each as common as they should be.
     counts = np.bincount((values[: 2**18] * 128).astype(int).clip(-501, 501) + 501)
-    assert stats.chisquare(counts, 2**18 * np.diff([0, *stats.norm.cdf(np.arange(-500.5, 501) / 384), 1])).pvalue > 1e-3
-    for series in normals, normals**2 - 1:  # at every lag, so between pairs, blocks, leaves and steps
+    assert (
+        stats.chisquare(
+            counts, 2**18 * np.diff([0, *stats.norm.cdf(np.arange(-500.5, 501) / 384), 1])
+        ).pvalue
+        > 1e-3
+    )
+    # At every lag, so between pairs, blocks, leaves and steps.
+    for series in normals, normals**2 - 1:
         lagged = np.fft.irfft(np.abs(np.fft.rfft(series)) ** 2)
         assert np.abs(lagged[1:] / lagged[0]).max() < 6 / np.sqrt(len(series)) * np.sqrt(2)
 
@@ -63,9 +82,14 @@ def test_unseeded_keys_have_256_fresh_bits_and_a_plan_keeps_its_guarantee():
     run = {"num_examples": 100, "batch_size": 100, "steps": 2, "noise_multiplier": 2, "max_norm": 1}
     plans = [jaxdp.Plan(**run) for _ in range(2)]
     states = [plan.aggregate().init(jnp.zeros(2)) for plan in plans]
-    words = [state.release.noise.key.tolist() for state in states] + [plan.snapshot()["sampling_key"] for plan in plans]
+    words = [state.release.noise.key.tolist() for state in states] + [
+        plan.snapshot()["sampling_key"] for plan in plans
+    ]
     assert len(np.unique(words)) == 32
-    assert plans[0].guarantee_after(2).epsilon == jaxdp.Plan(**run, secure=False).guarantee_after(2).epsilon
+    assert (
+        plans[0].guarantee_after(2).epsilon
+        == jaxdp.Plan(**run, secure=False).guarantee_after(2).epsilon
+    )
 
 
 @pytest.mark.parametrize(
@@ -78,11 +102,14 @@ def test_unseeded_keys_have_256_fresh_bits_and_a_plan_keeps_its_guarantee():
     ],
 )
 def test_the_guarantee_names_its_generator_and_claims_256_bits_for_no_seed(given, named, left_out):
-    found = jaxdp.Plan(num_examples=9, batch_size=9, steps=2, noise_multiplier=2, max_norm=1, **given).guarantee_after(
-        2
-    )
+    found = jaxdp.Plan(
+        num_examples=9, batch_size=9, steps=2, noise_multiplier=2, max_norm=1, **given
+    ).guarantee_after(2)
     assert named in str(found)
-    assert ("256" in found.generator, {SEEDED, INSECURE} & set(found.not_covered)) == (not given, left_out)
+    assert ("256" in found.generator, {SEEDED, INSECURE} & set(found.not_covered)) == (
+        not given,
+        left_out,
+    )
 
 
 def test_each_word_of_a_whole_key_counts_even_under_vmap():

@@ -25,7 +25,10 @@ def owners_of(sheet: Sheet, index: int) -> np.ndarray:
 
 
 def copies(sheet: Sheet, ignored: Collection[str], label: int) -> np.ndarray:
-    """A digest of each row as it is written. Rows that share one cast the same votes, so any may vote for all."""
+    """A digest of each row as it is written.
+
+    Rows that share one cast the same votes, so any may vote for all.
+    """
     target = sheet.columns[label]
     total = digests(name.encode() for name in spellings_of(target))[target.codes]
     for title, column in zip(sheet.titles, sheet.columns, strict=True):
@@ -37,15 +40,20 @@ def copies(sheet: Sheet, ignored: Collection[str], label: int) -> np.ndarray:
 
 
 def contents(sheet: Sheet, schema: Schema, rows: Split) -> np.ndarray:
-    """A digest of each row's values. Its encoding would do, but that rounds numbers and merges categories."""
+    """A digest of each row's values.
+
+    Its encoding would do, but that rounds numbers and merges categories.
+    """
     total = rows.labels.view(np.uint32).astype(np.uint64)
     for index, field in enumerate(schema.fields):
         if index != schema.label and field.kind != "ignore":
             column = sheet.columns[index]
-            if field.kind == "category":
+            if field.kind in ("category", "text", "time"):
                 words = np.where(column.is_missing[column.codes], 0, of_cells(column))
             else:
-                values = sheet.years(index) if field.kind == "date" else sheet.numbers(index)
+                values = sheet.values(index, field.kind)
+                if field.kind == "date" and schema.encoding > 1:
+                    values = values + np.nan_to_num(column.hours())[column.codes] / (24 * 366)
                 words = np.nan_to_num(values + 0.0, nan=np.pi).view(np.uint64)
             total = _mixed(_mixed(total ^ words))
     return total

@@ -29,32 +29,41 @@ def read_labels(sheet: Sheet, index: int, field: Field, is_open: bool = False) -
         huge[column.codes] = np.abs(values) > 1e12
         sheet.refuse(index, huge, "which is past 1e12. Correct it, or use a larger unit.")
         return values.astype(np.float32)
-    numbers, keys = (
-        {key_of(value): n for n, value in enumerate(field.values or ())},
-        [*map(key_of, column.cells.to_pylist())],
-    )
+    numbers = {key_of(value): n for n, value in enumerate(field.values or ())}
+    keys = [*map(key_of, column.cells.to_pylist())]
     labels = np.array([numbers.get(key, -1) for key in keys], np.int32)
     sheet.refuse(index, (labels < 0) & np.isin(keys, BLANKS), f"so the row has no label. {fix}")
     if is_open:
         return np.where(labels < 0, numbers.get(OTHER, -1), labels)[column.codes]
     known = ", ".join((field.values or ())[:8])[:200]
     sheet.refuse(
-        index, labels < 0, f"and the classes are {known}. Correct it, or list them all with --classes or a schema."
+        index,
+        labels < 0,
+        f"and the classes are {known}. Correct it, or list them all with --classes or a schema.",
     )
     return labels[column.codes]
 
 
 def are_classes(seen: np.ndarray, rows: int) -> bool:
-    """Whole numbers are classes if they are few, or if they count up from 0 or 1 with rows to spare."""
-    counts_up = len(seen) and seen[0] in (0, 1) and seen[-1] - seen[0] + 1 == len(seen) <= MOST_CLASSES
-    are_few = len(seen) <= min(FEW_CLASSES, rows / 2) or (counts_up and len(seen) * _LEAST_ROWS_PER_CLASS <= rows)
+    """Whole numbers are classes if they are few, or if they count up from 0 or 1 with rows to
+    spare.
+    """
+    counts_up = (
+        len(seen) and seen[0] in (0, 1) and seen[-1] - seen[0] + 1 == len(seen) <= MOST_CLASSES
+    )
+    are_few = len(seen) <= min(FEW_CLASSES, rows / 2) or (
+        counts_up and len(seen) * _LEAST_ROWS_PER_CLASS <= rows
+    )
     return bool(are_few and (seen % 1 == 0).all())
 
 
 def spellings_of(column: Column) -> list[str]:
     """Each distinct cell as the name of a class."""
     cells = (" ".join(cell.split()) for cell in column.cells.to_pylist())
-    return [key_of(cell) if is_number else cell for cell, is_number in zip(cells, column.is_number, strict=True)]
+    return [
+        key_of(cell) if is_number else cell
+        for cell, is_number in zip(cells, column.is_number, strict=True)
+    ]
 
 
 def _usual_kind(sheet: Sheet, index: int) -> str:
@@ -64,7 +73,9 @@ def _usual_kind(sheet: Sheet, index: int) -> str:
     ):
         return "category"
     values = sheet.numbers(index)
-    return "category" if are_classes(np.unique(values[np.isfinite(values)]), len(values)) else "number"
+    return (
+        "category" if are_classes(np.unique(values[np.isfinite(values)]), len(values)) else "number"
+    )
 
 
 def _classes(sheet: Sheet, index: int) -> tuple[str, ...]:
@@ -76,7 +87,9 @@ def _classes(sheet: Sheet, index: int) -> tuple[str, ...]:
     keys = in_order(spellings.keys() - set(BLANKS))
     if not 2 <= len(keys) <= min(MOST_CLASSES, max(2, len(column.codes) / 2)):
         raise InputError(
-            f"{sheet.path} has {'one label or none' if len(keys) < 2 else 'too many labels'} in column "
-            f"'{sheet.titles[index]}'. Name another with label=NAME, or list the classes with schema=FILE."
+            f"{sheet.path} has "
+            f"{'one label or none' if len(keys) < 2 else 'too many labels'} in column "
+            f"'{sheet.titles[index]}'. "
+            "Name another with --label=NAME, or list the classes with --schema=FILE."
         )
     return tuple(spellings[key] for key in keys)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -19,7 +19,10 @@ _CELLS_AT_ONCE = 2**17
 
 
 class Notation(NamedTuple):
-    """How to read the cells that could mean two things. None is no verdict, and such a cell is then an error."""
+    """How to read the cells that could mean two things.
+
+    None is no verdict, and such a cell is then an error.
+    """
 
     mark: str | None  # the decimal one
     order: str | None  # whether the "day" or the "month" is first
@@ -37,22 +40,34 @@ class Sheet:
     usually_points: bool = True
     notation: Notation | None = None  # with one, each cell is read by itself
     rival_separator: str | None = None  # one that a few more rows would have made the choice
-    is_shaped_by_header: bool = False  # whether the other rows would read otherwise, were the header a row
-    padded_title: int | None = None  # the line of a title that is as wide as a row, and has no header below it
+    # Whether the other rows would read otherwise, were the header a row.
+    is_shaped_by_header: bool = False
+    # The line of a title that is as wide as a row, and has no header below it.
+    padded_title: int | None = None
+    # A grid may have titles and a header. Columns have fixed names. Each object brings its own.
+    layout: Literal["grid", "columns", "objects"] = "grid"
+    line_name: str = "line"  # what `lines` counts, for messages
 
     def __post_init__(self) -> None:
         if not len(self.lines) or not self.columns:
-            raise InputError(f"{self.path} holds no rows. Give a table with a row for each example.")
-        folded = [fold(name) for name in self.titles]
-        if len(set(folded)) < len(folded):
-            twice = next(name for name in folded if folded.count(name) > 1)
-            raise InputError(f"{self.path} has two columns named '{twice}'. Rename one.")
+            raise InputError(
+                f"{self.path} holds no rows. Give a table with a row for each example."
+            )
 
     @functools.cached_property
     def titles(self) -> list[str]:
-        """A column without a name goes by its number, from 0."""
+        """A column without a name goes by its number, from 0. A second `age` becomes `age.1`."""
         names = self.names or [""] * len(self.columns)
-        return [name or f"{'Unnamed: ' * (str(number) in names)}{number}" for number, name in enumerate(names)]
+        titles, given, used = [], {*map(fold, names)}, set[str]()
+        for number, name in enumerate(names):
+            title = first = name or (f"Unnamed: {number}" if str(number) in names else str(number))
+            copy = 0
+            while fold(title) in used or (copy and fold(title) in given):
+                copy += 1
+                title = f"{first}.{copy}"
+            titles.append(title)
+            used.add(fold(title))
+        return titles
 
     def find(self, setting: str, name: str) -> int:
         folded, count = [fold(title) for title in self.titles], len(self.columns)
@@ -70,16 +85,19 @@ class Sheet:
     def place_of(self, other: "Sheet", index: int) -> int | None:
         """Where this sheet has one of the `other`'s columns: by its name, or else by its place."""
         if self.names and other.names:
-            return {fold(title): place for place, title in enumerate(self.titles)}.get(fold(other.titles[index]))
+            return {fold(title): place for place, title in enumerate(self.titles)}.get(
+                fold(other.titles[index])
+            )
         return index if len(self.columns) == len(other.columns) else None
 
     def refuse(self, index: int, marked: np.ndarray, fault: str) -> None:
         """Raises for the first row with a marked cell."""
         if marked.any():
             row = self.columns[index].first_row(marked)
-            place = f"{self.path}, {'row' if self.path.suffix.lower() in PARQUET else 'line'} {self.lines[row]},"
+            place = f"{self.path}, {self.line_name} {self.lines[row]},"
             raise InputError(
-                f"{place} has '{self.columns[index].at(row)[:60]}' in column '{self.titles[index]}', {fault}"
+                f"{place} has '{self.columns[index].at(row)[:60]}' in column "
+                f"'{self.titles[index]}', {fault}"
             )
 
     def numbers(self, index: int) -> np.ndarray:
@@ -88,26 +106,58 @@ class Sheet:
         if self.notation and not (column.is_typed or self.decimal):
             values = self._numbers_alone(index, self.notation)
         else:
-            values = column.numbers("point" if column.is_typed else self.decimal or self._mark(index))
-        fix = "Correct it, or make the column a category with schema=FILE."
-        self.refuse(index, np.isnan(values) & ~column.is_missing, f"which is not a number like the others. {fix}")
+            values = column.numbers(
+                "point" if column.is_typed else self.decimal or self._mark(index)
+            )
+        fix = "Correct it, or make the column a category with --schema=FILE."
+        self.refuse(
+            index,
+            np.isnan(values) & ~column.is_missing,
+            f"which is not a number like the others. {fix}",
+        )
         return values[column.codes]
 
     def years(self, index: int) -> np.ndarray:
         column = self.columns[index]
-        first, *others = self._years_alone(column, self.notation) if self.notation else column.years()
-        fix = "Write dates as YYYY-MM-DD, or make the column a category with schema=FILE."
-        self.refuse(index, np.isnan(first) & ~column.is_missing, f"which is not a date like the others. {fix}")
+        first, *others = (
+            self._years_alone(column, self.notation) if self.notation else column.years()
+        )
+        first, *others = (np.fmax(one, column.month_years) for one in (first, *others))
+        fix = "Write dates as YYYY-MM-DD, or make the column a category with --schema=FILE."
+        self.refuse(
+            index,
+            np.isnan(first) & ~column.is_missing,
+            f"which is not a date like the others. {fix}",
+        )
         for other in others:
-            self.refuse(index, (first != other) & ~column.is_missing, f"where day and month are ambiguous. {fix}")
+            self.refuse(
+                index,
+                (first != other) & ~column.is_missing,
+                f"where day and month are ambiguous. {fix}",
+            )
         return first[column.codes]
+
+    def hours(self, index: int) -> np.ndarray:
+        """For a column of times of day."""
+        column = self.columns[index]
+        fix = "Write it like 14:35, or make the column a category with --schema=FILE."
+        self.refuse(index, ~column.is_time & ~column.is_missing, f"which is no time of day. {fix}")
+        return column.hours()[column.codes]
+
+    def values(self, index: int, kind: str) -> np.ndarray:
+        """Of a column of numbers or of dates."""
+        return self.years(index) if kind == "date" else self.numbers(index)
 
     def _numbers_alone(self, index: int, notation: Notation) -> np.ndarray:
         column = self.columns[index]
         if notation.mark is None:
             marks = "," if notation.assumes_points else "[.,]"
             unclear = column.fits["point"] & column.fits["comma"] & column.holds(marks)
-            self.refuse(index, unclear, "whose decimal mark is ambiguous. Give decimal=point or decimal=comma.")
+            self.refuse(
+                index,
+                unclear,
+                "whose decimal mark is ambiguous. Give --decimal=point or --decimal=comma.",
+            )
         usual, other = ("comma", "point") if notation.mark == "comma" else ("point", "comma")
         if (column.fits[usual] == column.is_number).all():
             return column.numbers(usual)
@@ -117,13 +167,21 @@ class Sheet:
     def _years_alone(column: Column, notation: Notation) -> list[np.ndarray]:
         """One reading, or two if there is no verdict."""
         day, month = column.swappable_years
-        orders = {"day": [(day, month)], "month": [(month, day)], None: [(day, month), (month, day)]}[notation.order]
-        return [np.fmax(column.plain_years, np.where(np.isnan(usual), other, usual)) for usual, other in orders]
+        orders = {
+            "day": [(day, month)],
+            "month": [(month, day)],
+            None: [(day, month), (month, day)],
+        }[notation.order]
+        return [
+            np.fmax(column.plain_years, np.where(np.isnan(usual), other, usual))
+            for usual, other in orders
+        ]
 
     def _mark(self, index: int) -> str:
         """By the column's own cells, or for one of 1,234 and 5,678, by the other columns'."""
         column = self.columns[index]
-        unclear, own = column.fits["point"] & column.fits["comma"] & column.holds("[.,]"), column.proven_marks[:1]
+        unclear = column.fits["point"] & column.fits["comma"] & column.holds("[.,]")
+        own = column.proven_marks[:1]
         if not unclear.any():
             return (*own, "point")[0]
         marks, has_commas = set(own) or self.marks, (unclear & column.holds(",")).any()
@@ -131,16 +189,26 @@ class Sheet:
             return "point"
         # One odd cell must not multiply all the others by a thousand.
         if len(marks) != 1 or (
-            own and column.share(column.fits["point"] ^ column.fits["comma"]) < column.share(unclear) / 20
+            own
+            and column.share(column.fits["point"] ^ column.fits["comma"])
+            < column.share(unclear) / 20
         ):
-            self.refuse(index, unclear, "whose decimal mark is ambiguous. Give decimal=point or decimal=comma.")
+            self.refuse(
+                index,
+                unclear,
+                "whose decimal mark is ambiguous. Give --decimal=point or --decimal=comma.",
+            )
         return next(iter(marks))
 
     @functools.cached_property
     def marks(self) -> set[str]:
         """The decimal marks that are stated, or that its columns of numbers prove."""
         written = (x for x in self.columns if not x.is_typed and x.share(x.is_number) == 1)
-        return {self.decimal} if self.decimal else {mark for column in written for mark in column.proven_marks}
+        return (
+            {self.decimal}
+            if self.decimal
+            else {mark for column in written for mark in column.proven_marks}
+        )
 
 
 def check_shape(path: Path, rows: int, columns: int) -> None:
@@ -167,6 +235,8 @@ def gather_columns(
     parts.append(pa.array(cells, pa.large_string()))
 
     def column(index: int) -> Column:
-        return Column(pa.chunked_array([part.take(np.arange(index, len(part), width)) for part in parts]))
+        return Column(
+            pa.chunked_array([part.take(np.arange(index, len(part), width)) for part in parts])
+        )
 
     return [column(index) for index in range(width)], np.array(lines)

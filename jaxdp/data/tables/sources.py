@@ -1,7 +1,7 @@
 """Reads any kind of table into a sheet of text, so that all kinds give the same result."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,75 +10,139 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import parquet
 
-from jaxdp.data.form import Form
 from jaxdp.data.identity import fold
 from jaxdp.data.limits import check_size
-from jaxdp.data.records import JSON_LINES, open_lines, read_objects
+from jaxdp.data.options import DataOptions
+from jaxdp.data.records import JSON_LINES, open_lines, read_objects, suffix_of
 from jaxdp.data.tables.cells import Column
 from jaxdp.data.tables.delimited import read_delimited
 from jaxdp.data.tables.sheet import PARQUET, Sheet, check_shape, gather_columns
 from jaxdp.errors import InputError
 
 _MOST_BYTES = 2 * 2**30
+_MOST_JSON_BYTES = 2**30  # an array is held whole, as Python objects
 
 
-def read_sheet(path: Path, form: Form, expected: Collection[str] = ()) -> Sheet:
+def read_sheet(path: Path, options: DataOptions, expected: Collection[str] = ()) -> Sheet:
     if not path.is_file():
-        raise InputError(f"{path} is not a file that exists. Give a table, such as a .csv or a .parquet file.")
+        raise InputError(
+            f"{path} is not a file that exists. Give a table, such as a .csv or a .parquet file."
+        )
     check_size(str(path), path.stat().st_size, _MOST_BYTES)
-    if path.suffix.lower() in PARQUET:
-        return _read_parquet(path, form)
-    return _read_json(path, form) if path.suffix.lower() in JSON_LINES else read_delimited(path, form, expected)
+    suffix = suffix_of(path)
+    if suffix in PARQUET:
+        return _read_parquet(path, options)
+    if suffix == ".xlsx":
+        from jaxdp.data.tables.workbook import read_workbook  # openpyxl is slow to import
+
+        return read_workbook(path, options, expected)
+    if suffix == ".json":
+        records = _json_array(path)
+        return _of_objects(path, lambda: enumerate(records, start=1), options, "record")
+    if suffix in JSON_LINES:
+        return _of_objects(path, lambda: _json_lines(path), options, "line")
+    return read_delimited(path, options, expected)
 
 
-def _read_parquet(path: Path, form: Form) -> Sheet:
+def _read_parquet(path: Path, options: DataOptions) -> Sheet:
     try:
         facts = parquet.read_metadata(path)
         check_shape(path, facts.num_rows, facts.num_columns)
-        check_size(str(path), sum(facts.row_group(n).total_byte_size for n in range(facts.num_row_groups)), _MOST_BYTES)
+        check_size(
+            str(path),
+            sum(facts.row_group(n).total_byte_size for n in range(facts.num_row_groups)),
+            _MOST_BYTES,
+        )
         schema = facts.schema.to_arrow_schema()
         if nested := [field.name for field in schema if pa.types.is_nested(field.type)]:
-            raise InputError(f"{path} has lists or records in column '{nested[0]}'. Give each value its own column.")
-        names = [name for name in schema.names if not name.startswith("__index_level_")]  # pandas's row numbers
+            raise InputError(
+                f"{path} has lists or records in column '{nested[0]}'. "
+                "Give each value its own column."
+            )
+        # Pandas's row numbers.
+        names = [name for name in schema.names if not name.startswith("__index_level_")]
         table = parquet.ParquetFile(path, read_dictionary=names).read(names)
-        columns = [_as_text(column) for column in table.columns]
+        columns = [as_text(column) for column in table.columns]
     except (InputError, PermissionError):
         raise
     except (pa.ArrowException, OSError, UnicodeError) as error:
         raise InputError(
-            f"{path} is damaged, or is no Parquet table of text and numbers ({error}). Save it again."
+            f"{path} is damaged, or is no Parquet table of text and numbers ({error}). "
+            "Save it again."
         ) from error
-    return Sheet(path, [name.strip() for name in names], columns, 1 + np.arange(facts.num_rows), form.decimal)
+    return Sheet(
+        path,
+        [name.strip() for name in names],
+        columns,
+        1 + np.arange(facts.num_rows),
+        options.decimal,
+        layout="columns",
+        line_name="row",
+    )
 
 
-def _as_text(values: pa.ChunkedArray) -> Column:
+def as_text(values: pa.ChunkedArray) -> Column:
     """Only the distinct values become text, so a long one that repeats is held once."""
     coded = pc.dictionary_encode(values).combine_chunks()
-    cells = pa.concat_arrays([coded.dictionary.cast(pa.large_string()), pa.array([""], pa.large_string())])
-    used, codes = np.unique(coded.indices.cast(pa.int32()).fill_null(len(cells) - 1).to_numpy(), return_inverse=True)
+    cells = pa.concat_arrays(
+        [coded.dictionary.cast(pa.large_string()), pa.array([""], pa.large_string())]
+    )
+    used, codes = np.unique(
+        coded.indices.cast(pa.int32()).fill_null(len(cells) - 1).to_numpy(), return_inverse=True
+    )
     column = Column(cells.take(used))
-    column.codes, column.is_typed = column.codes[codes], coded.dictionary.type not in (pa.string(), pa.large_string())
+    column.codes = column.codes[codes]
+    column.is_typed = coded.dictionary.type not in (pa.string(), pa.large_string())
     return column
 
 
-def _read_json(path: Path, form: Form) -> Sheet:
-    """A field that a line lacks is missing there, so a first pass finds all the fields."""
-    spellings: dict[str, str] = {}
+def _json_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     with open_lines(path) as lines:
-        for _, found in read_objects(path, lines):
-            spellings |= {name: fold(name) for name in found if name not in spellings}
-            check_shape(path, 0, len(spellings))
+        yield from read_objects(path, lines)
+
+
+def _json_array(path: Path) -> list[dict[str, Any]]:
+    check_size(
+        str(path), path.stat().st_size, _MOST_JSON_BYTES, "Save it as .jsonl, an object a line"
+    )
+    fix = 'Write it like [{"age": 71}, {"age": 35}]. If it has an object a line, name it .jsonl.'
+    try:
+        # A number stays as it was written.
+        records = json.loads(path.read_bytes(), parse_int=str, parse_float=str)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not JSON ({error}). {fix}") from error
+    if not (isinstance(records, list) and all(isinstance(record, dict) for record in records)):
+        raise InputError(f"{path} is not an array of objects. {fix}")
+    return records
+
+
+def _of_objects(
+    path: Path,
+    objects: Callable[[], Iterator[tuple[int, Mapping[str, Any]]]],
+    options: DataOptions,
+    line_name: str,
+) -> Sheet:
+    """A field that an object lacks is missing there, so a first pass finds all the fields."""
+    spellings: dict[str, str] = {}
+    for _, found in objects():
+        spellings |= {name: fold(name) for name in found if name not in spellings}
+        check_shape(path, 0, len(spellings))
     names = {folded: name.strip() for name, folded in reversed(spellings.items())}
     places = {folded: place for place, folded in enumerate(dict.fromkeys(spellings.values()))}
 
-    def cells(line: int, found: dict[str, Any]) -> tuple[int, list[str]]:
+    def cells(line: int, found: Mapping[str, Any]) -> tuple[int, list[str]]:
         row = [""] * len(places)
         for name, value in found.items():
             if isinstance(value, list | dict):
-                raise InputError(f"{path}, line {line}, has a list or object in '{name}'. Give each value a field.")
+                raise InputError(
+                    f"{path}, {line_name} {line}, has a list or object in '{name}'. "
+                    "Give each value a field."
+                )
             row[places[spellings[name]]] = value if isinstance(value, str) else json.dumps(value)
         return line, row
 
-    with open_lines(path) as lines:
-        columns, numbers = gather_columns(path, (cells(*one) for one in read_objects(path, lines)), len(places))
-    return Sheet(path, [names[folded] for folded in places], columns, numbers, form.decimal)
+    columns, numbers = gather_columns(path, (cells(*one) for one in objects()), len(places))
+    titles = [names[folded] for folded in places]
+    return Sheet(
+        path, titles, columns, numbers, options.decimal, layout="objects", line_name=line_name
+    )

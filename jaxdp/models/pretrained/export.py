@@ -17,7 +17,9 @@ def write_model(folder: Path, source: Path, family: Family, weights: Any) -> Non
     config = {name: value for name, value in read_config(source).items() if name != "torch_dtype"}
     _write_json(folder / "config.json", config | {"dtype": "float32"})
     leaves = traverse_util.flatten_dict(weights).items()
-    tensors = {family.tensor_name(path): family.orient(path, np.asarray(leaf)) for path, leaf in leaves}
+    tensors = {
+        family.tensor_name(path): family.orient(path, np.asarray(leaf)) for path, leaf in leaves
+    }
     _write_tensors(folder / "model.safetensors", tensors)
     for name in COMPANIONS:
         if (source / name).exists():
@@ -36,8 +38,14 @@ def write_adapter(folder: Path, base: str, family: Family, adapters: Any, rank: 
         "fan_in_fan_out": not family.transposed,
     }
     _write_json(folder / "adapter_config.json", config)
-    names = {path: f"base_model.model.{family.layer_name(path)}.lora_{path[-1].upper()}.weight" for path in parts}
-    _write_tensors(folder / "adapter_model.safetensors", {names[path]: np.asarray(parts[path]).T for path in parts})
+    names = {
+        path: f"base_model.model.{family.layer_name(path)}.lora_{path[-1].upper()}.weight"
+        for path in parts
+    }
+    _write_tensors(
+        folder / "adapter_model.safetensors",
+        {names[path]: np.asarray(parts[path]).T for path in parts},
+    )
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:

@@ -1,8 +1,11 @@
-"""For each family of models: its module, from config.json, and its tensors' names in transformers."""
+"""For each family of models: its module, from config.json, and its tensors' names in
+transformers.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxdp.errors import InputError
@@ -23,7 +26,9 @@ class Family(NamedTuple):
     def layer_name(self, layer: tuple[str, ...]) -> str:
         if not layer[0].startswith("Block_"):
             return f"{self.prefix}.{self.outside[layer[0]]}"
-        return f"{self.prefix}.{self.blocks}.{layer[0].removeprefix('Block_')}.{self.in_block[layer[1]]}"
+        return ".".join(
+            [self.prefix, self.blocks, layer[0].removeprefix("Block_"), self.in_block[layer[1]]]
+        )
 
     def tensor_name(self, path: tuple[str, ...]) -> str:
         if path == ("head",):
@@ -39,7 +44,9 @@ def _require(config: Config, **supported: tuple[Any, ...]) -> None:
     """Each setting's first supported value is also its default."""
     for name, values in supported.items():
         if config.get(name, values[0]) not in values:
-            raise InputError(f"This model's {name} is {config[name]!r}. Use one where it is {values[0]!r}.")
+            raise InputError(
+                f"This model's {name} is {config[name]!r}. Use one where it is {values[0]!r}."
+            )
 
 
 def _gpt2(config: Config, dtype: Any) -> GPT:
@@ -94,12 +101,16 @@ def _frequencies(config: Config, head_size: int) -> tuple[float, ...]:
     if rope["rope_type"] == "linear":
         frequencies /= rope["factor"]
     if rope["rope_type"] == "llama3":
-        # Pairs that turned few times over the first training's length are slowed, and fast ones are kept.
+        # Pairs that turned few times over the first training's length are slowed, and fast ones are
+        # kept.
         turns = rope["original_max_position_embeddings"] * frequencies / (2 * np.pi)
-        frequencies *= np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [1 / rope["factor"], 1])
+        frequencies *= np.interp(
+            turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [1 / rope["factor"], 1]
+        )
     return tuple(frequencies.tolist())
 
 
+DTYPES = {"float32": None, "bfloat16": jnp.bfloat16}
 FAMILIES = {
     "gpt2": Family(
         _gpt2,
@@ -121,3 +132,21 @@ FAMILIES = {
         transposed=True,
     ),
 }
+
+
+def from_config(config: dict[str, Any], dtype: str = "float32") -> Any:
+    """Makes a published architecture with no weights, such as to work out its memory.
+
+    Args:
+        config: the content of its config.json, for a GPT-2 or a Llama.
+        dtype: as for `load_language_model`.
+
+    Returns:
+        A flax module.
+
+    Example:
+        >>> sizes = {"vocab_size": 9, "n_positions": 8, "n_embd": 8, "n_layer": 3, "n_head": 1}
+        >>> from_config({"model_type": "gpt2", **sizes}).layers
+        3
+    """
+    return FAMILIES[config["model_type"]].build(config, DTYPES[dtype])

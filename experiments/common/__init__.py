@@ -1,0 +1,1 @@
+"""What the experiments share. Each folder of scripts reaches it through its own common.py."""

@@ -1,0 +1,15 @@
+# The public names of jaxdp.models.
+from jaxdp.models.attention import attend as attend
+from jaxdp.models.catalog import build as build
+from jaxdp.models.classifiers import CNN as CNN
+from jaxdp.models.classifiers import MLP as MLP
+from jaxdp.models.classifiers import DeepCNN as DeepCNN
+from jaxdp.models.classifiers import WideResNet as WideResNet
+from jaxdp.models.gpt import GPT as GPT
+from jaxdp.models.layers import through_blocks as through_blocks
+from jaxdp.models.lora import init_adapters as init_adapters
+from jaxdp.models.lstm import LSTM as LSTM
+from jaxdp.models.model import Model as Model
+from jaxdp.models.pretrained.families import from_config as from_config
+from jaxdp.models.pretrained.language_model import LanguageModel as LanguageModel
+from jaxdp.models.tokenizer import Tokenizer as Tokenizer

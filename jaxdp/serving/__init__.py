@@ -1,0 +1,1 @@
+"""Applies finished runs to new rows."""

@@ -1,0 +1,306 @@
+"""Applies a finished run, with its preprocessing, to new rows."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from flax import traverse_util
+from scipy import special
+
+from jaxdp.accounting.guarantee import Guarantee
+from jaxdp.data.dataset import as_inputs
+from jaxdp.data.new_rows import NewRows, check_like, read_inputs, read_prompts
+from jaxdp.data.options import DataOptions
+from jaxdp.data.tables.encoding import inputs_of
+from jaxdp.data.tables.in_memory import sheet_of
+from jaxdp.data.tables.load import inputs_like, read_like
+from jaxdp.data.tables.schema import Schema
+from jaxdp.errors import InputError, require_count
+from jaxdp.models import catalog, saved
+from jaxdp.models.bins import Bins
+from jaxdp.models.features import Backbone, OnFeatures
+from jaxdp.models.model import Model
+from jaxdp.models.pretrained.load import load_language_model
+from jaxdp.models.tokenizer import BYTES, of_words
+from jaxdp.options import from_flags
+from jaxdp.reports.statement import verify
+from jaxdp.serving.greedy import continue_greedily
+from jaxdp.tasks.classification import Classification
+from jaxdp.tasks.registry import TASKS
+from jaxdp.tasks.task import Task
+from jaxdp.training.assembly import Shapes, assemble
+from jaxdp.training.config import ExecutionConfig, ModelConfig
+from jaxdp.transforms.whitening import Whitening
+from jaxdp.user_code import names_code
+
+_ROWS_AT_ONCE = 256
+_PRIVATE_FACTS = "private/training.json"
+
+
+class Predictions(NamedTuple):
+    columns: dict[str, Any]  # each has an entry for each new row
+    notes: tuple[str, ...] = ()
+
+
+class FinishedRun:
+    """A trained model, with the preprocessing that it was trained with."""
+
+    def __init__(self, source: str, code: str | None) -> None:
+        self._source, result = source, saved.read_result("run", source)
+        self._is_private = result.get("privacy") is not None
+        with self._read_as_written():
+            if "data" not in result:
+                raise InputError(
+                    f"--run={source} keeps no model. "
+                    "Name the folder of train, or of one federated run."
+                )
+            stored, self._data, self._fitted = result["settings"], result["data"], result["model"]
+            name, self._data_name = stored["model"], stored["data"]
+            if catalog.spec_of(name).generates:
+                raise InputError(
+                    f"--run={source} is a generator, and predicts nothing. "
+                    "Train on its samples.npz."
+                )
+            if names_code(name) != (code is not None):
+                fix = (
+                    f"If you trust that file, give --model={name}"
+                    if code is None
+                    else "Drop --model"
+                )
+                raise InputError(f"--run={source} was trained with the model {name}. {fix}.")
+            self._name, self._spec = code or name, catalog.spec_of(code or name)
+            self._execution = from_flags(
+                ExecutionConfig, {key: stored.get(key) for key in ("dtype", "scan_layers")}
+            )
+            self._task = _stored_task(result)
+            self._options = from_flags(DataOptions, stored)
+            self._schema = self._data["schema"] and Schema.from_json(self._data["schema"])
+            self._schema = self._schema and self._with_private_names(self._schema)
+            self._shape = tuple(self._data["input_shape"])
+            self._takes_pixels = self._data["input_dtype"] == "uint8"
+
+    @property
+    def classes(self) -> list[Any] | None:
+        """The classes, in the order of `predict_proba`'s columns. None for a regression or text."""
+        if self._task.label_kind != "class":
+            return None
+        return list(self._data["classes"] or range(self._data["num_classes"]))
+
+    @functools.cached_property
+    def guarantee(self) -> Guarantee | None:
+        """The run's guarantee, worked out again from its ledger, or None if it has none."""
+        if not self._is_private:
+            return None
+        (guarantee, _), differences = verify(self._source)
+        if differences:
+            raise InputError(
+                f"{self._source} states a guarantee that its ledger does not bear out. "
+                f"See `jaxdp epsilon --verify={self._source}`."
+            )
+        return guarantee
+
+    def predict(self, rows: Any, num_tokens: int = 32) -> np.ndarray:
+        """Returns each row's likeliest class, its number, or up to `num_tokens` more of its text.
+
+        For a table, `rows` is a DataFrame, an Arrow table, a dict, a list of dicts or an array.
+        Other runs take an array of inputs, or a list of texts. A `pathlib.Path` names a file.
+        """
+        if self._task.label_kind == "tokens":
+            return np.array(self._continue(self._prompts(rows), num_tokens), object)
+        columns = self._task.predictions(self._outputs(self._rows(rows)), self._data["classes"])
+        return np.asarray(next(iter(columns.values())))
+
+    def predict_proba(self, rows: Any) -> np.ndarray:
+        """Returns each row's probability of each of the `classes`. `rows` is as for `predict`."""
+        if self.classes is None:
+            raise InputError(
+                f"{self._source} predicts no classes, and so no probabilities. Use predict."
+            )
+        return special.softmax(self._outputs(self._rows(rows)), axis=-1)
+
+    def predict_file(self, data: str | None, options: DataOptions, num_tokens: int) -> Predictions:
+        """Returns the `columns` that `jaxdp predict` writes, and its `notes` on the file."""
+        if data is None and self._data_name != "digits":
+            raise InputError(
+                f"There is nothing to apply --run={self._source} to. Give --data=FILE."
+            )
+        data = data or "digits"
+        if not self._schema:
+            options.check_for("arrays or text", data)
+        if self._task.label_kind == "tokens":
+            texts = self._continue(read_prompts(data, self._options), num_tokens)
+            return Predictions({"index": range(len(texts)), "prediction": texts})
+        rows = self._read(data, options)
+        columns: dict[str, Any] = {"index": range(len(rows.inputs))}
+        if rows.files:
+            columns["file"] = rows.files
+        columns |= self._task.predictions(self._outputs(rows), self._data["classes"])
+        return Predictions(columns, rows.notes)
+
+    def _read(self, data: str, options: DataOptions) -> NewRows:
+        if not self._schema:
+            return read_inputs(data, self._shape, self._takes_pixels, self._options.image_size)
+        inputs, notes = read_like(Path(os.path.expanduser(data)), self._schema, options)
+        if self._schema.has_header is None:
+            notes += ("The run publishes no names, so columns are matched by place.",)
+        return NewRows(inputs, None, notes)
+
+    def _rows(self, rows: Any) -> NewRows:
+        if isinstance(rows, str | os.PathLike):
+            return self._read(os.fspath(rows), DataOptions())
+        if self._schema:
+            return NewRows(inputs_like(sheet_of(rows), self._schema))
+        inputs = np.asarray(rows)
+        if inputs.dtype.kind not in "biuf" or not inputs.ndim or not inputs.size:
+            raise InputError(
+                f"The run was trained on arrays. Give numbers, in rows of shape {self._shape}."
+            )
+        inputs = as_inputs("The inputs", inputs)
+        check_like("The array", inputs, self._shape, self._takes_pixels)
+        return NewRows(inputs)
+
+    def _prompts(self, rows: Any) -> list[str]:
+        if isinstance(rows, os.PathLike):
+            return read_prompts(os.fspath(rows), self._options)
+        prompts = np.ravel(np.asarray(rows, object)).tolist()
+        if not prompts or not all(isinstance(prompt, str) for prompt in prompts):
+            raise InputError("The run was trained on text. Give a string, or a list of strings.")
+        return prompts
+
+    def _with_private_names(self, schema: Schema) -> Schema:
+        """Names that the user did not declare stay in `private/`, where the run's owner can still
+        match by them.
+        """
+        if schema.has_header is not None or not os.access(
+            Path(self._source).expanduser() / _PRIVATE_FACTS, os.R_OK
+        ):
+            return schema
+        names = saved.read_result("run", self._source, _PRIVATE_FACTS).get("columns")
+        if names is None:
+            return dataclasses.replace(schema, has_header=False)
+        fields = tuple(
+            dataclasses.replace(field, name=name)
+            for field, name in zip(schema.fields, names, strict=True)
+        )
+        return dataclasses.replace(schema, fields=fields, has_header=True)
+
+    @contextlib.contextmanager
+    def _read_as_written(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError:
+            raise
+        except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
+            raise InputError(
+                f"--run={self._source} is damaged ({error!r}). Copy the whole run again."
+            ) from error
+
+    @functools.cached_property
+    def _model(self) -> tuple[Model, Any]:
+        flat, data = saved.read_weights("run", self._source), self._data
+        with self._read_as_written():
+            params: Any = (
+                flat if names_code(self._name) else traverse_util.unflatten_dict(flat, sep="/")
+            )
+            fixed = {
+                name: params.pop(name)
+                for name in ("features", "whitening")
+                if name in params and params is not flat
+            }
+            bins = Bins(*zip(*inputs_of(self._schema), strict=True)) if self._schema else None
+            backbone = None
+            if name := self._fitted["backbone"]:
+                width = len(params["Dense_0"]["kernel"])
+                backbone = (
+                    Backbone(catalog.build(name, self._shape, width), name),
+                    fixed["features"],
+                    width,
+                )
+            wanted = ModelConfig(name=self._name, whiten="whitening" in fixed)
+            model = assemble(
+                wanted,
+                self._execution,
+                Shapes(self._shape, data["num_classes"], self._task, bins),
+                backbone,
+            )
+            if isinstance(model, OnFeatures) and "whitening" in fixed:
+                model = dataclasses.replace(
+                    model, fixed=model.fixed | {"whitening": Whitening(**fixed["whitening"])}
+                )
+            expected = jax.eval_shape(
+                model.init, jax.random.key(0), np.zeros((1, *self._shape), data["input_dtype"])
+            )
+            if jax.tree.map(np.shape, params) != jax.tree.map(lambda leaf: leaf.shape, expected):
+                raise InputError(
+                    f"--run={self._source} holds weights that do not fit {self._name}. "
+                    "Restore both."
+                )
+            return model, jax.device_put(params)
+
+    @functools.cached_property
+    def _logits(self) -> Callable[..., jax.Array]:
+        return jax.jit(self._model[0].logits)
+
+    @functools.cached_property
+    def _tuned(self) -> Any:
+        return load_language_model(Path(os.path.expanduser(self._source)) / "model")
+
+    def _outputs(self, rows: NewRows) -> np.ndarray:
+        (model, params), count = self._model, len(rows.inputs)
+        size = min(count, _ROWS_AT_ONCE)
+        batches = (
+            rows.inputs[np.arange(start, start + size).clip(max=count - 1)]
+            for start in range(0, count, size)
+        )
+        outputs = [np.asarray(self._logits(params, batch, *model.frozen)) for batch in batches]
+        return np.concatenate(outputs)[:count]
+
+    def _continue(self, prompts: list[str], count: int) -> list[str]:
+        require_count(1, num_tokens=count)
+        if self._spec.is_pretrained:
+            return self._tuned.generate(self._tuned.weights, prompts, count)
+        if self._options.max_length is None:
+            raise InputError(
+                f"--run={self._source} was trained on tokens, and has no vocabulary. "
+                "Train it on text."
+            )
+        tokenizer = BYTES
+        if self._spec.reads_words:
+            tokenizer = of_words(saved.read_result("run", self._source, "vocabulary.json")["words"])
+        return continue_greedily(*self._model, tokenizer, self._shape[0], prompts, count)
+
+
+def load_run(folder: str | os.PathLike[str], model: str | None = None) -> FinishedRun:
+    """Opens a finished run, to predict with it.
+
+    Args:
+        folder: that `train`, `score`, `defend` or one federated run wrote.
+        model: "FILE.py:FUNCTION", if the run trained a model of your own. A folder may come from
+            anyone, so the file that it names is never run.
+
+    Returns:
+        The run, with `predict`, `predict_proba`, `classes` and `guarantee`.
+
+    Example:
+        >>> _ = jaxdp.main(["train", "--mechanism=none", "--epochs=1", "--out=run"])
+        Test accuracy...
+        >>> jaxdp.load_run("run").predict_proba(np.zeros((2, 8, 8))).shape
+        (2, 10)
+    """
+    return FinishedRun(os.fspath(folder), model)
+
+
+def _stored_task(result: dict[str, Any]) -> Task:
+    """A run names its task only if the user did."""
+    scale, named = result["model"]["label_scale"], result["settings"].get("task")
+    if scale:
+        return TASKS[named or "regression"](tuple(scale))
+    if correction := result["model"].get("correction"):
+        return Classification(correction=tuple(correction))
+    return TASKS[named or ("next_token" if result["data"]["is_text"] else "classification")]()

@@ -1,0 +1,9 @@
+# The public names of jaxdp.studies.
+from jaxdp.studies.audit_settings import OneRun as OneRun
+from jaxdp.studies.audit_settings import Trials as Trials
+from jaxdp.studies.clients import make_clients as make_clients
+from jaxdp.studies.federation import FederatedRun as FederatedRun
+from jaxdp.studies.mechanism_audit import audit_mechanism as audit_mechanism
+from jaxdp.studies.run_audit import RunAudit as RunAudit
+from jaxdp.studies.shadows import run_shadows as run_shadows
+from jaxdp.studies.tuning import Tuning as Tuning

@@ -1,0 +1,15 @@
+# The public names of jaxdp.training.
+from jaxdp.sampling.samplers import PoissonSampler as PoissonSampler
+from jaxdp.training.assembly import extract_features as extract_features
+from jaxdp.training.evaluation import evaluate as evaluate
+from jaxdp.training.evaluation import fit_rows as fit_rows
+from jaxdp.training.job import Job as Job
+from jaxdp.training.job import prepare as prepare
+from jaxdp.training.optimizers import cooldown as cooldown
+from jaxdp.training.outcome import Outcome as Outcome
+from jaxdp.training.reading import read_data as read_data
+from jaxdp.training.settings import Settings as Settings
+from jaxdp.training.step import MicrobatchStep as MicrobatchStep
+from jaxdp.training.trainer import fit as fit
+from jaxdp.training.trainer import start as start
+from jaxdp.training.views import image_augmentation as image_augmentation
