@@ -33,7 +33,7 @@ setup(
         "randomgen>=2.1",
         "safetensors>=0.5",
         "scikit-image>=0.24",
-        "scikit-learn>=1.5",
+        "scikit-learn>=1.6",
         "scipy>=1.14",
         "tokenizers>=0.23,<1",  # 1.0 has another interface, and transformers cannot use it
         "tqdm>=4.66",

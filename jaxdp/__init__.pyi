@@ -41,6 +41,8 @@ from jaxdp.models.scattering import scatter as scatter
 from jaxdp.plan.adaptive import AdaptivePlan as AdaptivePlan
 from jaxdp.plan.plan import Plan as Plan
 from jaxdp.plan.search import tune as tune
+from jaxdp.serving.estimators import PrivateClassifier as PrivateClassifier
+from jaxdp.serving.estimators import PrivateRegressor as PrivateRegressor
 from jaxdp.serving.finished import load_run as load_run
 from jaxdp.studies.checkpoints import score_checkpoints as score_checkpoints
 from jaxdp.studies.defence import defend as defend

@@ -12,6 +12,7 @@ from jaxdp.cli.common import from_flags
 from jaxdp.cli.definer import Definer
 from jaxdp.data.options import DataOptions
 from jaxdp.errors import InputError
+from jaxdp.options import fields_by_flag
 
 if TYPE_CHECKING:
     from jaxdp.data.census import Census, UnlearntError
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from jaxdp.training.settings import Settings
 
 
-def define_data_flags(define: Definer) -> None:
+def define_data_flags(define: Definer, has_groups: bool = False) -> None:
     define.title = "The data"
     kinds = (
         "a .csv, .tsv, .xlsx, .parquet, .json, .jsonl, .txt or .npz file, "
@@ -31,7 +32,8 @@ def define_data_flags(define: Definer) -> None:
         None,
         "Evaluate on this many held-out training rows or users, not the test split.",
     )
-    define.groups(DataOptions)
+    unread = set() if has_groups else {"group"}
+    define.groups(DataOptions, only=fields_by_flag(DataOptions).keys() - unread)
 
 
 def open_data(
@@ -73,7 +75,7 @@ def _with_draft(error: "UnlearntError", folder: Path) -> InputError:
         with folders.claimed(folder):
             folders.write_json(path, error.draft, 1)
     return InputError(
-        f"{error.cause} A schema from its exact cells is in {path}. "
+        f"{error.cause}{error.advice} A schema from its exact cells is in {path}. "
         f"Check that all it says is public, and then give --schema={path}."
     )
 

@@ -41,7 +41,7 @@ _TUNABLE = (
 
 
 def define_flags(define: Definer) -> None:
-    define_data_flags(define)
+    define_data_flags(define, has_groups=True)
     define.groups(*GROUPS)
     define.title = "Searching for settings"
     search = "NAME=A,B,…: search these values of a flag, all within --epsilon. It may be repeated."
@@ -207,17 +207,19 @@ def _summary(dataset: "Dataset", outcome: "Outcome", result: dict[str, Any]) -> 
         how += " of a classifier trained on samples alone"
     if outcome.settings["private_evaluation"]:
         how += f", with noise{dataset.task.noise_note}"
-    margin = f" ± {metric.show(2 * outcome.metric_noise, 2)}" if outcome.metric_noise else ""
-    lines.append(f"{metric}{how}: {metric.show(outcome.curve[-1].accuracy, 2)}{margin}")
+    outline = dataset.outline()
+    score = quality.score_of(outline, outcome.curve[-1].accuracy, outcome.metric_noise, 2)
+    lines.append(f"{metric}{how}: {score}")
     if outcome.quality:
         lines[-1] += f" (a constant has {metric.show(max(outcome.quality.shares), 2)})"
         lines += [
             f"{metric.split} {title}{how}: {figure} (a constant has {baseline})"
             for title, figure, baseline in quality.comparisons(outcome.quality)
         ]
-    if verdict := quality.verdict(dataset.outline(), outcome):
+    if verdict := quality.verdict(outline, outcome):
         lines.append(verdict)
     lines += dataset.task.summary(metric.split, how, result)
+    lines += quality.group_lines(outline, outcome.groups)
     if outcome.guarantee:
         lines.append(f"Privacy: {outcome.guarantee}")
     elif outcome.claim:

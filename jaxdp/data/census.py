@@ -61,12 +61,16 @@ class Census(Protocol):
 class UnlearntError(InputError):
     """A table has too few rows to learn a fact from.
 
-    `draft` is a schema from its exact cells, for the owner.
+    A `flag` that declares it is simpler than a schema. `draft` is a schema from the table's exact
+    cells, for the owner, and `caution` says what it would give away.
     """
 
-    def __init__(self, cause: str, draft: dict[str, Any]) -> None:
-        super().__init__(f"{cause} Declare the columns with --schema=FILE.")
-        self.cause, self.draft = cause, draft
+    def __init__(
+        self, cause: str, flag: str | None, draft: dict[str, Any], caution: str = ""
+    ) -> None:
+        self.cause, self.flag, self.draft = cause, flag, draft
+        self.advice = (f" Give {flag}, or a schema." if flag else "") + caution
+        super().__init__(f"{cause}{self.advice} Declare the columns with --schema=FILE.")
 
 
 def reaches(count: int, stddev: float, precision: float) -> bool:

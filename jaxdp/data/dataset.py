@@ -12,6 +12,7 @@ from jaxdp.data.disk import DiskColumn, select
 from jaxdp.data.identity import row_digests
 from jaxdp.data.options import DataOptions
 from jaxdp.data.outline import Metric, Outline
+from jaxdp.data.scales import Scale
 from jaxdp.data.tables.schema import Schema
 from jaxdp.errors import InputError
 from jaxdp.tasks.classification import CLASSIFICATION
@@ -64,6 +65,14 @@ class Table(NamedTuple):
     hides_names: bool = False  # whether its columns' names might be a private row
 
 
+class Groups(NamedTuple):
+    """The groups that get results of their own, and each row's number among them."""
+
+    names: tuple[str, ...]
+    train: np.ndarray
+    held_out: np.ndarray
+
+
 @dataclasses.dataclass(frozen=True)
 class Dataset:
     """Training rows and held-out rows.
@@ -107,6 +116,9 @@ class Dataset:
     task: Task = CLASSIFICATION
     # A regression's centre and spread, if they are known beforehand.
     label_scale: tuple[float, float] | None = None
+    # For arrays that came in raw units, what was applied to each column, or to all of them.
+    input_scales: tuple[Scale | None, ...] | None = None
+    groups: Groups | None = None
 
     @property
     def is_regression(self) -> bool:
@@ -126,6 +138,11 @@ class Dataset:
     @property
     def is_text(self) -> bool:
         return self.task.label_kind == "tokens"
+
+    @property
+    def has_floats(self) -> bool:
+        """Whether its inputs are other numbers than pixels of 8 bits or tokens."""
+        return not self.is_text and self.train.inputs.dtype != np.uint8
 
     @classmethod
     def checked(cls, source: str, train: Split, test: Split) -> "Dataset":
@@ -308,11 +325,11 @@ class Dataset:
             columns = "the columns' names, types and notation"
             if self.table.schema.encoding > 1:
                 columns = "the columns' names, types, scales and notation"
-            return (columns,) if self.is_regression else (columns, "the set of labels")
-        return (
-            f"{'the set of labels' if self.classes else 'the number of classes'} and "
-            "the inputs' shape",
-        )
+            labels = () if self.is_regression else ("the set of labels",)
+            return columns, *labels, *(("the groups' names",) if self.groups else ())
+        classes = "the set of labels" if self.classes else "the number of classes"
+        inputs = "shape and scales" if self.options.scale_inputs and self.has_floats else "shape"
+        return (f"{classes} and the inputs' {inputs}",)
 
     def not_covered(self, has_noisy_metrics: bool) -> tuple[str, ...]:
         """What a run's guarantee leaves out because of how this was read."""
@@ -356,6 +373,7 @@ class Dataset:
             is_split_off=self.is_split_off,
             treated_as_public=public_count + self.public_facts(),
             words=words,
+            input_scales=self.input_scales,
         )
 
     def fingerprint(self) -> str:
@@ -386,9 +404,11 @@ class Dataset:
     def _split(self, kept: np.ndarray, unseen: np.ndarray) -> "Dataset":
         held_out = Split(*(np.asarray(select(column, unseen)) for column in self.train))
         users = None if self.users is None else self.users[unseen]
-        return dataclasses.replace(
-            self._keeping(kept), held_out=held_out, held_out_users=users, is_split_off=True
+        groups = self.groups and self.groups._replace(held_out=self.groups.train[unseen])
+        whole = dataclasses.replace(
+            self, held_out=held_out, held_out_users=users, groups=groups, is_split_off=True
         )
+        return whole._keeping(kept)
 
     def _keeping(self, kept: np.ndarray) -> "Dataset":
         return dataclasses.replace(
@@ -398,6 +418,7 @@ class Dataset:
             text=self.text and self.text._replace(truncated=self.text.truncated[kept]),
             users=None if self.users is None else self.users[kept],
             contents=None if self.contents is None else self.contents[kept],
+            groups=self.groups and self.groups._replace(train=self.groups.train[kept]),
         )
 
     def truncation(self) -> dict[str, int]:

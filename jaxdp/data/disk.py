@@ -48,3 +48,10 @@ def select(column: Any, rows: np.ndarray) -> Any:
     return DiskColumn(
         lambda chosen: column.read(rows[chosen]), (len(rows), *column.shape[1:]), column.dtype
     )
+
+
+def mapped(column: Any, change: Callable[[np.ndarray], np.ndarray]) -> Any:
+    """`change(column)`, which stays on disk if `column` does. It must keep the shape and type."""
+    if isinstance(column, DiskColumn):
+        return dataclasses.replace(column, read=lambda rows: change(column.read(rows)))
+    return change(column)

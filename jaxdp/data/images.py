@@ -1,11 +1,14 @@
 """A folder of images, with a subfolder for each class."""
 
+import collections
+import contextlib
 import os
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from jaxdp.data import classes
 from jaxdp.data.census import Census, number_units, speakers
@@ -18,8 +21,9 @@ from jaxdp.errors import InputError, require_count
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
 _CLUTTER = ("thumbs.db", "desktop.ini", "__macosx")
-_LONGEST_SIDE = 1024
+_LONGEST_SIDE, _USUAL_SIDES = 1024, (64, 64)
 _COLOUR_SHARE, _COLOUR_PRECISION = 0.2, 40
+_SIDES_SHARE, _MOST_ODD = 0.2, 0.2  # of the budget, and of the images
 
 
 def holds_images(folder: Path) -> bool:
@@ -58,7 +62,7 @@ def load_images(folder: Path, options: DataOptions, census: Census | None = None
         [_folder_of(root, path) for path in images]
         for root, (images, _) in zip(roots, found, strict=True)
     ]
-    sides, colour = _sides(paths, options.image_size), options.colour
+    sides, colour = _given_sides(options.image_size), options.colour
     names = names if options.classes is None else classes.declared_classes(options.classes)
     notes = tuple(note for _, skipped in found for note in skipped)
     notes += tuple(f"{path} is not used." for path in parts.values() if path not in roots)
@@ -68,22 +72,28 @@ def load_images(folder: Path, options: DataOptions, census: Census | None = None
             int(units.max()) + 1,
             classes.PRECISION if options.classes is None else _COLOUR_PRECISION,
         )
-        voters = speakers(census, units)
-        colour = (
-            _vote_on_colour(folder, [found[0][0][row] for row in voters], census)
-            if colour is None
-            else colour
-        )
+        voters, left = speakers(census, units), 1 - _COLOUR_SHARE
+        voting = [found[0][0][row] for row in voters]
+        if colour is None:
+            colour = _vote_on_colour(folder, voting, census)
+        if sides is None and options.encoding > 1:
+            sides, left = _vote_on_sides(voting, census), left - _SIDES_SHARE
         if options.classes is None:
-            names = _noisy_classes(folder, [folders[0][row] for row in voters], census)
+            names = _noisy_classes(folder, [folders[0][row] for row in voters], census, left)
             rare = int(np.isin([*map(fold, folders[0])], [*map(fold, names)], invert=True).sum())
             notes += classes.note_on_rare(
                 rare, names, "If those labels are public, list all with --classes."
             )
+    sides = sides or (_only_sides(paths) if census else _common_sides(found[0][0]))
+    if options.image_size is None and (odd := sum(_sides_of(path) != sides for path in paths)):
+        notes += (
+            f"{odd:,} images are cut and scaled to {sides[1]}×{sides[0]}. "
+            "--image_size=PIXELS chooses another size.",
+        )
     shape = (*sides, 3) if (any(map(_is_colour, paths)) if colour is None else colour) else sides
     is_open = census is not None and options.classes is None
     splits = [
-        Split(read_images(images, shape, options.image_size), _labels(images, own, names, is_open))
+        Split(read_images(images, shape), _labels(images, own, names, is_open))
         for (images, _), own in zip(found, folders, strict=True)
     ]
     dataset = Dataset(
@@ -121,8 +131,10 @@ def _vote_on_colour(folder: Path, paths: list[Path], census: Census) -> bool:
     return bool(census.tally(np.array(sum(map(_is_colour, paths))), _COLOUR_SHARE).is_clear)
 
 
-def _noisy_classes(folder: Path, folders: list[str], census: Census) -> tuple[str, ...]:
-    if names := classes.find_classes(census, folders, fold, 1 - _COLOUR_SHARE).classes:
+def _noisy_classes(
+    folder: Path, folders: list[str], census: Census, share: float
+) -> tuple[str, ...]:
+    if names := classes.find_classes(census, folders, fold, share).classes:
         return names
     raise InputError(
         f"{folder} has too few images to learn its classes privately. "
@@ -148,12 +160,13 @@ def find_images(folder: Path) -> tuple[list[Path], tuple[str, ...]]:
     ) if others else ()
 
 
-def read_images(paths: list[Path], shape: tuple[int, ...], image_size: int | None) -> np.ndarray:
-    """uint8 pixels. With an `image_size`, each image is cut to its middle square and scaled."""
+def read_images(paths: list[Path], shape: tuple[int, ...]) -> np.ndarray:
+    """uint8 pixels. An image of another size is cut around its middle, and scaled."""
     check_size("The data, as pixels,", len(paths) * int(np.prod(shape)), fix=OR_STREAM)
     pixels = np.empty((len(paths), *shape), np.uint8)
     for row, path in enumerate(paths):
-        image = _open(path, decode=True)
+        with _opened(path) as file:
+            image = ImageOps.exif_transpose(file)
         if image.mode.startswith(("I", "F")):  # a conversion would clip these
             image = Image.fromarray(_as_bytes(path, np.asarray(image)))
         if image.has_transparency_data:  # on white, as a viewer shows it
@@ -161,14 +174,7 @@ def read_images(paths: list[Path], shape: tuple[int, ...], image_size: int | Non
                 Image.new("RGBA", image.size, "white"), image.convert("RGBA")
             )
         image = image.convert("L" if len(shape) == 2 else "RGB")
-        image = ImageOps.fit(image, (image_size, image_size)) if image_size else image
-        if image.size[::-1] != shape[:2]:
-            raise InputError(
-                f"{path} is {image.width}×{image.height}, and not {shape[1]}×{shape[0]} "
-                "like the others. "
-                "Train with --image_size=PIXELS, which scales them all."
-            )
-        pixels[row] = np.asarray(image)
+        pixels[row] = np.asarray(ImageOps.fit(image, (shape[1], shape[0])))
     return pixels
 
 
@@ -221,31 +227,65 @@ def _labels(
     return labels
 
 
-def _sides(paths: list[Path], image_size: int | None) -> tuple[int, int]:
-    """Every image must have the first one's, so no single image decides them."""
-    require_count(1, image_size=1 if image_size is None else image_size)
-    height, width = (
-        (image_size, image_size) if image_size else _open(paths[0], decode=True).size[::-1]
-    )
-    if max(height, width) > _LONGEST_SIDE:
+def _given_sides(image_size: int | None) -> tuple[int, int] | None:
+    if image_size is None:
+        return None
+    require_count(1, image_size=image_size)
+    if image_size > _LONGEST_SIDE:
+        raise InputError(f"--image_size={image_size} is too large. Give {_LONGEST_SIDE} or less.")
+    return image_size, image_size
+
+
+def _common_sides(paths: list[Path]) -> tuple[int, int]:
+    [(sides, count)] = collections.Counter(map(_sides_of, paths)).most_common(1)
+    is_usable = count >= (1 - _MOST_ODD) * len(paths) and max(sides) <= _LONGEST_SIDE
+    return sides if is_usable else _USUAL_SIDES
+
+
+def _vote_on_sides(paths: list[Path], census: Census) -> tuple[int, int] | None:
+    """As `_common_sides`, from noisy counts. It is None if the images are too few to tell."""
+    sizes = collections.Counter("{} {}".format(*_sides_of(path)) for path in paths)
+    odd = census.tally(np.array(len(paths) - max(sizes.values())), _SIDES_SHARE / 2)
+    if odd.is_clear and odd.counts > _MOST_ODD * census.count:
+        return _USUAL_SIDES
+    for size in census.select(sizes, _SIDES_SHARE / 2)[:1]:
+        height, width = map(int, size.split())
+        return (height, width) if max(height, width) <= _LONGEST_SIDE else _USUAL_SIDES
+    return None
+
+
+def _only_sides(paths: list[Path]) -> tuple[int, int]:
+    """Every image must have the first one's, so that no single image decides them."""
+    sides = _sides_of(paths[0])
+    if max(sides) > _LONGEST_SIDE or any(_sides_of(path) != sides for path in paths):
         raise InputError(
-            f"Images of {width}×{height} are too large. Give --image_size={_LONGEST_SIDE} or less."
+            "The images are large or of several sizes, and too few to choose a size privately. "
+            f"Give --image_size={_USUAL_SIDES[0]}, or another size."
         )
-    check_size("The data, as pixels,", len(paths) * height * width)
-    return height, width
+    return sides
+
+
+def _sides_of(path: Path) -> tuple[int, int]:
+    """The height and the width, as a viewer shows the image."""
+    with _opened(path) as image:
+        orientation = image.getexif().get(ExifTags.Base.Orientation)
+        is_turned = orientation in (5, 6, 7, 8) and image.format != "TIFF"  # Pillow turns a TIFF
+        return (image.width, image.height) if is_turned else (image.height, image.width)
 
 
 def _is_colour(path: Path) -> bool:
-    return Image.getmodebase(_open(path).mode) != "L"
+    with _opened(path) as image:
+        return Image.getmodebase(image.mode) != "L"
 
 
-def _open(path: Path, decode: bool = False) -> Image.Image:
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
     try:
         refusing_bombs = warnings.catch_warnings(
             action="error", category=Image.DecompressionBombWarning
         )
         with refusing_bombs, Image.open(path, formats=_FORMATS) as image:
-            return ImageOps.exif_transpose(image) if decode else image
+            yield image
     except PermissionError:
         raise
     except Exception as error:  # each decoder has its own kinds

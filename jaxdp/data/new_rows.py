@@ -27,9 +27,7 @@ class NewRows(NamedTuple):
     notes: tuple[str, ...] = ()
 
 
-def read_inputs(
-    data: str, shape: tuple[int, ...], are_pixels: bool, image_size: int | None
-) -> NewRows:
+def read_inputs(data: str, shape: tuple[int, ...], are_pixels: bool) -> NewRows:
     """An array, images, or the test split of a data set."""
     path = Path(os.path.expanduser(data))
     is_array = path.suffix.lower() in (".npy", ".npz")
@@ -42,7 +40,7 @@ def read_inputs(
                 "Give arrays like its own."
             )
         paths, notes = find_images(path)
-        return NewRows(read_images(paths, shape, image_size), list(map(str, paths)), notes)
+        return NewRows(read_images(paths, shape), list(map(str, paths)), notes)
     inputs = (
         as_inputs(f"{path}: the inputs", _read_array(path))
         if is_array

@@ -12,9 +12,9 @@ DEFAULT_LENGTH = 128
 # The settings that each kind of data reads.
 _READS = {
     "text": ("test_data", "max_length", "records", "prompt_field", "response_field", "vocabulary"),
-    "tables": ("test_data", "label", "task", "schema", "header", "decimal", "classes"),
+    "tables": ("test_data", "label", "task", "schema", "header", "decimal", "classes", "group"),
     "folders of images": ("test_data", "image_size", "classes", "colour"),
-    "arrays": ("num_classes",),
+    "arrays": ("num_classes", "scale_inputs"),
 }
 
 
@@ -61,7 +61,9 @@ class DataOptions:
         "A table's decimal mark. Default: as its cells show.", None, DECIMALS
     )
     image_size: int | None = option(
-        "Cut and scale each image of a folder to a square of this many pixels.", None
+        "Cut and scale each image of a folder to a square of this many pixels. "
+        "Default: the size that most have, or else 64.",
+        None,
     )
     drop_duplicates: bool = option(
         "Train on one of each set of exact copies, so that ε covers them all.", False
@@ -72,13 +74,21 @@ class DataOptions:
     num_classes: int | None = option(
         "The public number of classes, or tokens, of arrays. Default: as most rows show.", None
     )
+    scale_inputs: bool | None = option(
+        "Scale arrays that are in raw units; or --noscale_inputs. "
+        "Default: except for a model of your own.",
+        None,
+    )
+    group: str | None = option(
+        "A table's column, such as a sex or a site. Each of its values gets its own results.", None
+    )
     colour: bool | None = option(
         "Whether images have colour; or --nocolour. Default: if many of them do.", None
     )
     vocabulary: str | None = option(
         "For lstm, a file of public text or words. Default: the data's common words.", None
     )
-    # No flag. A run that is resumed keeps the encoding of tables that it began with.
+    # No flag. A run that is resumed reads its data as the release that began it did.
     encoding: int = 2
 
     def __post_init__(self) -> None:

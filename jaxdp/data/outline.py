@@ -6,6 +6,7 @@ It holds no row, so whatever takes only this cannot leak one.
 import dataclasses
 
 from jaxdp.data.options import DataOptions
+from jaxdp.data.scales import Scale
 from jaxdp.data.tables.schema import Schema
 from jaxdp.tasks.task import Task
 
@@ -53,3 +54,4 @@ class Outline:
     is_split_off: bool
     treated_as_public: tuple[str, ...]
     words: tuple[str, ...] | None = None  # for a model of words, each token's
+    input_scales: tuple[Scale | None, ...] | None = None

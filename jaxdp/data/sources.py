@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+from jaxdp.data import classes, raw_units
 from jaxdp.data.census import Census
 from jaxdp.data.dataset import Dataset, Split
 from jaxdp.data.idx import holds_idx, load_idx
@@ -13,7 +14,7 @@ from jaxdp.data.npy import holds_npy, load_npy
 from jaxdp.data.npz import load_npz
 from jaxdp.data.options import DataOptions
 from jaxdp.data.overlap import check_other_people
-from jaxdp.data.private_arrays import with_declared_classes, with_noisy_classes
+from jaxdp.data.private_arrays import check_exact_classes, with_declared_classes, with_noisy_classes
 from jaxdp.data.records import SUFFIXES, Record, suffix_of
 from jaxdp.data.text import Vocabulary, load_text
 from jaxdp.data.tfds import load_tfds
@@ -79,9 +80,10 @@ def load(
             )
         dataset = load_text(path, test_path, options, vocabulary, users, census, words_in)
     elif kind == "arrays":
-        dataset = _with_classes(
-            data, dataclasses.replace(_load_arrays(data, path, users), options=options), census
+        arrays = dataclasses.replace(
+            _load_arrays(data, path, users), options=options, census=census
         )
+        dataset = _with_facts(f"--data={data}", arrays, bool(options.scale_inputs))
     else:
         dataset = load_images(path, options, census)
     dataset = dataset.without_duplicates() if options.drop_duplicates else dataset
@@ -97,13 +99,26 @@ def is_public(data: str) -> bool:
     return data == "digits" or data.startswith("tfds:")
 
 
-def _with_classes(data: str, dataset: Dataset, census: Census | None) -> Dataset:
-    dataset = dataclasses.replace(dataset, census=census)
-    if dataset.options.num_classes is None:
-        return with_noisy_classes(f"--data={data}", dataset, census) if census else dataset
+def _with_facts(source: str, dataset: Dataset, scales_inputs: bool) -> Dataset:
+    """The classes of arrays, and the units of their inputs."""
+    census, declared = dataset.census, dataset.options.num_classes
+    scales_inputs = scales_inputs and dataset.has_floats
     if census:
-        census.open(int(dataset.units().max()) + 1, precision=0)
-    return with_declared_classes(f"--data={data}", dataset, dataset.options.num_classes)
+        for_classes = classes.PRECISION if declared is None else 0
+        units = int(dataset.units().max()) + 1
+        if scales_inputs:
+            least = max(for_classes, raw_units.LEAST_PRECISION)
+            census.open(units, least, [raw_units.precision(dataset)])
+        else:
+            census.open(units, for_classes)
+    if declared is not None:
+        dataset = with_declared_classes(source, dataset, declared)
+    elif census:
+        spent = raw_units.share_of(dataset, census) if scales_inputs else 0
+        dataset = with_noisy_classes(source, dataset, census, 1 - spent)
+    else:
+        check_exact_classes(source, dataset)
+    return raw_units.in_usual_units(dataset) if scales_inputs else dataset
 
 
 def locate(data: str, options: DataOptions) -> tuple[str, Path, Path | None]:

@@ -9,7 +9,8 @@ from jaxdp.errors import InputError
 from jaxdp.transforms import host_noise
 
 _EDGES = 4.0 ** np.arange(-12, 23)
-_ROUNDS = 2
+# Each round narrows the search by a factor that grows with the count. Many values can afford more.
+FEW_ROUNDS, _MANY_ROUNDS, _COUNT_FOR_MANY = 2, 4, 150
 
 
 class Noise(NamedTuple):
@@ -30,7 +31,9 @@ class Noise(NamedTuple):
         return host_noise.on_grid(noisy, self.multiplier * math.sqrt(parts))
 
 
-def noisy_scale(values: np.ndarray, noise: Noise, count: int) -> tuple[float, float]:
+def noisy_scale(
+    values: np.ndarray, noise: Noise, count: int, rounds: int | None = None
+) -> tuple[float, float]:
     """A centre and a spread, for values of any size.
 
     `count` is public, and near their number. NaN is a blank.
@@ -39,7 +42,9 @@ def noisy_scale(values: np.ndarray, noise: Noise, count: int) -> tuple[float, fl
     at most 1 to each sum. Each round finds how far the values lie from the centre, and then moves
     it.
     """
-    parts, centre = 2 * _ROUNDS + 1, 0.0
+    if rounds is None:
+        rounds = _MANY_ROUNDS if count > _COUNT_FOR_MANY * noise.multiplier else FEW_ROUNDS
+    parts, centre = 2 * rounds + 1, 0.0
     values = values[~np.isnan(values)].astype(np.float64)
     stddev = noise.multiplier * math.sqrt(parts)
 
@@ -49,9 +54,10 @@ def noisy_scale(values: np.ndarray, noise: Noise, count: int) -> tuple[float, fl
     if count < 10 * stddev:
         raise InputError(
             f"{count:,} rows are too few to estimate the label's scale at this ε. "
-            'Give its public bounds with --schema=FILE, as {"price": [0, 500]}.'
+            'Give its public bounds: in a schema, as {"price": [0, 500]}, '
+            "or to an estimator, as bounds=(0, 500)."
         )
-    for _ in range(_ROUNDS):
+    for _ in range(rounds):
         bins = np.searchsorted(_EDGES[:-1], np.abs(values - centre))
         counts = noise.add(np.bincount(bins, minlength=len(_EDGES)), parts)
         radius = (

@@ -1,5 +1,8 @@
 """A trained model's figures beside a constant's: in result.json, in words, and as a page."""
 
+import functools
+import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,13 +11,14 @@ import numpy as np
 from jaxdp.data.outline import Outline
 from jaxdp.reports import pages
 from jaxdp.tasks.quality import Quality
-from jaxdp.training.outcome import Outcome
+from jaxdp.training.outcome import GroupResult, Outcome
 
 _TITLES = {
     "auc": "AUC",
     "average_precision": "average precision",
     "log_loss": "log loss",
     "calibration_error": "calibration error",
+    "mean_probability": "mean probability",
 }
 _DEVIATIONS = 2  # of a figure's noise, in its stated margin
 
@@ -35,13 +39,64 @@ def quality_fields(outline: Outline, quality: Quality | None) -> dict[str, Any]:
 
     return named(quality.figures) | {
         f"{split}_recall": dict(zip(_class_names(outline), quality.recall, strict=True)),
+        "class_shares": dict(zip(_class_names(outline), quality.shares, strict=True)),
         "figure_noise": named(quality.noise),
     }
+
+
+def group_fields(outline: Outline, groups: Sequence[GroupResult]) -> dict[str, Any]:
+    """A group with too few held-out rows has null."""
+    split, task = outline.metric.split, outline.metric.task
+
+    def fields(group: GroupResult) -> dict[str, Any] | None:
+        if group.score is None or group.loss is None:
+            return None
+        return (
+            {"size": group.size, f"{split}_{task.metric}": group.score}
+            | task.figures(split, group.loss)
+            | baseline_fields(outline, group.score, group.loss)
+            | {"metric_noise": group.noise}
+            | quality_fields(outline, group.quality)
+        )
+
+    return {"groups": {group.name: fields(group) for group in groups}} if groups else {}
+
+
+def baseline_fields(outline: Outline, score: float, loss: float) -> dict[str, float]:
+    """For a regression, the error of always predicting the mean, which R² is measured against."""
+    if outline.metric.key == "r2" and score < 1:
+        return {"baseline_rmse": math.sqrt(loss / (1 - score))}
+    return {}
+
+
+def score_of(outline: Outline, score: float, noise: float | None, digits: int = 1) -> str:
+    """With its margin, if it has noise."""
+    margin = f" ± {outline.metric.show(_DEVIATIONS * noise, digits)}" if noise else ""
+    return outline.metric.show(score, digits) + margin
+
+
+def group_lines(outline: Outline, groups: Sequence[GroupResult]) -> list[str]:
+    lines = []
+    for group in _shown(groups):
+        figures = ["too few held-out rows"]
+        if group.score is not None:
+            figures = [
+                f"{outline.metric.task.metric_name} {score_of(outline, group.score, group.noise)}"
+            ]
+        if group.quality:
+            figures[0] += f" (a constant has {max(group.quality.shares):.1%})"
+            figures += [
+                f"AUC {one.figure}" for one in comparisons(group.quality) if one.title == "AUC"
+            ]
+        # repr, so that a terminal takes no name for a command.
+        lines.append(f"Where {outline.options.group} is {group.name!r}: {', '.join(figures)}")
+    return lines
 
 
 def comparisons(quality: Quality) -> list[Comparison]:
     """A constant is the model that ignores its input, and states each class's share of the rows."""
     baselines = quality.figures | {"baseline_auc": 0.5, "baseline_calibration_error": 0}
+    baselines["baseline_mean_probability"] = quality.shares[-1]
     found = []
     for name, title in _TITLES.items():
         if (figure := quality.figures[name]) is not None:
@@ -87,12 +142,22 @@ def write_report(folder: Path, title: str, outline: Outline, outcome: Outcome) -
         title=title,
         outline=outline,
         outcome=outcome,
-        margin=_DEVIATIONS * (outcome.metric_noise or 0),
         verdict=verdict(outline, outcome),
         comparisons=comparisons(quality) if quality else [],
         classes=_class_names(outline) if quality else [],
+        groups=[
+            (group, comparisons(group.quality) if group.quality else [])
+            for group in _shown(outcome.groups)
+        ],
+        score_of=functools.partial(score_of, outline),
+        baseline_fields=functools.partial(baseline_fields, outline),
     )
     pages.save(folder, page)
+
+
+def _shown(groups: Sequence[GroupResult]) -> Sequence[GroupResult]:
+    """The last group holds the rows that are in no other, and usually there are none."""
+    return groups[:-1] if groups and groups[-1].score is None else groups
 
 
 def _class_names(outline: Outline) -> list[str]:

@@ -26,7 +26,7 @@ from jaxdp.models.saved import FORMAT_VERSION
 from jaxdp.reports.events import write_events
 from jaxdp.reports.figures import plot_accuracy
 from jaxdp.reports.folders import publishing, write_json
-from jaxdp.reports.quality import quality_fields, write_report
+from jaxdp.reports.quality import baseline_fields, group_fields, quality_fields, write_report
 from jaxdp.reports.samples import write_samples
 from jaxdp.reports.statement import write_statement
 from jaxdp.tasks.classification import Classification
@@ -38,14 +38,15 @@ def write(
 ) -> dict[str, Any]:
     """Fills a claimed folder, and gives the content of result.json."""
     exact = metrics(outline, [point._asdict() for point in outcome.exact_curve])
-    write_private(folder, exact | quality_fields(outline, outcome.exact_quality) | outcome.private)
+    exact |= quality_fields(outline, outcome.exact_quality)
+    write_private(folder, exact | group_fields(outline, outcome.exact_groups) | outcome.private)
     with publishing(folder, sensitive=outcome.guarantee is None) as outbox:
         return _publish(
             outbox,
             data,
             outline,
             dataclasses.replace(
-                outcome, private={}, exact_curve=(), exact_quality=None, tracked=()
+                outcome, private={}, exact_curve=(), exact_quality=None, exact_groups=(), tracked=()
             ),
             tensorboard,
         )
@@ -71,6 +72,7 @@ def _publish(
         **metrics(outline, [point._asdict() for point in outcome.curve]),
         "metric_noise": outcome.metric_noise,
         **quality_fields(outline, outcome.quality),
+        **group_fields(outline, outcome.groups),
         "privacy": outcome.guarantee and dataclasses.asdict(outcome.guarantee),
         **(
             {"claimed_epsilon": outcome.claim.epsilon, "why_no_privacy": WHY_NOT_PRIVATE}
@@ -95,6 +97,7 @@ def metrics(outline: Outline, curve: Sequence[Mapping[str, Any]]) -> dict[str, A
     found = {f"{split}_{key}": last["accuracy"]}
     initial_loss = None if first.get("step") else first["loss"]
     found |= outline.metric.task.figures(split, last["loss"], initial_loss)
+    found |= baseline_fields(outline, last["accuracy"], last["loss"])
     return found | {
         "curve": [
             {key if name == "accuracy" else name: x for name, x in one.items()} for one in curve
@@ -120,6 +123,7 @@ def describe(data: str, outline: Outline, model: Model, settings: dict[str, Any]
             "classes": outline.classes,
             "input_shape": outline.input_shape,
             "input_dtype": outline.input_dtype,
+            "input_scales": outline.input_scales,
             "is_text": outline.metric.task.label_kind == "tokens",
             "schema": outline.schema and dataclasses.asdict(outline.schema),
         },

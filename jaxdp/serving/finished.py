@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +17,8 @@ from jaxdp.accounting.guarantee import Guarantee
 from jaxdp.data.dataset import as_inputs
 from jaxdp.data.new_rows import NewRows, check_like, read_inputs, read_prompts
 from jaxdp.data.options import DataOptions
+from jaxdp.data.raw_units import rescaled
+from jaxdp.data.scales import Scale
 from jaxdp.data.tables.encoding import inputs_of
 from jaxdp.data.tables.in_memory import sheet_of
 from jaxdp.data.tables.load import inputs_like, read_like
@@ -31,6 +33,7 @@ from jaxdp.models.tokenizer import BYTES, of_words
 from jaxdp.options import from_flags
 from jaxdp.reports.statement import verify
 from jaxdp.serving.greedy import continue_greedily
+from jaxdp.serving.outputs import outputs_of
 from jaxdp.tasks.classification import Classification
 from jaxdp.tasks.registry import TASKS
 from jaxdp.tasks.task import Task
@@ -39,7 +42,6 @@ from jaxdp.training.config import ExecutionConfig, ModelConfig
 from jaxdp.transforms.whitening import Whitening
 from jaxdp.user_code import names_code
 
-_ROWS_AT_ONCE = 256
 _PRIVATE_FACTS = "private/training.json"
 
 
@@ -84,6 +86,7 @@ class FinishedRun:
             self._schema = self._schema and self._with_private_names(self._schema)
             self._shape = tuple(self._data["input_shape"])
             self._takes_pixels = self._data["input_dtype"] == "uint8"
+            self._scales = [one and Scale(*one) for one in self._data.get("input_scales") or ()]
 
     @property
     def classes(self) -> list[Any] | None:
@@ -145,7 +148,7 @@ class FinishedRun:
 
     def _read(self, data: str, options: DataOptions) -> NewRows:
         if not self._schema:
-            return read_inputs(data, self._shape, self._takes_pixels, self._options.image_size)
+            return read_inputs(data, self._shape, self._takes_pixels)
         inputs, notes = read_like(Path(os.path.expanduser(data)), self._schema, options)
         if self._schema.has_header is None:
             notes += ("The run publishes no names, so columns are matched by place.",)
@@ -244,22 +247,12 @@ class FinishedRun:
             return model, jax.device_put(params)
 
     @functools.cached_property
-    def _logits(self) -> Callable[..., jax.Array]:
-        return jax.jit(self._model[0].logits)
-
-    @functools.cached_property
     def _tuned(self) -> Any:
         return load_language_model(Path(os.path.expanduser(self._source)) / "model")
 
     def _outputs(self, rows: NewRows) -> np.ndarray:
-        (model, params), count = self._model, len(rows.inputs)
-        size = min(count, _ROWS_AT_ONCE)
-        batches = (
-            rows.inputs[np.arange(start, start + size).clip(max=count - 1)]
-            for start in range(0, count, size)
-        )
-        outputs = [np.asarray(self._logits(params, batch, *model.frozen)) for batch in batches]
-        return np.concatenate(outputs)[:count]
+        inputs = rescaled(rows.inputs, self._scales) if self._scales else rows.inputs
+        return outputs_of(*self._model, inputs)
 
     def _continue(self, prompts: list[str], count: int) -> list[str]:
         require_count(1, num_tokens=count)

@@ -128,6 +128,7 @@ def quality(counts: Counts, least: float = 0) -> Quality:
         "average_precision": _mean([np.diff(tpr) @ precision[1:] for _, tpr, precision in curves]),
         "log_loss": _log_loss(counts.rankings),
         "calibration_error": _calibration_error(calibration),
+        "mean_probability": _mean_probability(counts.rankings, least),
         "baseline_accuracy": float(shares.max()),
         "baseline_average_precision": _mean([share for _, share in ranked]),
         "baseline_log_loss": float(special.entr(shares / max(shares.sum(), 1e-9)).sum()),
@@ -155,7 +156,7 @@ def _log_odds(logits: np.ndarray, label: int) -> np.ndarray:
 def _answers(logits: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
     num_classes = logits.shape[1]
     cells = 2 * np.where(labels < 0, num_classes, labels) + (logits.argmax(axis=1) == labels)
-    return np.bincount(cells, weights, 2 * num_classes + 2).reshape(-1, 2)
+    return np.bincount(cells, weights, 2 * num_classes + 2).reshape(-1, 2).astype(float)
 
 
 def _mean(shares: list[float]) -> float | None:
@@ -184,6 +185,14 @@ def _log_loss(rankings: list[Ranking]) -> float | None:
     rows = sum(counts.sum() for counts, _ in sides)
     total = sum(counts @ np.logaddexp(0, -log_odds) for counts, log_odds in sides)
     return max(float(total / rows), 0) if rows > 0 else None
+
+
+def _mean_probability(rankings: list[Ranking], least: float) -> float | None:
+    """Of the second of two classes."""
+    rows = rankings[0].own + rankings[0].others
+    if len(rankings) > 1 or rows.sum() <= least:
+        return None
+    return float(np.clip(special.expit(rankings[0].log_odds) @ rows / rows.sum(), 0, 1))
 
 
 def _calibration(rankings: list[Ranking], least: float) -> np.ndarray:

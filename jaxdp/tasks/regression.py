@@ -84,7 +84,10 @@ class Regression(Task):
         return {f"{split}_rmse": math.sqrt(loss)}
 
     def summary(self, split: str, how: str, figures: Mapping[str, Any]) -> list[str]:
-        return [f"{split} RMSE{how}: {figures[f'{split}_rmse']:.5g}"]
+        line = f"{split} RMSE{how}: {figures[f'{split}_rmse']:.5g}"
+        if baseline := figures.get("baseline_rmse"):
+            line += f" (a constant has {baseline:.5g})"
+        return [line]
 
 
 def _r_squared(squared_error: float, variance: float) -> float:

@@ -18,7 +18,7 @@ from jaxdp.models.features import Backbone, OnFeatures, unchanged, whitened, whi
 from jaxdp.models.model import Model
 from jaxdp.models.saved import read_backbone
 from jaxdp.plan.plan import Plan
-from jaxdp.plan.statistics import Noise, noisy_scale
+from jaxdp.plan.statistics import FEW_ROUNDS, Noise, noisy_scale
 from jaxdp.tasks.task import Task
 from jaxdp.training.config import Config, ExecutionConfig, ModelConfig
 from jaxdp.transforms.keys import Key, Stream, host_generator, stream_key
@@ -112,7 +112,9 @@ def with_scale(
     if dataset.known_scale:
         scale = dataset.known_scale
     elif noise:
-        scale = noisy_scale(_one_for_each_user(labels, dataset.users, seed), noise, dataset.count)
+        rounds = FEW_ROUNDS if dataset.options.encoding == 1 else None
+        values = _one_for_each_user(labels, dataset.users, seed)
+        scale = noisy_scale(values, noise, dataset.count, rounds)
     else:
         scale = (
             float(np.nanmean(labels, dtype=np.float64)),

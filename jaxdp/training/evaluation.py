@@ -1,8 +1,9 @@
 """A model's quality on held-out rows: exact, or with noise."""
 
+import copy
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -21,7 +22,8 @@ from jaxdp.transforms.keys import Key, Stream, generator_at, guarded_key
 _MOST_ROWS, _MOST_LOGITS = 256, 2**25
 # Of the metrics' budget. A classifier's counts take theirs from the last evaluation's.
 _LAST_SHARE, _ANSWERS_SHARE, _HISTOGRAMS_SHARE = 0.7, 0.1, 0.25
-_QUALITY_DRAW = 2**32  # past any step's
+_GROUPS_SHARE = 0.2  # which the early evaluations give up
+_QUALITY_DRAW, _GROUP_DRAWS = 2**32, 2**33  # past any step's
 
 
 def evaluate(model: Model, params: Any, split: Split, num_classes: int) -> tuple[float, float]:
@@ -86,14 +88,27 @@ class NoisyEvaluation:
             self._last_share -= _ANSWERS_SHARE + _HISTOGRAMS_SHARE
         self._noise_multiplier = noise_multiplier
         self._key = guarded_key(key, Stream.EVALUATION).tolist()
-        self.early_share = (1 - _LAST_SHARE) / early
+        self._first_draw = 0
+        self.early_share = (1 - _LAST_SHARE - (_GROUPS_SHARE if dataset.groups else 0)) / early
         self._labels, self._num_classes = np.asarray(dataset.held_out.labels), dataset.num_classes
-        users = dataset.held_out_users
-        self._units = (
-            np.arange(len(self._labels))
-            if users is None
-            else np.unique(users, return_inverse=True)[1]
-        )
+        self._weights = shares_of_units(dataset.held_out_users, len(self._labels))
+        self._groups, self._with_quality = dataset.groups, with_quality
+        self.count = 0.0  # of the units, by the latest noisy means
+
+    def of_groups(self) -> Iterator["NoisyEvaluation"]:
+        """For the last model on each group's rows.
+
+        Guarantee: a row keeps its weight, and is in one group. So all the groups together move
+        by no more than the whole does, and spend one share of the budget.
+        """
+        groups, self._groups = self._groups, None
+        assert groups, "the groups have no share of the budget"
+        for number in range(len(groups.names)):
+            part, rows = copy.copy(self), groups.held_out == number
+            part._labels, part._weights = self._labels[rows], self._weights[rows]
+            part._noise_multiplier *= math.sqrt(_LAST_SHARE / _GROUPS_SHARE)
+            part._first_draw, part._quality_left = (number + 1) * _GROUP_DRAWS, self._with_quality
+            yield part
 
     def __call__(self, tally: np.ndarray, task: Task, step: int | None) -> NoisyScore:
         """As `task.score`, with each row's loss capped. A `step` of None is the last."""
@@ -115,13 +130,12 @@ class NoisyEvaluation:
         """Of the last model, which gives the held-out rows these `logits`."""
         assert self._quality_left, "the classifier's counts have no share of the budget"
         self._quality_left = False
-        shares = shares_of_units(self._units, len(logits))
-        answers, histograms = binned_counts(logits, self._labels, shares)
+        answers, histograms = binned_counts(logits, self._labels, self._weights)
         stddevs = (
             self._noise_multiplier / math.sqrt(_ANSWERS_SHARE),
             self._noise_multiplier * math.sqrt(len(histograms) / _HISTOGRAMS_SHARE),
         )
-        random = generator_at(self._key, _QUALITY_DRAW)
+        random = generator_at(self._key, self._first_draw + _QUALITY_DRAW)
         noisy = (
             add_normals(answers, stddevs[0], random),
             add_normals(histograms, stddevs[1], random),
@@ -132,17 +146,14 @@ class NoisyEvaluation:
         """With about the noise in each."""
         shares = np.nan_to_num(columns, nan=1).clip(0, 1)
         # A share and its complement count a unit once, and together have a norm of at most 1.
-        sums = [
-            (np.bincount(self._units, x) / np.bincount(self._units)).sum()
-            for x in (1 - shares[0], *shares)
-        ]
+        sums = np.array([1 - shares[0], *shares]) @ self._weights
         stddev = self._noise_multiplier * math.sqrt(
             len(columns) / (self._last_share if step is None else self.early_share)
         )
-        noisy = add_normals(
-            np.array(sums), stddev, generator_at(self._key, 0 if step is None else step + 1)
-        ).clip(0)
-        count = max(noisy[:2].sum(), stddev)
+        random = generator_at(self._key, self._first_draw + (0 if step is None else step + 1))
+        noisy = add_normals(sums, stddev, random).clip(0)
+        self.count = float(noisy[:2].sum())
+        count = max(self.count, stddev)
         return (noisy[1:] / count).clip(0, 1).astype(np.float32).tolist(), float(stddev / count)
 
 

@@ -25,6 +25,17 @@ class Point(NamedTuple):
     loss: float
 
 
+class GroupResult(NamedTuple):
+    """The last model on one group's held-out rows. With too few of them, it has only a name."""
+
+    name: str
+    size: int | None = None  # of its rows, or under noise of its users, if there are any
+    score: float | None = None
+    loss: float | None = None
+    noise: float | None = None  # about the standard deviation of the noise in `score`
+    quality: Quality | None = None
+
+
 class Progress(NamedTuple):
     step: int
     guarantee: Guarantee | None  # holds up to the next evaluation
@@ -49,7 +60,8 @@ class Outcome:
         grid: of the search that chose this run.
         metric_noise: about the standard deviation of the noise in the last accuracy.
         quality: a classifier's AUC, log loss, calibration and recall, with noise as the curve has.
-        exact_curve, exact_quality: the same without noise. No ε covers them.
+        groups: the results of each value of `--group`, with noise as the curve has.
+        exact_curve, exact_quality, exact_groups: the same without noise. No ε covers them.
         tracked: any tracker's state, which no ε covers either.
 
     Example:
@@ -76,3 +88,5 @@ class Outcome:
     tracked: Any = ()
     quality: Quality | None = None
     exact_quality: Quality | None = None
+    groups: Sequence[GroupResult] = ()
+    exact_groups: Sequence[GroupResult] = ()

@@ -2,13 +2,14 @@
 private.
 """
 
+import dataclasses
 import functools
 import os
 
 from jaxdp.data.census import Census
 from jaxdp.data.dataset import Dataset
 from jaxdp.data.options import DataOptions
-from jaxdp.data.sources import is_public, load
+from jaxdp.data.sources import is_public, load, locate
 from jaxdp.errors import InputError
 from jaxdp.mechanisms.flags import USUAL_EPSILON
 from jaxdp.models.catalog import spec_of, tokenizer_for
@@ -67,7 +68,15 @@ def read_with(
         _check_other_data(settings["features"], data)
     model = settings["model"] or "gpt"
     vocabulary = functools.partial(tokenizer_for, model)
-    words = words_in if spec_of(model).reads_words else None
+    spec, options = spec_of(model), options or DataOptions()
+    words = words_in if spec.reads_words else None
+    # A user's model may expect raw units, and a generator's samples must be in them.
+    may_scale = not (spec.runs_user_code or spec.generates or is_public(data))
+    is_open = options.scale_inputs is None and options.encoding > 1
+    if may_scale and is_open and locate(data, options)[0] == "arrays":
+        options = dataclasses.replace(options, scale_inputs=True)
+    if spec.generates and options.scale_inputs:
+        raise InputError("--model=gan makes samples in the data's own units. Drop --scale_inputs.")
     return load(
         data, options, vocabulary, settings["users"], None if is_public(data) else census, words
     )

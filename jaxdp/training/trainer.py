@@ -99,7 +99,9 @@ def fit(
         training = training.recalibrated(params)
         watcher.revise(training, params)
     curve, metric_noise = watcher.public_curve(params)
-    quality, exact_quality = watcher.qualities(training, params)
+    logits = watcher.logits(training, params)
+    quality, exact_quality = watcher.qualities(logits)
+    groups, exact_groups = watcher.by_group(params, logits)
     private = {"seed": job.seed, "seconds": time.perf_counter() - started}
     outcome = _outcome(
         job,
@@ -115,6 +117,8 @@ def fit(
         exact_curve=history.curve,
         quality=quality,
         exact_quality=exact_quality,
+        groups=groups,
+        exact_groups=exact_groups,
     )
 
 

@@ -12,10 +12,13 @@ from jaxdp.accounting.whole_run import WholeRun
 from jaxdp.errors import InputError
 from jaxdp.tasks.classification import Classification
 from jaxdp.tasks.quality import MOST_CLASSES, Quality, exact_counts, quality
+from jaxdp.tasks.task import Task
 from jaxdp.training.evaluation import NoisyEvaluation
 from jaxdp.training.history import History
 from jaxdp.training.job import Job, Training
-from jaxdp.training.outcome import Point
+from jaxdp.training.outcome import GroupResult, Point
+
+_MOST_GROUP_NOISE = 0.2  # past it, the noise in a score hides all that it says
 
 
 class DivergedError(InputError):
@@ -78,13 +81,34 @@ class Watcher:
         self._history.curve.pop()
         self.evaluate(params)
 
-    def qualities(self, training: Training, params: Any) -> tuple[Quality | None, Quality | None]:
+    def qualities(self, logits: np.ndarray | None) -> tuple[Quality | None, Quality | None]:
         """A classifier's, once the run has ended: the one to publish, and the exact one."""
-        if not (self._has_quality and training.outputs):
+        if logits is None:
             return None, None
-        logits = training.outputs(params)
         exact = quality(exact_counts(logits, np.asarray(self._job.dataset.held_out.labels)))
         return self._noisy.quality(logits) if self._noisy else exact, exact
+
+    def logits(self, training: Training, params: Any) -> np.ndarray | None:
+        """Of the held-out rows, for a classifier that is measured by more than its accuracy."""
+        return training.outputs(params) if self._has_quality and training.outputs else None
+
+    def by_group(
+        self, params: Any, logits: np.ndarray | None
+    ) -> tuple[list[GroupResult], list[GroupResult]]:
+        """Once the run has ended: the results to publish, and the exact ones."""
+        groups, labels = self._job.dataset.groups, np.asarray(self._job.dataset.held_out.labels)
+        if groups is None:
+            return [], []
+        tally, exact, public = self._tally(params), [], []
+        evaluations = self._noisy.of_groups() if self._noisy else [None] * len(groups.names)
+        for number, (name, noisy) in enumerate(zip(groups.names, evaluations, strict=True)):
+            rows = groups.held_out == number
+            own = None if logits is None else logits[rows]
+            exact.append(_exact_result(name, self._task, tally[:, rows], labels[rows], own))
+            public.append(
+                _noisy_result(name, self._task, tally[:, rows], noisy, own) if noisy else exact[-1]
+            )
+        return public, exact
 
     def public_curve(self, params: Any) -> tuple[list[Point], float | None]:
         """Once the run has ended, with these weights.
@@ -99,3 +123,22 @@ class Watcher:
         score, loss, stddev = self._noisy(tally, self._task, None)
         early = [point for point in self._history.noisy_curve if point.step < step]
         return [*early, Point(step, epsilon, score, loss)], stddev
+
+
+def _exact_result(
+    name: str, task: Task, tally: np.ndarray, labels: np.ndarray, logits: np.ndarray | None
+) -> GroupResult:
+    if not len(labels):
+        return GroupResult(name)
+    found = None if logits is None else quality(exact_counts(logits, labels))
+    return GroupResult(name, len(labels), *task.score(tally, labels), None, found)
+
+
+def _noisy_result(
+    name: str, task: Task, tally: np.ndarray, noisy: NoisyEvaluation, logits: np.ndarray | None
+) -> GroupResult:
+    score, loss, stddev = noisy(tally, task, None)
+    found = None if logits is None else noisy.quality(logits)
+    if stddev > _MOST_GROUP_NOISE:
+        return GroupResult(name)
+    return GroupResult(name, round(noisy.count), score, loss, stddev, found)

@@ -8,8 +8,8 @@ import pytest
 from scipy import stats
 
 from jaxdp.data import DataOptions, load
+from jaxdp.data.scales import exact_scale, noisy_scales, standardised
 from jaxdp.data.tables.cells import Column
-from jaxdp.data.tables.scales import exact_scale, noisy_scales, standardised
 from jaxdp.models.bins import Bins
 from jaxdp.training.census import NoisyCensus
 from tests.data.tables import write

@@ -34,7 +34,7 @@ class Column:
     Its arrays have an entry for each, and `codes` one for each row.
     """
 
-    is_typed = False  # whether its cells were numbers in the file, and not text
+    dtype: pa.DataType = pa.large_string()  # that its cells had in the file
 
     def __init__(self, cells: pa.Array | pa.ChunkedArray) -> None:
         coded = pc.dictionary_encode(cells)
@@ -44,6 +44,10 @@ class Column:
     @classmethod
     def of(cls, cells: Sequence[str]) -> "Column":
         return cls(pa.array(cells, pa.large_string()))
+
+    @property
+    def is_typed(self) -> bool:
+        return self.dtype not in (pa.string(), pa.large_string())
 
     def at(self, row: int) -> str:
         return self.cells[self.codes[row]].as_py().strip()

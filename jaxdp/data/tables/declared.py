@@ -10,6 +10,7 @@ from jaxdp.data.classes import declared_classes
 from jaxdp.data.identity import fold
 from jaxdp.data.options import DataOptions
 from jaxdp.data.tables.cells import CELL_KINDS, Column, kind_of_column
+from jaxdp.data.tables.groups import with_rest
 from jaxdp.data.tables.labels import describe_label
 from jaxdp.data.tables.schema import Field, Schema
 from jaxdp.data.tables.sheet import Sheet
@@ -24,6 +25,13 @@ class Declared:
     label: int
     owner: int | None
     fields: dict[int, Field]  # by place. A label that has only its kind still lacks its classes.
+    group: int | None = None
+
+    @property
+    def groups(self) -> tuple[str, ...] | None:
+        """The groups' names, if a schema lists them."""
+        field = None if self.group is None else self.fields.get(self.group)
+        return with_rest(field.values) if field and field.values else None
 
     @classmethod
     def of(
@@ -38,6 +46,13 @@ class Declared:
                 f"Column '{sheet.titles[label]}' is both the user and the label. "
                 "Give --label=NAME of another."
             )
+        group = None
+        if options.group is not None:
+            group = sheet.find(f"--group={options.group}", options.group)
+            if group in (label, owner):
+                raise InputError(
+                    f"--group={options.group} is also the label or the user. Name another column."
+                )
         fields = {
             sheet.find(f"'{field.name}' in --schema={options.schema}", field.name): field
             for field in listed
@@ -54,6 +69,7 @@ class Declared:
             label,
             owner,
             {n: dataclasses.replace(field, name=sheet.titles[n]) for n, field in fields.items()},
+            group,
         )
 
 

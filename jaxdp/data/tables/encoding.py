@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxdp.data.identity import digests, fold
-from jaxdp.data.tables.scales import standardised
+from jaxdp.data.scales import softly_standardised
 from jaxdp.data.tables.schema import Field, Schema
 from jaxdp.data.tables.sheet import Sheet
 from jaxdp.errors import InputError
@@ -61,7 +61,7 @@ def inputs_of(schema: Schema) -> list[Input]:
         raise InputError(
             f"The table makes {features:,} features, and 1 to {_MOST_FEATURES:,} are allowed. "
             "Beside the label and any identifiers, give columns with a known separator; "
-            "or with --schema=FILE, ignore some or list their categories."
+            "or in a schema, ignore some or list their categories."
         )
     return inputs
 
@@ -108,8 +108,7 @@ def _values(
     values = sheet.values(index, field.kind).clip(-1e30, 1e30)
     bounds = _YEARS if field.kind == "date" else field.bounds
     if field.scale:
-        # It is about a straight line over three spreads, and a logarithm beyond.
-        line = (3 * np.arcsinh(standardised(values, field.scale) / 3)).clip(-6, 6)
+        line = softly_standardised(values, field.scale)
         share = line / 12 + 0.5
     elif bounds:
         share = ((values - bounds[0]) / (bounds[1] - bounds[0])).clip(0, 1)

@@ -9,19 +9,21 @@ import numpy as np
 
 from jaxdp.data.census import Census
 from jaxdp.data.identity import fold
+from jaxdp.data.scales import Scale, exact_scale, noisy_scales, precision_for
 from jaxdp.data.tables.digests import of_cells
 from jaxdp.data.tables.encoding import is_wide
-from jaxdp.data.tables.scales import exact_scale, noisy_scales
-from jaxdp.data.tables.schema import Field, Scale, Schema
+from jaxdp.data.tables.schema import Field, Schema
 from jaxdp.data.tables.sheet import Sheet
 
 SHARE = 0.5  # of the census's budget, where the table is large enough
 _IDENTIFIERS_SHARE = 0.1  # of that
-_PRECISION, _LEAST_PRECISION, _MOST_OWN_SCALES = 170, 230, 48
+_LEAST_PRECISION, _MOST_OWN_SCALES = 230, 48
 _IDENTIFIER = re.compile(
     r"(user|person|patient|customer|client|subject|participant|member|student|employee|account"
     r"|encounter|record|row)[ _-]?(id|name|no|nbr|num|number)|e-?mail|[ug]?u?id|mrn|ssn"
 )
+# Numbers under such a name are an identifier if they are rare, as those of `ward_id` are not.
+_LIKE_AN_IDENTIFIER = re.compile(r"(?i:.*[ _.-](id|no|nbr|number|key))|.*[a-z](Id|ID|No|Number)")
 # In an identifier, nearly all rows have a value that at most so many rows, and a hundredth, share.
 _MOST_REPEATS, _NEARLY_ALL = 30, 0.9
 
@@ -29,12 +31,16 @@ _MOST_REPEATS, _NEARLY_ALL = 30, 0.9
 def precisions(columns: int, for_votes: float) -> tuple[float, ...]:
     """What so many undeclared columns need of the census. A wide table can make do with less."""
     least = max(for_votes / math.sqrt(1 - SHARE), _LEAST_PRECISION)
-    own = max(_PRECISION * math.sqrt(columns), least)
+    own = max(precision_for(columns), least)
     return (own, least) if columns > _MOST_OWN_SCALES else (own,)
 
 
 def needs_scale(field: Field) -> bool:
     return field.kind in ("number", "date") and not field.bounds
+
+
+def may_be_identifier(name: str) -> bool:
+    return bool(_IDENTIFIER.fullmatch(fold(name)) or _LIKE_AN_IDENTIFIER.fullmatch(name))
 
 
 def without_named_identifiers(schema: Schema, declared: Collection[int]) -> Schema:
@@ -49,7 +55,7 @@ def without_named_identifiers(schema: Schema, declared: Collection[int]) -> Sche
 
 def fitted_exactly(sheet: Sheet, schema: Schema, declared: Collection[int]) -> Schema:
     rows = np.arange(len(sheet.lines))
-    candidates = _candidates(schema, declared)
+    candidates = _candidates(schema, declared, has_names=True)
     schema = _ignoring(schema, [n for n in candidates if _rarity(sheet, n, rows, len(rows)) > 0])
     return _with_scales(
         schema, {n: exact_scale(sheet.values(n, schema.fields[n].kind)) for n in _unscaled(schema)}
@@ -63,9 +69,13 @@ def fitted_with_noise(
     voters: np.ndarray,
     census: Census,
     is_pooled: bool,
+    has_names: bool,
 ) -> Schema:
-    """If `is_pooled`, all the numbers share one scale, as pixels and embeddings can."""
-    if candidates := _candidates(schema, declared):
+    """If `is_pooled`, all the numbers share one scale, as pixels and embeddings can.
+
+    `has_names` says whether the columns' names are public.
+    """
+    if candidates := _candidates(schema, declared, has_names):
         rarities = np.array([_rarity(sheet, n, voters, census.count) for n in candidates])
         tally = census.tally(rarities, SHARE * _IDENTIFIERS_SHARE, math.sqrt(len(candidates)))
         # A column with hardly any values can fall on either side, and is of no use on either.
@@ -84,12 +94,14 @@ def fitted_with_noise(
     return _with_scales(schema, dict(zip(places, scales, strict=True)))
 
 
-def _candidates(schema: Schema, declared: Collection[int]) -> list[int]:
-    return [
-        place
-        for place, field in enumerate(schema.fields)
-        if field.kind == "category" and place not in {*declared, schema.label}
-    ]
+def _candidates(schema: Schema, declared: Collection[int], has_names: bool) -> list[int]:
+    def is_candidate(field: Field) -> bool:
+        if field.kind == "number":
+            return has_names and may_be_identifier(field.name)
+        return field.kind == "category"
+
+    fixed = {*declared, schema.label}
+    return [n for n, field in enumerate(schema.fields) if n not in fixed and is_candidate(field)]
 
 
 def _unscaled(schema: Schema) -> list[int]:

@@ -33,7 +33,7 @@ def sheet_of(rows: Any) -> Sheet:
     return Sheet(
         _SOURCE,
         [str(name).strip() for name in names] if is_named else None,
-        [_column(name, column) for name, column in zip(names, values, strict=True)],
+        [column_of(name, column) for name, column in zip(names, values, strict=True)],
         1 + np.arange(count),
         layout="objects" if has_fields and is_named else "columns",
         line_name="row",
@@ -66,7 +66,7 @@ def _is_cell(value: Any) -> bool:
     return isinstance(value, str | bytes | Mapping) or not isinstance(value, Sized)
 
 
-def _column(name: Any, cells: Any) -> Column:
+def column_of(name: Any, cells: Any) -> Column:
     try:
         typed = cells if isinstance(cells, pa.ChunkedArray) else pa.array(cells, from_pandas=True)
     except (pa.ArrowInvalid, pa.ArrowTypeError):

@@ -3,11 +3,12 @@
 import dataclasses
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxdp.data.census import Census
-from jaxdp.data.dataset import Dataset, Split, Table
+from jaxdp.data.dataset import Dataset, Groups, Split, Table
 from jaxdp.data.identity import (
     HELD_OUT_SHARE,
     fold,
@@ -18,13 +19,25 @@ from jaxdp.data.options import DataOptions
 from jaxdp.data.tables import digests, fitting, private
 from jaxdp.data.tables.declared import Declared, exact_schema, names_among
 from jaxdp.data.tables.encoding import encode, inputs_of
+from jaxdp.data.tables.groups import find_groups, groups_of_rows
 from jaxdp.data.tables.labels import read_labels
 from jaxdp.data.tables.notes import note_on_rare_labels, notes_on_columns
-from jaxdp.data.tables.schema import Schema, read_fields
+from jaxdp.data.tables.schema import Field, Schema, read_fields
 from jaxdp.data.tables.sheet import Sheet
 from jaxdp.data.tables.sources import read_sheet
 from jaxdp.errors import InputError
 from jaxdp.tasks.registry import TASKS
+
+
+class Whole(NamedTuple):
+    """A table's rows before any are held out, and what reading its test file needs."""
+
+    dataset: Dataset
+    sheet: Sheet
+    test: Sheet | None
+    declared: Declared
+    units: np.ndarray | None  # under a census
+    is_open: bool  # whether the classes were found, and not declared
 
 
 def load_table(
@@ -35,26 +48,53 @@ def load_table(
     census: Census | None = None,
 ) -> Dataset:
     """Without a test file, about a fifth of the rows or users is held out."""
+    if options.group is not None and options.drop_duplicates:
+        raise InputError(
+            "Copies of a row could be in several groups. Drop --group or --drop_duplicates."
+        )
     listed = read_fields(options.schema) if options.schema is not None else []
-    sheet = read_sheet(
-        path,
-        options,
-        names_among(options.label, users) or names_among(*(field.name for field in listed)),
-    )
+    names = names_among(options.label, users, options.group)
+    sheet = read_sheet(path, options, names or names_among(*(field.name for field in listed)))
     test_path = (
         test_path if options.test_data is None else Path(os.path.expanduser(options.test_data))
     )
     test = _read_test(test_path, sheet, options) if test_path else None
+    whole = whole_table(sheet, test, options, users, listed, census)
+    dataset, owner = whole.dataset, whole.declared.owner
+    if whole.test:
+        return _with_test_rows(whole, whole.test)
     if census:
-        sheet, test, schema, declared, units = private.settle(
+        return dataset.holding_out_share(str(path), HELD_OUT_SHARE, whole.units)
+    owners = dataset.digests() if owner is None else digests.owners_of(sheet, owner)
+    return dataset.holding_out(
+        hold_out(str(path), owners, owner is not None or options.drop_duplicates)
+    )
+
+
+def whole_table(
+    sheet: Sheet,
+    test: Sheet | None,
+    options: DataOptions,
+    users: str | None,
+    listed: list[Field],
+    census: Census | None,
+) -> Whole:
+    if census:
+        sheet, test, schema, declared, units, names = private.settle(
             sheet, test, options, users, listed, census
         )
     else:
-        declared = Declared.of(sheet, options, users, listed)
-        schema = exact_schema(sheet, declared, options.encoding)
+        declared, units = Declared.of(sheet, options, users, listed), None
+        schema, names = exact_schema(sheet, declared, options.encoding), declared.groups
         if options.encoding > 1:
             schema = fitting.without_named_identifiers(schema, declared.fields)
             schema = fitting.fitted_exactly(sheet, schema, declared.fields)
+        if declared.group is not None and names is None:
+            names = find_groups(sheet, declared.group, np.arange(len(sheet.lines)), None)
+    groups = None
+    if declared.group is not None and names:
+        numbers = groups_of_rows(sheet, declared.group, names)
+        groups = Groups(names, numbers, numbers)
     is_open = census is not None and schema.target != declared.fields.get(schema.label)
     places = [schema.fields.index(field) for field in schema.inputs]
     train = Split(
@@ -88,32 +128,46 @@ def load_table(
         task=TASKS[
             options.task or ("regression" if schema.target.kind == "number" else "classification")
         ](),
+        groups=groups,
     )
-    if test is None and census:
-        return dataset.holding_out_share(str(path), HELD_OUT_SHARE, units)
-    if test is None:
-        together = owners is not None or options.drop_duplicates
-        return dataset.holding_out(
-            hold_out(str(path), dataset.digests() if owners is None else owners, together)
-        )
-    inputs, labels = _encode_like(test, schema, is_open=is_open)
+    return Whole(dataset, sheet, test, declared, units, is_open)
+
+
+def _with_test_rows(whole: Whole, test: Sheet) -> Dataset:
+    dataset, sheet, declared = whole.dataset, whole.sheet, whole.declared
+    assert dataset.table
+    schema = dataset.table.schema
+    inputs, labels = _encode_like(test, schema, is_open=whole.is_open)
     if labels is None:
         raise InputError(
             f"{test.path} has no column '{schema.target.name}'. Give test rows with their labels."
         )
-    if np.array_equal(inputs, train.inputs):
+    if np.array_equal(inputs, dataset.train.inputs):
         raise InputError(f"{test.path} holds the training rows. Give other rows.")
-    dataset = dataclasses.replace(
-        dataset, held_out=Split(inputs, labels), notes=dataset.notes + test.notes
-    )
-    owner = test.place_of(sheet, declared.owner) if census and declared.owner is not None else None
-    if owner is None or owners is None:
-        return dataset
-    tested = digests.owners_of(test, owner)
-    kept, notes = other_users(test.path, tested, owners)
-    held_out = Split(inputs[kept], labels[kept])
+    kept, users, notes = np.arange(len(labels)), None, tuple[str, ...]()
+    if dataset.census and declared.owner is not None:
+        owner, trained = (
+            test.place_of(sheet, declared.owner),
+            digests.owners_of(sheet, declared.owner),
+        )
+        if owner is not None:
+            tested = digests.owners_of(test, owner)
+            kept, notes = other_users(test.path, tested, trained)
+            users = tested[kept]
+    groups = dataset.groups
+    if groups and declared.group is not None:
+        if (place := test.place_of(sheet, declared.group)) is None:
+            raise InputError(
+                f"{test.path} has no column '{sheet.titles[declared.group]}'. "
+                "Add it, or drop --group."
+            )
+        groups = groups._replace(held_out=groups_of_rows(test, place, groups.names)[kept])
     return dataclasses.replace(
-        dataset, held_out=held_out, held_out_users=tested[kept], notes=dataset.notes + notes
+        dataset,
+        held_out=Split(inputs[kept], labels[kept]),
+        held_out_users=users,
+        groups=groups,
+        notes=dataset.notes + test.notes + notes,
     )
 
 

@@ -1,5 +1,7 @@
 """What the owner of a table is told of how it was read. None of it has noise."""
 
+import re
+
 import numpy as np
 
 from jaxdp.data.classes import note_on_rare
@@ -60,6 +62,8 @@ def notes_on_columns(
             )
         if field.kind == "category" and not field.values and field is not target:
             notes += _note_on_merged(field.name, column)
+        if field.kind == "number" or field is target:
+            notes += _note_on_codes(field.name, column)
         if field.kind == "category" and len(column.cells) > max(len(column.codes) / 2, 64):
             notes.append(
                 f"Column '{field.name}' seldom repeats a value, so it adds only noise. "
@@ -86,3 +90,16 @@ def _note_on_merged(name: str, column: Column) -> list[str]:
         return []
     shown = ", ".join(repr(cell[:40]) for cell in merged[:4])
     return [f"In column '{name}', {shown} are read as one. If they differ, list all in --schema."]
+
+
+def _note_on_codes(name: str, column: Column) -> list[str]:
+    """250 and 250.00 are one number, and two diagnoses."""
+    cells = {cell.strip() for cell in column.cells[:10_000].to_pylist()}
+    padded = (cell for cell in sorted(cells) if re.fullmatch(r"\d{1,18}\.0+|0\d{1,18}", cell))
+    for cell in padded:
+        if (plain := str(int(cell.partition(".")[0]))) in cells:
+            return [
+                f"In column '{name}', '{plain}' and '{cell}' are read as one. If they are codes "
+                "that differ, make an input a category with --schema, or rename a class."
+            ]
+    return []

@@ -12,6 +12,7 @@ from jaxdp.data.tables import fitting, votes
 from jaxdp.data.tables.cells import key_of
 from jaxdp.data.tables.declared import Declared, draft, exact_kind, exact_schema, names_among
 from jaxdp.data.tables.digests import copies, owners_of
+from jaxdp.data.tables.groups import find_groups
 from jaxdp.data.tables.schema import Field, Schema
 from jaxdp.data.tables.sheet import Sheet
 from jaxdp.errors import InputError
@@ -26,13 +27,14 @@ class Settled(NamedTuple):
     schema: Schema
     declared: Declared
     units: np.ndarray
+    groups: tuple[str, ...] | None
 
 
 def hides_names(options: DataOptions, users: str | None, listed: list[Field]) -> bool:
     """Unless the user shows that the file has a header, its first line may be somebody's row."""
     return not (
         options.header is not None
-        or names_among(options.label, users, *(field.name for field in listed))
+        or names_among(options.label, users, options.group, *(field.name for field in listed))
     )
 
 
@@ -46,7 +48,7 @@ def settle(
 ) -> Settled:
     given = [
         options.label or "-1",
-        *([] if users is None else [users]),
+        *(name for name in (users, options.group) if name is not None),
         *(field.name for field in listed),
     ]
     if sheet.layout == "objects" and names_among(*given) != given:
@@ -66,9 +68,9 @@ def settle(
             f"{sheet.path} has too few {'users' if users else 'rows'}, at this ε, to learn "
             f"{error.fact} privately."
         )
-        cause += f" Give {error.flag}, or a schema." if error.flag else ""
         schema = exact_schema(sheet, declared, options.encoding)
-        raise UnlearntError(cause + _telling_labels(sheet, schema, units), draft(schema)) from error
+        caution = _telling_labels(sheet, schema, units)
+        raise UnlearntError(cause, error.flag, draft(schema), caution) from error
 
 
 def _telling_labels(sheet: Sheet, schema: Schema, units: np.ndarray) -> str:
@@ -102,7 +104,8 @@ def _by_votes(
     needs_classes = target is None or (target.kind == "category" and not target.values)
     unknown = _USUAL_KEYS if has_keys else len(sheet.columns) - len(declared.fields)
     unscaled = sum(map(fitting.needs_scale, declared.fields.values()))
-    for_votes, finer = votes.precision(unknown, needs_classes), tuple[float, ...]()
+    needs_groups = declared.group is not None and declared.groups is None
+    for_votes, finer = votes.precision(unknown, needs_classes or needs_groups), tuple[float, ...]()
     if options.encoding > 1 and unknown + unscaled:
         finer = fitting.precisions(unknown + unscaled, for_votes)
     census.open(int(units.max()) + 1, for_votes, finer)
@@ -110,11 +113,12 @@ def _by_votes(
         precision for precision in finer if reaches(census.count, census.stddev(1), precision)
     ]
     shares = votes.Shares.of(
-        has_keys, unknown > 0, needs_classes, 1 - fitting.SHARE if reached else 1
+        has_keys, unknown > 0, needs_classes, needs_groups, 1 - fitting.SHARE if reached else 1
     )
     voters = speakers(census, units)
     if has_keys:
-        named = [sheet.titles[place] for place in {*declared.fields, declared.label}]
+        places = {*declared.fields, declared.label, declared.group}
+        named = [title for place, title in enumerate(sheet.titles) if place in places]
         sheet = votes.with_common_keys(sheet, voters, named, census, shares.keys)
         declared = Declared.of(sheet, options, users, listed)
     ignored = {sheet.titles[place] for place in _ignored(declared)}
@@ -124,15 +128,14 @@ def _by_votes(
     )
 
     label, fields = sheet.columns[declared.label], dict(declared.fields)
-    places = [
-        place for place in range(len(sheet.columns)) if place not in {*fields, declared.label}
-    ]
-    columns = [sheet.columns[place] for place in places]
+    undeclared = [n for n in range(len(sheet.columns)) if n not in fields and n != declared.label]
+    columns = [sheet.columns[place] for place in undeclared]
     kinds, sizes = votes.vote_on_kinds(
         columns, None if target else label, voters, census, shares.kinds, options.encoding
     )
     fields |= {
-        place: Field(sheet.titles[place], kind) for place, kind in zip(places, kinds, strict=True)
+        place: Field(sheet.titles[place], kind)
+        for place, kind in zip(undeclared, kinds, strict=True)
     }
     if needs_classes:
         name = sheet.titles[declared.label]
@@ -142,7 +145,7 @@ def _by_votes(
     notes = tuple(
         f"Column '{fields[place].name}' has too few values to learn its type privately. "
         "--schema can give it."
-        for place, column in zip(places, columns, strict=True)
+        for place, column in zip(undeclared, columns, strict=True)
         if fields[place].kind == "category" != exact_kind(column, options.encoding)
     )
     has_commas = sheet.notation is not None and sheet.notation.mark == "comma"
@@ -153,24 +156,29 @@ def _by_votes(
         has_commas,
         options.encoding,
     )
-    if options.encoding > 1 and not hides_names(options, users, listed):
+    has_names = not hides_names(options, users, listed)
+    if options.encoding > 1 and has_names:
         schema = fitting.without_named_identifiers(schema, declared.fields)
     if reached:
         is_pooled = reached[0] != finer[0]
         schema = fitting.fitted_with_noise(
-            sheet, schema, declared.fields, voters, census, is_pooled
+            sheet, schema, declared.fields, voters, census, is_pooled, has_names
         )
     elif finer and any(map(fitting.needs_scale, schema.inputs)):
         notes += (
             "There are too few rows to learn the numbers' scales privately, so values within a "
             'tenth of each other look alike. Give bounds with --schema, as {"age": [0, 120]}.',
         )
+    groups = declared.groups
+    if declared.group is not None and needs_groups:
+        groups = find_groups(sheet, declared.group, voters, census, shares.groups)
     return Settled(
         dataclasses.replace(sheet, notes=sheet.notes + notes),
         next(iter(tests), None),
         schema,
         declared,
         units,
+        groups,
     )
 
 

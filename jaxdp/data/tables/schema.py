@@ -7,21 +7,13 @@ import json
 import math
 import os
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from jaxdp.data.identity import fold
+from jaxdp.data.scales import Scale
 from jaxdp.errors import InputError
 
 KINDS = ("number", "date", "time", "category", "text", "ignore")
-
-
-class Scale(NamedTuple):
-    """Where most of a column's values lie."""
-
-    centre: float
-    spread: float
-    # For skewed amounts, the two above are of asinh(value / unit), which is about a logarithm.
-    unit: float | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,11 +79,13 @@ def read_fields(source: str) -> list[Field]:
         raise InputError(
             f'--schema={source} is not JSON ({error}). Write it like {{"age": [0, 120]}}.'
         ) from error
+    return fields_of(content, f"--schema={source}")
+
+
+def fields_of(content: Any, source: str) -> list[Field]:
     if not isinstance(content, dict):
-        raise InputError(
-            f'--schema={source} is not a JSON object. Write it like {{"age": [0, 120]}}.'
-        )
-    return [_field(source, name, entry) for name, entry in content.items()]
+        raise InputError(f'{source} is not a JSON object. Write it like {{"age": [0, 120]}}.')
+    return [_field(source, str(name), entry) for name, entry in content.items()]
 
 
 def _field(source: str, name: str, entry: Any) -> Field:
@@ -111,6 +105,6 @@ def _field(source: str, name: str, entry: Any) -> Field:
     ):
         return Field(name, "category", values=tuple(entry))
     raise InputError(
-        f"--schema={source} has an unclear entry for '{name}'. "
+        f"{source} has an unclear entry for '{name}'. "
         f"Use {', '.join(KINDS)}, [LOW, HIGH], or a list of distinct categories in quotes."
     )

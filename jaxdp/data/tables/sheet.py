@@ -109,7 +109,7 @@ class Sheet:
             values = column.numbers(
                 "point" if column.is_typed else self.decimal or self._mark(index)
             )
-        fix = "Correct it, or make the column a category with --schema=FILE."
+        fix = "Correct it, or make the column a category in a schema."
         self.refuse(
             index,
             np.isnan(values) & ~column.is_missing,
@@ -123,7 +123,7 @@ class Sheet:
             self._years_alone(column, self.notation) if self.notation else column.years()
         )
         first, *others = (np.fmax(one, column.month_years) for one in (first, *others))
-        fix = "Write dates as YYYY-MM-DD, or make the column a category with --schema=FILE."
+        fix = "Write dates as YYYY-MM-DD, or make the column a category in a schema."
         self.refuse(
             index,
             np.isnan(first) & ~column.is_missing,
@@ -140,7 +140,7 @@ class Sheet:
     def hours(self, index: int) -> np.ndarray:
         """For a column of times of day."""
         column = self.columns[index]
-        fix = "Write it like 14:35, or make the column a category with --schema=FILE."
+        fix = "Write it like 14:35, or make the column a category in a schema."
         self.refuse(index, ~column.is_time & ~column.is_missing, f"which is no time of day. {fix}")
         return column.hours()[column.codes]
 

@@ -92,7 +92,7 @@ def as_text(values: pa.ChunkedArray) -> Column:
     )
     column = Column(cells.take(used))
     column.codes = column.codes[codes]
-    column.is_typed = coded.dictionary.type not in (pa.string(), pa.large_string())
+    column.dtype = coded.dictionary.type
     return column
 
 

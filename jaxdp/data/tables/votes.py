@@ -41,10 +41,11 @@ class Shares:
     notation: float
     kinds: float
     classes: float
+    groups: float
 
     @classmethod
-    def of(cls, keys: bool, kinds: bool, labels: bool, total: float) -> "Shares":
-        weights = np.array([3 * keys, 1, 4 * kinds, 5 * labels])
+    def of(cls, keys: bool, kinds: bool, labels: bool, groups: bool, total: float) -> "Shares":
+        weights = np.array([3 * keys, 1, 4 * kinds, 5 * labels, 3 * groups])
         return cls(*(total * weights / weights.sum()).tolist())
 
 

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxdp.data.census import Census
-from jaxdp.data.tables.schema import Scale
 
 _QUARTILES = np.array([0.25, 0.5, 0.75])
 # The search covers both signs, from the least size to 2 to this power times that.
@@ -18,11 +18,27 @@ _COUNT_SHARE = 0.05  # of the search's budget
 _SURE = 3.2
 _NORMAL_RANGE = 1.35  # between a normal law's quartiles, in standard deviations
 _SKEWED = 2
+_PRECISION = 170  # that one column needs of the census
+
+
+class Scale(NamedTuple):
+    """Where most of a column's values lie."""
+
+    centre: float
+    spread: float
+    # For skewed amounts, the two above are of asinh(value / unit), which is about a logarithm.
+    unit: float | None = None
+
+
+def precision_for(columns: int) -> float:
+    return _PRECISION * math.sqrt(columns)
 
 
 def exact_scale(values: np.ndarray) -> Scale | None:
     known = values[np.isfinite(values)]
-    return _scale(*np.quantile(known, _QUARTILES, method="inverted_cdf")) if len(known) else None
+    if not len(known):
+        return None
+    return _scale(*np.quantile(known, _QUARTILES, method="inverted_cdf").tolist())
 
 
 def noisy_scales(columns: Sequence[np.ndarray], census: Census, share: float) -> list[Scale | None]:
@@ -56,6 +72,11 @@ def noisy_scales(columns: Sequence[np.ndarray], census: Census, share: float) ->
 
 def standardised(values: np.ndarray, scale: Scale) -> np.ndarray:
     return (_straightened(values, scale.unit) - scale.centre) / scale.spread
+
+
+def softly_standardised(values: np.ndarray, scale: Scale) -> np.ndarray:
+    """It is about a straight line over three spreads, and a logarithm beyond, up to 6."""
+    return (3 * np.arcsinh(standardised(values, scale) / 3)).clip(-6, 6)
 
 
 def _value_at(places: np.ndarray) -> np.ndarray:
