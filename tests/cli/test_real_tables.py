@@ -61,3 +61,38 @@ def test_a_model_that_has_learnt_nothing_is_called_so_and_names_stay_text(capsys
 
 def test_only_a_tables_classifier_is_recalibrated(capsys):
     assert "for a table whose label is a class" in error_of(capsys, "train", "--recalibrate")
+
+
+def test_each_common_group_gets_its_own_figures(capsys):
+    """The label follows the input in the east, and is a coin's toss in the west."""
+    random = np.random.default_rng(0)
+    x, sites = random.normal(size=12_000), random.choice(["East", "east ", "<b>west"], 12_000)
+    labels = np.where(sites == "<b>west", random.random(12_000) < 0.5, x > 0)
+    rows = [*zip(x.round(3), sites, labels, strict=True), *[(0, "zqx", True)] * 2]
+    write("a.csv", rows, ["x", "site", "y"])
+    flags = "--data=a.csv", "--label=y", "--group=Site", "--epochs=4", "--seed=0", "--out=run"
+    groups = {
+        name.lower(): group for name, group in result_of(capsys, "train", *flags)["groups"].items()
+    }
+    assert groups.keys() == {"east", "<b>west", "(all others)"}
+    assert groups["(all others)"] is None
+    exact = {name.lower(): group for name, group in exact_of("run")["groups"].items()}
+    for name, accuracy, size in ("east", 1, 1600), ("<b>west", 0.5, 800):
+        assert exact[name]["test_accuracy"] == pytest.approx(accuracy, abs=0.06)
+        assert exact[name]["size"] == pytest.approx(size, rel=0.1)
+        error = abs(groups[name]["test_accuracy"] - exact[name]["test_accuracy"])
+        assert 0 < error < 3 * groups[name]["metric_noise"]
+    page = Path("run/report.html").read_text()
+    assert "&lt;b&gt;west" in page
+    assert "zqx" not in page
+    assert "--drop_duplicates" in error_of(capsys, "train", *flags[:3], "--drop_duplicates")
+
+
+def test_arrays_in_raw_units_train_and_predict_as_standardised_ones_do(capsys):
+    normal = np.random.default_rng(0).normal(size=(7000, 3))
+    x, y = [37, 7.4, 50_000] + [0.7, 0.05, 9000] * normal, (normal[:, 0] > normal[:, 1]).astype(int)
+    np.savez("a.npz", x_train=x[:6000], y_train=y[:6000], x_test=x[6000:], y_test=y[6000:])
+    result_of(capsys, "train", "--data=a.npz", "--seed=0", "--out=run")
+    accuracy = exact_of("run")["test_accuracy"]
+    assert accuracy > 0.97
+    assert (jaxdp.load_run("run").predict(x[6000:]) == y[6000:]).mean() == pytest.approx(accuracy)

@@ -87,6 +87,8 @@ def test_each_kind_of_column_is_told_and_no_identifier_is_a_feature(is_private):
     columns = {
         "MRN": rows // 3,
         "patient_nbr": rows // 2,
+        "visitNo": rows // 4,
+        "clinic_id": rows % 7,
         "ref": [f"K{n // 5}" for n in rows],
         "ward_id": [f"W{n % 9}" for n in rows],
         "code": [f"D{min(n, 900)}" for n in random.zipf(1.4, ROWS)],
@@ -95,7 +97,7 @@ def test_each_kind_of_column_is_told_and_no_identifier_is_a_feature(is_private):
         "month": [f"{2000 + n % 20}-{1 + n % 12:02}" for n in rows],
         "remark": [f"the patient said {n} things" for n in rows],
     }
-    expected = ["ignore"] * 3 + ["category"] * 3 + ["time", "date", "text"]
+    expected = ["ignore"] * 3 + ["number", "ignore"] + ["category"] * 3 + ["time", "date", "text"]
     assert list(kinds_of(loaded(columns, is_private)).values()) == expected
     kept = kinds_of(loaded(columns, is_private, {"MRN": "number", "ref": "category"}))
     assert (kept["MRN"], kept["ref"]) == ("number", "category")
@@ -144,3 +146,9 @@ def test_booleans_may_be_written_as_digits():
     for dataset in first, second:
         assert "'empty' has no values" in " ".join(dataset.notes)
     np.testing.assert_array_equal(*(np.unique(x.train.inputs, axis=0) for x in (first, second)))
+
+
+def test_codes_that_are_one_number_are_named_and_a_schema_keeps_them_apart():
+    columns = {"code": ["250", "250.00", "401.9"] * 40}
+    assert "'250.00'" in " ".join(loaded(columns, False).notes)
+    assert len(np.unique(loaded(columns, False, {"code": "category"}).train.inputs, axis=0)) == 3

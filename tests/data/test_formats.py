@@ -123,11 +123,11 @@ PICTURE = np.arange(256, dtype=np.uint8).reshape(16, 16)
 )
 def test_wide_pixels_give_the_picture(pixels):
     Image.fromarray(pixels).save("a.tiff")
-    np.testing.assert_array_equal(read_images([Path("a.tiff")], (16, 16), None)[0], PICTURE)
+    np.testing.assert_array_equal(read_images([Path("a.tiff")], (16, 16))[0], PICTURE)
 
 
 @pytest.mark.parametrize("pixels", [PICTURE * np.uint16(16), PICTURE - np.float32(9)])
 def test_pixels_of_an_unclear_range_are_refused(pixels):
     Image.fromarray(pixels).save("a.tiff")
     with pytest.raises(InputError, match="which value is white"):
-        read_images([Path("a.tiff")], (16, 16), None)
+        read_images([Path("a.tiff")], (16, 16))

@@ -441,6 +441,7 @@ CASES = {
     ),
     "csv with users and a test file": lambda: table(".csv", f"{_NAMED} {_USERS}", test=True),
     "csv with copies": lambda: table(".csv", f"--header {_COPIES} {_VALIDATION}", label="digits"),
+    "csv with groups": lambda: table(".csv", f"{_NAMED} --group=ward"),
     "csv with a test file": lambda: table(".csv", _NAMED, test=True, mark="."),
     "csv with no header and a test file": lambda: table(
         ".data", header=False, label="digits", test=True

@@ -6,8 +6,8 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from jaxdp.data import classes, images, private_arrays
-from jaxdp.data.tables import fitting, scales, votes
+from jaxdp.data import classes, images, private_arrays, scales
+from jaxdp.data.tables import fitting, votes
 from jaxdp.errors import InputError
 from probes import planted_leaks
 from tests.neighbours.cases import CASES, table
@@ -44,11 +44,7 @@ def exact_keys():
 
 
 def exact_number_of_classes():
-    def with_exact_classes(source, dataset, census):
-        census.open(len(dataset.train.labels), classes.PRECISION)
-        return dataset
-
-    return mock.patch("jaxdp.data.sources.with_noisy_classes", with_exact_classes)
+    return mock.patch("jaxdp.data.sources.with_noisy_classes", lambda _, dataset, *rest: dataset)
 
 
 def a_vote_for_each_row_of_a_user():
@@ -90,6 +86,20 @@ def test_a_table_that_is_large_enough_for_scales_shows_a_row_only_through_noise(
         pytest.raises(LeakError, match="past its norm"),
     ):
         check(case, tmp_path, enough=24)
+
+
+@pytest.mark.parametrize("shape", [(2, 2), (2,)])
+def test_arrays_in_raw_units_show_a_row_only_through_noise(tmp_path, shape):
+    def raw(rows):
+        return [(500 + 100 * np.resize(x, shape), *rest) for x, *rest in rows]
+
+    case = CASES["npz"]()
+    case = dataclasses.replace(
+        case, rows=raw(case.rows * 5), hostile=raw(case.hostile), test_rows=raw(case.test_rows)
+    )
+    (outline, _), _ = read(case, tmp_path, case.rows, case.test_rows)
+    assert all(abs(scale.centre - 550) < 25 for scale in outline.input_scales)
+    assert check(case, tmp_path)
 
 
 def test_a_byte_order_mark_is_dropped_from_any_line(tmp_path):

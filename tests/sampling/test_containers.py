@@ -59,3 +59,10 @@ def test_a_container_gives_the_batches_that_its_arrays_do(data, arrays):
 def test_a_table_that_gives_no_arrays_is_refused(data, message):
     with pytest.raises(jaxdp.InputError, match=message):
         batches(data)
+
+
+def test_a_hugging_face_data_set_gives_its_rows():
+    datasets = pytest.importorskip("datasets", reason="needs Hugging Face's datasets")
+    columns = COLUMNS | {"row": X}
+    for data in (one := datasets.Dataset.from_dict(columns)), one.with_format("numpy"):
+        jax.tree.map(np.testing.assert_array_equal, batches(data), batches(columns))

@@ -1,7 +1,9 @@
+import dataclasses
+
 import numpy as np
 import pytest
 
-from jaxdp.data.dataset import Dataset, Split
+from jaxdp.data.dataset import Dataset, Groups, Split
 from jaxdp.tasks.classification import CLASSIFICATION
 from jaxdp.tasks.regression import Regression
 from jaxdp.training import evaluation
@@ -75,3 +77,28 @@ def test_a_row_whose_class_the_model_lacks_is_a_wrong_answer():
         0.5,
         0.5,
     )
+
+
+@pytest.mark.parametrize("groups_of_the_user", [[0], [1, 1], [0, 1, 2, 2]])
+def test_the_groups_results_fit_in_the_same_gaussian_mechanism(releases, groups_of_the_user):
+    groups = np.r_[np.arange(21) % 3, groups_of_the_user]
+    fit, logits = np.ones((3, len(groups))) * [[1], [np.inf], [1]], np.zeros((len(groups), 2))
+    found = []
+    for rows in 21, len(groups):
+        dataset = held_out(np.zeros(rows, int), np.arange(rows).clip(max=21))
+        dataset = dataclasses.replace(
+            dataset, groups=Groups(("a", "b", "c"), groups[:rows], groups[:rows])
+        )
+        noisy = NoisyEvaluation(3, 4, 0, dataset, with_quality=True)
+        for step in 0, 1, 2, 3, None:
+            noisy(fit[:, :rows], CLASSIFICATION, step)
+        noisy.quality(logits[:rows])
+        for number, part in enumerate(noisy.of_groups()):
+            own = np.flatnonzero(groups[:rows] == number)
+            part(fit[:, own], CLASSIFICATION, None)
+            part.quality(logits[own])
+        found.append(np.concatenate([x.ravel() for x in releases]))
+        releases.clear()
+    moved = np.linalg.norm(found[1] - found[0])
+    is_in_one_group = len(set(groups_of_the_user)) == 1
+    assert moved == pytest.approx(1 / 3) if is_in_one_group else moved < 1 / 3
