@@ -32,6 +32,7 @@ nav:
       - how-to/choose-settings.md
       - how-to/train.md
       - how-to/your-data.md
+      - how-to/scikit-learn.md
       - how-to/frameworks.md
       - how-to/improve-accuracy.md
       - how-to/mechanisms.md

@@ -7,6 +7,7 @@ python experiments/real_tables.py --size=cpu --tables=report  # or --tables=deve
 
 import contextlib
 import io
+import json
 import subprocess
 import sys
 import tempfile
@@ -29,6 +30,7 @@ TABLES = flags.DEFINE_enum(
 )
 SEEDS = {"smoke": 1, "cpu": 3, "paper": 20}
 EPSILONS, TEST_SHARE = (1, 3), 0.2
+FEW_ROWS = 1000  # at ε = 1, fewer may not show their types privately
 PENALTIES, PEER_DRAWS = (0.001, 0.01, 0.1, 1), 5
 
 
@@ -87,12 +89,16 @@ def figures(labels: pd.Series, classes: Any, chances: np.ndarray) -> dict[str, f
 def ours(
     train: pd.DataFrame, test: pd.DataFrame, label: str, epsilon: float, seed: int
 ) -> dict[str, float]:
-    """It is told the classes, as the others are, and nothing else."""
+    """It is told the classes, as the others are, and on a small table the columns' types."""
     classes = ",".join(map(str, sorted(train[label].unique())))
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
         for name, rows in ("train", train), ("test", test):
             rows.to_csv(Path(folder, f"{name}.csv"), index=False)
-        data = f"--data={folder}", f"--label={label}", f"--classes={classes}"
+        data = [f"--data={folder}", f"--label={label}", f"--classes={classes}"]
+        if len(train) < FEW_ROWS:
+            numbers = train.drop(columns=label).select_dtypes("number")
+            Path(folder, "schema.json").write_text(json.dumps(dict.fromkeys(numbers, "number")))
+            data.append(f"--schema={folder}/schema.json")
         rest = f"--epsilon={epsilon}", f"--seed={seed}", f"--out={folder}/run"
         if status := jaxdp.main(["train", *data, *rest]):
             sys.exit(status)

@@ -21,6 +21,8 @@ SCRIPTS = [
     Script("accuracy", f"--model=cnn {_MNIST}", "accuracy_mnist"),
     Script("accuracy", f"--model=cnn {_FASHION}", "accuracy_fashion-mnist"),
     Script("tabular", "--data={adult}", "tabular"),
+    Script("real_tables", "", "real_tables_report"),
+    Script("real_tables", "--tables=development", "real_tables_development"),
     Script("thresholds", "", "thresholds"),
     Script("tune_defaults", "--study=dense", "tune_dense_digits"),
     Script("tune_defaults", "--study=deep", "tune_deep_digits"),

@@ -192,6 +192,12 @@ def test_the_training_page_serves_a_run_and_trains_from_python(tmp_path, monkeyp
     assert 2.9 < outcome.guarantee.epsilon <= 3
 
 
+@pytest.mark.slow
+def test_the_scikit_learn_page_tells_a_fever_from_none():
+    low, high = run_page("how-to/scikit-learn.md")["risks"]
+    assert low < 0.1 < 0.7 < high
+
+
 def test_no_page_has_python_that_no_test_runs():
     tests = "".join(path.read_text() for path in ROOT.glob("tests/test_docs*.py"))
     pages = [path for path in ROOT.glob("docs/*/*.md") if python_blocks(path.read_text())]

@@ -52,6 +52,7 @@ def mean(cell):
         ("benchmarks/federated_round", "federated_round", "peak_mib", 0.1, 10),
         ("benchmarks/short_rows", "short_rows", "tokens_a_step", 100, 3000),
         ("tabular", "tabular", "percent", 70, 100),
+        ("real_tables", "real_tables_report", "auc", 0.9, 1.001),
         ("thresholds", "thresholds", "accuracy", 97, 100.1),
         ("mechanisms/contest", "mechanisms_clipping", "test_accuracy", 50, 100),
         ("mechanisms/expected_error", "mechanisms_error", "ratio_to_dpsgd", 0.3, 3),
