@@ -96,3 +96,18 @@ def test_arrays_in_raw_units_train_and_predict_as_standardised_ones_do(capsys):
     accuracy = exact_of("run")["test_accuracy"]
     assert accuracy > 0.97
     assert (jaxdp.load_run("run").predict(x[6000:]) == y[6000:]).mean() == pytest.approx(accuracy)
+
+
+@pytest.mark.parametrize("is_declared", [False, True])
+def test_ids_give_members_away_only_if_a_schema_makes_them_a_feature(capsys, is_declared):
+    for file, seed in ("train.csv", 0), ("test.csv", 1):
+        people = np.arange(300) // 3
+        x, died = ward(300, seed)[0], np.random.default_rng(seed).random(100) < 0.5
+        ids = [f"P{100 * seed + person}" for person in people]
+        write(file, zip(ids, *x.T, died[people], strict=True), ["who", *NAMES])
+    Path("s.json").write_text(json.dumps({"who": "category"} if is_declared else {"ph": "number"}))
+    data = "--data=train.csv", "--test_data=test.csv", "--label=died", "--schema=s.json"
+    flags = "--num_shadows=4", "--epochs=40", "--seed=0", "--out=run"
+    attacks = result_of(capsys, "defend", *data, *flags)["attacks"]
+    found = max(row["auc"]["value"] for row in attacks if row["members"] == "all")
+    assert found > 0.7 if is_declared else found < 0.6
