@@ -33,7 +33,7 @@ def check_other_people(source: str, dataset: Dataset) -> tuple[str, ...]:
             "Give test rows of other people."
         )
     note = (
-        f"{shared:,} test rows equal a training row. "
+        f"The training rows also hold {shared:,} of the test rows. "
         "If both are one person's, ε is for only one of them."
     )
     return (note,) if shared else ()

@@ -1,6 +1,6 @@
 """A trained model's figures beside a constant's: in result.json, in words, and as a page."""
 
-import functools
+import itertools
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -136,23 +136,50 @@ def verdict(outline: Outline, outcome: Outcome) -> str | None:
 
 
 def write_report(folder: Path, title: str, outline: Outline, outcome: Outcome) -> None:
-    quality = outcome.quality
+    last, quality = outcome.curve[-1], outcome.quality
+    groups = [(group, _group_figures(outline, group)) for group in _shown(outcome.groups)]
+    fullest = max((own for _, own in groups), key=len, default={})
     page = pages.render(
         "training.html",
         title=title,
         outline=outline,
         outcome=outcome,
         verdict=verdict(outline, outcome),
-        comparisons=comparisons(quality) if quality else [],
+        figures=_figures(outline, last.accuracy, last.loss, outcome.metric_noise, quality),
         classes=_class_names(outline) if quality else [],
-        groups=[
-            (group, comparisons(group.quality) if group.quality else [])
-            for group in _shown(outcome.groups)
-        ],
-        score_of=functools.partial(score_of, outline),
-        baseline_fields=functools.partial(baseline_fields, outline),
+        groups=groups,
+        group_titles=dict.fromkeys(itertools.chain(fullest, *(own for _, own in groups))),
     )
     pages.save(folder, page)
+
+
+def _figures(
+    outline: Outline, score: float, loss: float, noise: float | None, quality: Quality | None
+) -> list[Comparison]:
+    """The task's own metric comes first. Where no constant was measured, the baseline is blank."""
+    split, task = outline.metric.split, outline.metric.task
+    baselines = baseline_fields(outline, score, loss)
+    baseline = f"{max(quality.shares):.1%}" if quality else "0" if baselines else ""
+    found = [Comparison(task.metric_name, score_of(outline, score, noise), baseline)]
+    for key, value in task.figures(split, loss).items():
+        name = key.removeprefix(f"{split}_")
+        baseline = f"{baselines[f'baseline_{name}']:.5g}" if baselines else ""
+        found.append(Comparison(name.replace("rmse", "RMSE"), f"{value:.5g}", baseline))
+    return found + (comparisons(quality) if quality else [])
+
+
+def _group_figures(outline: Outline, group: GroupResult) -> dict[str, Comparison]:
+    if group.score is None or group.loss is None:
+        return {}
+    found = _figures(outline, group.score, group.loss, group.noise, group.quality)
+    if group.quality:
+        recalls = zip(_class_names(outline), group.quality.recall, strict=True)
+        found += [
+            Comparison(f"recall of “{name}”", f"{recall:.1%}", "")
+            for name, recall in recalls
+            if recall is not None
+        ]
+    return {one.title: one for one in found}
 
 
 def _shown(groups: Sequence[GroupResult]) -> Sequence[GroupResult]:

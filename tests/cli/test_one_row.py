@@ -161,7 +161,7 @@ def test_rows_that_are_equal_by_chance_are_told_only_to_the_owner():
     dataset = read(
         write("a.csv", coarse(0), NAMES[:4]), test_data=write("b.csv", coarse(1), NAMES[:4])
     )
-    assert any("test rows equal a training row" in note for note in dataset.notes)
+    assert any("training rows also hold" in note for note in dataset.notes)
 
 
 def test_test_rows_of_training_users_are_left_out():

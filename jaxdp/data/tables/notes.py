@@ -34,7 +34,7 @@ def notes_on_columns(
     notes = [
         f"{sheet.path}: {len(sheet.lines):,} rows and {header}. "
         f"The label is column '{target.name}': {task}. "
-        f"Of {len(schema.inputs):,} inputs, {categories:,} are categories."
+        f"Inputs: {len(schema.inputs):,}, with categories in {categories:,}."
     ]
     if is_label_assumed:
         notes.append("That is the last column. To predict another, give --label=NAME.")
