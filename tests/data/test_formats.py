@@ -53,6 +53,10 @@ def test_a_workbook_with_a_title_and_another_sheet_is_the_same_table(decimal):
     book.save("a.xlsx")
     assert_is_the_clean_table(dataset := load("a.xlsx", DataOptions(decimal=decimal)))
     assert "only the first sheet" in dataset.notes[0]
+    book.move_sheet("Notes", -1)
+    book.save("a.xlsx")
+    with pytest.raises(InputError, match="only the first sheet, 'Notes'"):
+        load("a.xlsx", DataOptions(label="bought"))
 
 
 @pytest.mark.parametrize(

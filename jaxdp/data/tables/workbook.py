@@ -23,6 +23,7 @@ from jaxdp.errors import InputError
 def read_workbook(path: Path, options: DataOptions, expected: Collection[str]) -> Sheet:
     """A formula gives the value that was saved with it."""
     options = dataclasses.replace(options, decimal=options.decimal or "point")
+    notes: tuple[str, ...] = ()
     try:
         with zipfile.ZipFile(path) as archive:
             check_size(str(path), sum(part.file_size for part in archive.infolist()), MOST_UNPACKED)
@@ -34,15 +35,19 @@ def read_workbook(path: Path, options: DataOptions, expected: Collection[str]) -
             ) as book,
         ):
             first, *others = (one for one in book.worksheets if one.sheet_state == "visible")
+            if others:
+                notes = (f"{path}: only the first sheet, '{first.title}', is read.",)
             first.reset_dimensions()  # many programs write them wrong
             sheet = read_grid(path, _rows(first, options.decimal == "comma"), options, expected)
-    except (InputError, PermissionError):
+    except InputError as error:
+        hint = [f"{note} If the table is on another, move that to the front." for note in notes]
+        raise InputError(" ".join([str(error), *hint])) from error
+    except PermissionError:
         raise
     except Exception as error:  # zipfile, the XML parser and openpyxl each have their own kinds
         raise InputError(
             f"{path} is damaged, locked or no .xlsx workbook ({error}). Save it again."
         ) from error
-    notes = (f"{path}: only the first sheet, '{first.title}', is read.",) if others else ()
     return dataclasses.replace(sheet, notes=notes + sheet.notes, line_name="row")
 
 
