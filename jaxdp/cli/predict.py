@@ -52,7 +52,10 @@ def run(values: flags.FlagValues) -> None:
     columns, notes = load_run(source, values.model).predict_file(
         values.data, from_flags(DataOptions, values), values.num_tokens
     )
-    print(*notes, f"Applied {source} to {len(columns['index']):,} rows.", sep="\n", file=sys.stderr)
+    count = len(columns["index"])
+    print(
+        *notes, f"Applied {source} to {count:,} row{'s' * (count != 1)}.", sep="\n", file=sys.stderr
+    )
     if out:
         with (
             replacing(out, mode=0o600) as partial,

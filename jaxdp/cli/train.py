@@ -188,7 +188,8 @@ def run(values: flags.FlagValues) -> None:
         )
     if outcome.guarantee and outcome.guarantee.evaluation_noise:
         exact = dataset.metric.show(outcome.exact_curve[-1].accuracy, 2)
-        print(f"Not private: the exact {dataset.metric} is {exact}.", file=sys.stderr)
+        by_row = ", by row," if dataset.held_out_users is not None else ""
+        print(f"Not private: the exact {dataset.metric}{by_row} is {exact}.", file=sys.stderr)
     print(f"Wrote {folder}", file=sys.stderr)
     print(json.dumps(result) if values.json else _summary(dataset, outcome, result))
 
@@ -206,12 +207,13 @@ def _summary(dataset: "Dataset", outcome: "Outcome", result: dict[str, Any]) -> 
     if outcome.samples:
         how += " of a classifier trained on samples alone"
     if outcome.settings["private_evaluation"]:
-        how += f", with noise{dataset.task.noise_note}"
+        per_user = ", by user" if dataset.held_out_users is not None else ""
+        how += f"{per_user}, with noise{dataset.task.noise_note}"
     outline = dataset.outline()
     score = quality.score_of(outline, outcome.curve[-1].accuracy, outcome.metric_noise, 2)
     lines.append(f"{metric}{how}: {score}")
     if outcome.quality:
-        lines[-1] += f" (a constant has {metric.show(max(outcome.quality.shares), 2)})"
+        lines[-1] += f" (a constant has {quality.baseline_of(outline, outcome.quality, 2)})"
         lines += [
             f"{metric.split} {title}{how}: {figure} (a constant has {baseline})"
             for title, figure, baseline in quality.comparisons(outcome.quality)

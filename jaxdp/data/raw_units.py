@@ -56,7 +56,9 @@ def in_usual_units(dataset: Dataset) -> Dataset:
         Split(mapped(inputs, lambda rows: rescaled(rows, scales)), labels)
         for inputs, labels in (dataset.train, dataset.held_out)
     )
-    note = "The inputs seem to be in raw units, and are scaled. --noscale_inputs keeps them so."
+    note = "The inputs seem to be in raw units, so they are scaled. --noscale_inputs stops that."
+    if not is_narrow and dataset.train.inputs.ndim == 2:
+        note += " All columns share one scale. If their units differ, give them as a table."
     return dataclasses.replace(
         dataset,
         train=train,

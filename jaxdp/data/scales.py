@@ -17,7 +17,7 @@ _COUNT_SHARE = 0.05  # of the search's budget
 # A step can err only within this many standard deviations of its noise from the quartile.
 _SURE = 3.2
 _NORMAL_RANGE = 1.35  # between a normal law's quartiles, in standard deviations
-_SKEWED = 2
+_SKEWED, _FAR = 2, 20  # ratios of the two quartiles' distances from the median
 _PRECISION = 170  # that one column needs of the census
 
 
@@ -91,6 +91,12 @@ def _scale(low: float, middle: float, high: float) -> Scale | None:
     """None for a column that mostly holds one value, as far as the search can tell."""
     if high - low <= max(_LEAST, _RESOLUTION * abs(middle)):
         return None
+    # A quartile far beyond a tight cluster is a code for a missing value, such as -999 or 9999.
+    below, above, least = middle - low, high - middle, max(_LEAST, _RESOLUTION * abs(middle))
+    if least < above < below / _FAR:
+        low = middle - above
+    elif least < below < min(above / _FAR, abs(middle) / 10):
+        high = middle + below
     unit = None
     if low > _LEAST and high - middle > _SKEWED * (middle - low):
         unit = float(low / 8)

@@ -21,6 +21,7 @@ _TITLES = {
     "mean_probability": "mean probability",
 }
 _DEVIATIONS = 2  # of a figure's noise, in its stated margin
+_USEFUL_AUC = 0.6
 
 
 class Comparison(NamedTuple):
@@ -75,6 +76,11 @@ def score_of(outline: Outline, score: float, noise: float | None, digits: int = 
     return outline.metric.show(score, digits) + margin
 
 
+def baseline_of(outline: Outline, quality: Quality, digits: int = 1) -> str:
+    """A constant's accuracy."""
+    return score_of(outline, max(quality.shares), quality.noise.get("baseline_accuracy"), digits)
+
+
 def group_lines(outline: Outline, groups: Sequence[GroupResult]) -> list[str]:
     lines = []
     for group in _shown(groups):
@@ -84,7 +90,7 @@ def group_lines(outline: Outline, groups: Sequence[GroupResult]) -> list[str]:
                 f"{outline.metric.task.metric_name} {score_of(outline, group.score, group.noise)}"
             ]
         if group.quality:
-            figures[0] += f" (a constant has {max(group.quality.shares):.1%})"
+            figures[0] += f" (a constant has {baseline_of(outline, group.quality)})"
             figures += [
                 f"AUC {one.figure}" for one in comparisons(group.quality) if one.title == "AUC"
             ]
@@ -126,9 +132,10 @@ def verdict(outline: Outline, outcome: Outcome) -> str | None:
     commonest = _class_names(outline)[int(np.argmax(quality.shares))]
     words = f"The accuracy is no better than that of always answering '{commonest}'"
     auc = quality.figures["auc"]
-    if auc is None:
-        return f"{words}."
-    if auc > 0.6 + _DEVIATIONS * quality.noise.get("auc", 0):
+    margin = _DEVIATIONS * quality.noise.get("auc", 0)
+    if auc is None or abs(auc - _USEFUL_AUC) < margin:
+        return f"{words}. Too few rows were held out to tell whether the model ranks them."
+    if auc > _USEFUL_AUC:
         return (
             f"{words}. The model does rank the rows, so use its probabilities, and not its answers."
         )
@@ -159,7 +166,7 @@ def _figures(
     """The task's own metric comes first. Where no constant was measured, the baseline is blank."""
     split, task = outline.metric.split, outline.metric.task
     baselines = baseline_fields(outline, score, loss)
-    baseline = f"{max(quality.shares):.1%}" if quality else "0" if baselines else ""
+    baseline = baseline_of(outline, quality) if quality else "0" if baselines else ""
     found = [Comparison(task.metric_name, score_of(outline, score, noise), baseline)]
     for key, value in task.figures(split, loss).items():
         name = key.removeprefix(f"{split}_")

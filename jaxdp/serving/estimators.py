@@ -62,6 +62,8 @@ class _Estimator(base.BaseEstimator):
         self, X: Any, labels: Column, target: Field, users: Any, public: Sequence[str] = ()
     ) -> frames.Read:
         settings = self._settings(has_users=users is not None)
+        if isinstance(users, str):
+            raise InputError(f"users={users!r} is a name. Give each row's user, as X[{users!r}].")
         if users is not None:
             validation.check_consistent_length(X, users := validation.column_or_1d(users))
         census = make_census(settings, self.random_state)

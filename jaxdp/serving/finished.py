@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -93,7 +94,7 @@ class FinishedRun:
         """The classes, in the order of `predict_proba`'s columns. None for a regression or text."""
         if self._task.label_kind != "class":
             return None
-        return list(self._data["classes"] or range(self._data["num_classes"]))
+        return _as_values(self._data["classes"] or list(map(str, range(self._data["num_classes"]))))
 
     @functools.cached_property
     def guarantee(self) -> Guarantee | None:
@@ -116,7 +117,7 @@ class FinishedRun:
         """
         if self._task.label_kind == "tokens":
             return np.array(self._continue(self._prompts(rows), num_tokens), object)
-        columns = self._task.predictions(self._outputs(self._rows(rows)), self._data["classes"])
+        columns = self._task.predictions(self._outputs(self._rows(rows)), self.classes)
         return np.asarray(next(iter(columns.values())))
 
     def predict_proba(self, rows: Any) -> np.ndarray:
@@ -287,6 +288,15 @@ def load_run(folder: str | os.PathLike[str], model: str | None = None) -> Finish
         (2, 10)
     """
     return FinishedRun(os.fspath(folder), model)
+
+
+def _as_values(names: list[str]) -> list[Any]:
+    """Whole numbers and booleans become such, so that they equal a DataFrame's labels."""
+    if all(re.fullmatch(r"-?\d{1,18}", name) and str(int(name)) == name for name in names):
+        return [int(name) for name in names]
+    if {name.lower() for name in names} == {"false", "true"}:
+        return [name.lower() == "true" for name in names]
+    return list(names)
 
 
 def _stored_task(result: dict[str, Any]) -> Task:

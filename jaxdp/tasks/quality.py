@@ -4,37 +4,23 @@ Each figure follows from counts of the held-out rows, which may be exact or nois
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from scipy import ndimage, special
 
+from jaxdp.tasks.counts import CALIBRATION_EDGES, MIDDLES, Counts, Ranking, area_under_roc
+
 MOST_CLASSES = 100
-# Of the log odds, for noisy counts. The first and the last bin reach to infinity.
-_BIN_WIDTH, _REACH = 0.5, 10
-_MIDDLES = np.arange(-_REACH, _REACH, _BIN_WIDTH) + _BIN_WIDTH / 2
-_CLEAR = 4  # standard deviations, for a bin to count as holding rows
-_CURVE_POINTS, _CALIBRATION_EDGES = 200, (0.01, 0.03, 0.1, 0.2, 0.4, 0.6, 0.8, 0.9, 0.97, 0.99)
-_REDRAWS = 50
-
-
-class Ranking(NamedTuple):
-    """For one class: how many of its own rows, and of the others, the model gives each log odds."""
-
-    log_odds: np.ndarray  # rising
-    others: np.ndarray
-    own: np.ndarray
-
-
-class Counts(NamedTuple):
-    # For each true class, the wrong answers and the right ones. The last row is for rows whose
-    # class the model lacks.
-    answers: np.ndarray
-    rankings: list[Ranking]  # of each class, or of two classes, only the second
+_CLEAR = 4  # standard deviations, for a count to stand for any rows
+_FULL_CLASS = 12  # standard deviations of a bin, for a class's histogram to have a shape
+_MOST_NOISE = 0.1  # in a figure that is shown. For the log loss, of a loss of 1 or more.
+_CURVE_POINTS, _REDRAWS = 200, 50
 
 
 class Quality(NamedTuple):
-    """A figure is None if too few held-out rows have the classes that it needs."""
+    """A figure is None if there are too few held-out rows to measure it."""
 
     figures: dict[str, float | None]
     noise: dict[str, float]  # about the standard deviation of the noise in each figure
@@ -43,68 +29,43 @@ class Quality(NamedTuple):
     curves: dict[str, list[list[float]]]
 
 
-def exact_counts(logits: np.ndarray, labels: np.ndarray) -> Counts:
-    known, rankings = labels >= 0, []
-    for label in _ranked_classes(logits):
-        values, places = np.unique(_log_odds(logits[known], label), return_inverse=True)
-        is_own = labels[known] == label
-        rankings.append(Ranking(values, np.bincount(places, ~is_own), np.bincount(places, is_own)))
-    return Counts(_answers(logits, labels, np.ones(len(labels))), rankings)
+def noisy_quality(counts: Counts, histograms: np.ndarray, stddevs: Sequence[float]) -> Quality:
+    """From `bounded_counts`. `stddevs` has the noise in each of the counts, then the histograms."""
 
-
-def binned_counts(
-    logits: np.ndarray, labels: np.ndarray, weights: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """The answers, and a histogram for each ranked class, as (classes, 2, bins).
-
-    Guarantee: a row adds its weight to one of the answers, and to at most one bin of each
-    histogram.
-    """
-    histograms = []
-    for label in _ranked_classes(logits):
-        places = np.floor((_log_odds(logits, label) + _REACH) / _BIN_WIDTH)
-        cells = (labels == label) * len(_MIDDLES) + places.clip(0, len(_MIDDLES) - 1).astype(int)
-        histograms.append(np.bincount(cells, np.where(labels >= 0, weights, 0), 2 * len(_MIDDLES)))
-    return _answers(logits, labels, weights), np.reshape(histograms, (-1, 2, len(_MIDDLES)))
-
-
-def noisy_quality(
-    answers: np.ndarray, histograms: np.ndarray, stddevs: tuple[float, float]
-) -> Quality:
-    """From `binned_counts`, each with noise of its standard deviation."""
-
-    def measured(answers: np.ndarray, histograms: np.ndarray) -> Quality:
-        # Most bins are empty, and their noise would swamp the rest. Those beside a full one
-        # hold the tails, which matter most to a ranking.
-        is_full = histograms.sum(axis=1) > _CLEAR * math.sqrt(2) * stddevs[1]
-        is_held = ndimage.binary_dilation(is_full, np.ones((1, 3)))
-        rankings = [
-            Ranking(_MIDDLES[held], *counts[:, held])
-            for counts, held in zip(histograms, is_held, strict=True)
-        ]
-        return quality(Counts(answers, rankings), least=_CLEAR * math.sqrt(2) * stddevs[0])
+    def measured(*arrays: np.ndarray) -> Quality:
+        counts, rankings = Counts(*arrays[:-1]), _clear_rankings(arrays[-1], stddevs[-1])
+        return quality(counts, rankings, Counts(*stddevs[:-1]), stddevs[-1])
 
     # How far as much noise again moves each figure. It reads no row, and so costs no privacy.
-    random = np.random.default_rng(0)
-    redrawn = [
-        measured(random.normal(answers, stddevs[0]), random.normal(histograms, stddevs[1])).figures
-        for _ in range(_REDRAWS)
-    ]
-    found = measured(answers, histograms)
-    noise = {}
+    random, arrays = np.random.default_rng(0), [*counts, histograms]
+    redrawn = [measured(*map(random.normal, arrays, stddevs)).figures for _ in range(_REDRAWS)]
+    found = measured(*arrays)
+    figures, noise = dict(found.figures), {}
     for name, figure in found.figures.items():
-        moves = [
-            other - figure
-            for one in redrawn
-            if figure is not None and (other := one[name]) is not None
-        ]
-        if moves:
-            noise[name] = float(np.sqrt(np.mean(np.square(moves))))
-    return found._replace(noise=noise)
+        others = [other for one in redrawn if (other := one[name]) is not None]
+        if figure is not None and others:
+            noise[name] = float(np.sqrt(np.mean(np.square(np.subtract(others, figure)))))
+    if (auc := figures["auc"]) is not None and "average_precision" in noise:
+        # Rows that share a bin are tied. The AUC has no bins, so it shows how much that hides.
+        binned = [area_under_roc(one) for one in _clear_rankings(histograms, stddevs[-1])]
+        hidden = max(abs(auc - float(np.mean(binned))) - 2 * noise["auc"], 0)
+        noise["average_precision"] = math.hypot(noise["average_precision"], 2 * hidden)
+    for name, figure in found.figures.items():
+        is_hidden = noise.get(name, math.inf) > _MOST_NOISE * max(figure or 0, 1)
+        if is_hidden and not name.startswith("baseline_"):
+            figures[name] = None
+            noise.pop(name, None)
+    curves = found.curves
+    if figures["average_precision"] is None:
+        curves = {"calibration": curves["calibration"]}
+    return found._replace(figures=figures, noise=noise, curves=curves)
 
 
-def quality(counts: Counts, least: float = 0) -> Quality:
-    """A class with `least` rows or fewer has no recall, and is left out of the means."""
+def quality(
+    counts: Counts, rankings: list[Ranking], stddevs: Counts | None = None, bin_stddev: float = 0
+) -> Quality:
+    """A class whose rows are lost in the noise has no recall, and is left out of the means."""
+    least = _CLEAR * math.sqrt(2) * float(stddevs.answers) if stddevs else 0
     sizes = counts.answers.sum(axis=1)
     if sizes[-1] <= least:  # it is nearly always empty
         sizes[-1] = 0
@@ -114,27 +75,30 @@ def quality(counts: Counts, least: float = 0) -> Quality:
         float(np.clip(right / size, 0, 1)) if seen else None
         for right, size, seen in zip(counts.answers[:, 1], sizes, is_seen, strict=False)
     ]
-    ranked = [
-        (ranking, share)
-        for ranking, share, seen in zip(
-            counts.rankings[::-1], shares[::-1], is_seen[::-1], strict=False
-        )
-        if seen and min(ranking.own.sum(), ranking.others.sum()) > least
-    ]
-    curves = [_roc_and_precision(ranking) for ranking, _ in ranked]
-    calibration = _calibration(counts.rankings, least)
+    labelled = sizes[:-1].sum()
+    # Of each ranked class, its own rows or the others, whichever are fewer.
+    fewer = np.minimum(sizes[:-1], labelled - sizes[:-1])[-len(rankings) :]
+    (ranked,) = np.nonzero(fewer > least)
+    curves = []
+    if all(_has_shape(rankings[n], _FULL_CLASS * bin_stddev) for n in ranked):
+        curves = [_roc_and_precision(rankings[n]) for n in ranked]
+    calibration = _calibration(
+        counts.calibration, _CLEAR * 2 * float(stddevs.calibration) if stddevs else 0
+    )
+    stated, true, rows = calibration.T
+    has_mean = len(rankings) == 1 and labelled > least
     figures = {
-        "auc": _mean([_auc(ranking) for ranking, _ in ranked]),
-        "average_precision": _mean([np.diff(tpr) @ precision[1:] for _, tpr, precision in curves]),
-        "log_loss": _log_loss(counts.rankings),
-        "calibration_error": _calibration_error(calibration),
-        "mean_probability": _mean_probability(counts.rankings, least),
+        "auc": _mean(0.5 + counts.leads[ranked] / fewer[ranked]),
+        "average_precision": _mean([_average_precision(*one[1:], bool(stddevs)) for one in curves]),
+        "log_loss": max(float(counts.loss / labelled), 0) if labelled > least else None,
+        "calibration_error": _mean(np.abs(stated - true), rows),
+        "mean_probability": _mean([counts.stated / labelled]) if has_mean else None,
         "baseline_accuracy": float(shares.max()),
-        "baseline_average_precision": _mean([share for _, share in ranked]),
+        "baseline_average_precision": _mean(shares[-len(rankings) :][ranked]),
         "baseline_log_loss": float(special.entr(shares / max(shares.sum(), 1e-9)).sum()),
     }
     drawn = {"calibration": calibration[:, :2].tolist()}
-    if len(counts.rankings) == len(curves) == 1:
+    if len(rankings) == len(curves) == 1:
         fpr, tpr, precision = curves[0]
         kept = np.unique(
             np.searchsorted(fpr + tpr, np.linspace(0, 2, _CURVE_POINTS)).clip(max=len(fpr) - 1)
@@ -144,29 +108,25 @@ def quality(counts: Counts, least: float = 0) -> Quality:
     return Quality(figures, {}, recall, shares.tolist(), drawn)
 
 
-def _ranked_classes(logits: np.ndarray) -> range:
-    return range(1, 2) if logits.shape[1] == 2 else range(logits.shape[1])
+def _clear_rankings(histograms: np.ndarray, stddev: float) -> list[Ranking]:
+    """Most bins are empty, and their noise would swamp the rest.
+
+    Those beside a full one hold the tails, which matter most to a ranking.
+    """
+    is_full = histograms.sum(axis=1) > _CLEAR * math.sqrt(2) * stddev
+    is_held = ndimage.binary_dilation(is_full, np.ones((1, 3)))
+    return [
+        Ranking(MIDDLES[held], *counts[:, held])
+        for counts, held in zip(histograms, is_held, strict=True)
+    ]
 
 
-def _log_odds(logits: np.ndarray, label: int) -> np.ndarray:
-    logits = np.nan_to_num(logits.astype(np.float64)).clip(-1e30, 1e30)
-    return logits[:, label] - special.logsumexp(np.delete(logits, label, axis=1), axis=1)
+def _has_shape(ranking: Ranking, least: float) -> bool:
+    return min(ranking.own.sum(), ranking.others.sum()) > least
 
 
-def _answers(logits: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    num_classes = logits.shape[1]
-    cells = 2 * np.where(labels < 0, num_classes, labels) + (logits.argmax(axis=1) == labels)
-    return np.bincount(cells, weights, 2 * num_classes + 2).reshape(-1, 2).astype(float)
-
-
-def _mean(shares: list[float]) -> float | None:
-    return float(np.clip(np.mean(shares), 0, 1)) if shares else None
-
-
-def _auc(ranking: Ranking) -> float:
-    """The chance that one of the class's rows outranks another row. A tie counts half."""
-    below = ranking.others.cumsum() - ranking.others / 2
-    return float(ranking.own @ below / (ranking.own.sum() * ranking.others.sum()))
+def _mean(shares: Sequence[float] | np.ndarray, weights: np.ndarray | None = None) -> float | None:
+    return float(np.clip(np.average(shares, weights=weights), 0, 1)) if len(shares) else None
 
 
 def _roc_and_precision(ranking: Ranking) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -178,37 +138,16 @@ def _roc_and_precision(ranking: Ranking) -> tuple[np.ndarray, np.ndarray, np.nda
     return false / false[-1], true / true[-1], true / np.maximum(true + false, 1e-9)
 
 
-def _log_loss(rankings: list[Ranking]) -> float | None:
-    sides = [(one.own, one.log_odds) for one in rankings]
-    if len(rankings) == 1:
-        sides.append((rankings[0].others, -rankings[0].log_odds))
-    rows = sum(counts.sum() for counts, _ in sides)
-    total = sum(counts @ np.logaddexp(0, -log_odds) for counts, log_odds in sides)
-    return max(float(total / rows), 0) if rows > 0 else None
+def _average_precision(tpr: np.ndarray, precision: np.ndarray, is_binned: bool) -> float:
+    """A bin's rows are not really tied, so its precision is that halfway through it."""
+    before = np.where(tpr[:-1] > 0, precision[:-1], precision[1:]) if is_binned else precision[1:]
+    return float(np.diff(tpr) @ (before + precision[1:]) / 2)
 
 
-def _mean_probability(rankings: list[Ranking], least: float) -> float | None:
-    """Of the second of two classes."""
-    rows = rankings[0].own + rankings[0].others
-    if len(rankings) > 1 or rows.sum() <= least:
-        return None
-    return float(np.clip(special.expit(rankings[0].log_odds) @ rows / rows.sum(), 0, 1))
-
-
-def _calibration(rankings: list[Ranking], least: float) -> np.ndarray:
+def _calibration(cells: np.ndarray, least: float) -> np.ndarray:
     """For each range of probabilities: their mean, how often they came true, and their number."""
-    log_odds, others, own = map(np.concatenate, zip(*rankings, strict=True))
-    stated = special.expit(log_odds)
-    ranges = np.searchsorted(_CALIBRATION_EDGES, stated)
-    rows, expected, true = (
-        np.bincount(ranges, x) for x in (own + others, stated * (own + others), own)
-    )
+    rows = cells.sum(axis=(1, 2))
     held = rows > least
-    return np.c_[
-        (expected[held] / rows[held]).clip(0, 1), (true[held] / rows[held]).clip(0, 1), rows[held]
-    ]
-
-
-def _calibration_error(calibration: np.ndarray) -> float | None:
-    stated, true, rows = calibration.T
-    return float(np.abs(stated - true) @ rows / rows.sum()) if len(rows) else None
+    upper, true = (part[held].sum(axis=1) / rows[held] for part in (cells[:, :, 1], cells[:, 1]))
+    stated = CALIBRATION_EDGES[:-1][held] + np.diff(CALIBRATION_EDGES)[held] * upper.clip(0, 1)
+    return np.c_[stated, true.clip(0, 1), rows[held]]

@@ -36,7 +36,8 @@ class ModelConfig:
         "Decorrelate the inputs by noisy statistics. Default: for scatternet and --features."
     )
     recalibrate: bool | None = option(
-        "After training, correct a table's probabilities by noisy statistics. "
+        "After training, correct the probabilities for a table or for rows of numbers, by noisy "
+        "statistics. "
         "Default: with clipping, from 2,000 rows or users up.",
         None,
     )

@@ -14,14 +14,16 @@ from jaxdp.devices.mesh import replicated
 from jaxdp.errors import InputError
 from jaxdp.models.model import Model
 from jaxdp.sampling.batches import open_reader
-from jaxdp.tasks.quality import Quality, binned_counts, noisy_quality
+from jaxdp.tasks.counts import Counts, bounded_counts, sensitivities
+from jaxdp.tasks.quality import Quality, noisy_quality
 from jaxdp.tasks.task import Fit, NoisyScore, Task
 from jaxdp.transforms.host_noise import add_normals
 from jaxdp.transforms.keys import Key, Stream, generator_at, guarded_key
 
 _MOST_ROWS, _MOST_LOGITS = 256, 2**25
-# Of the metrics' budget. A classifier's counts take theirs from the last evaluation's.
-_LAST_SHARE, _ANSWERS_SHARE, _HISTOGRAMS_SHARE = 0.7, 0.1, 0.25
+# Of the metrics' budget. A classifier's counts, then its histograms, come out of the last share.
+_LAST_SHARE = 0.7
+_QUALITY_SHARES = (*Counts(answers=0.1, leads=0.11, calibration=0.05, stated=0.03, loss=0.06), 0.15)
 _GROUPS_SHARE = 0.2  # which the early evaluations give up
 _QUALITY_DRAW, _GROUP_DRAWS = 2**32, 2**33  # past any step's
 
@@ -85,7 +87,7 @@ class NoisyEvaluation:
         self._quality_left = with_quality
         self._last_share = _LAST_SHARE
         if with_quality:
-            self._last_share -= _ANSWERS_SHARE + _HISTOGRAMS_SHARE
+            self._last_share -= sum(_QUALITY_SHARES)
         self._noise_multiplier = noise_multiplier
         self._key = guarded_key(key, Stream.EVALUATION).tolist()
         self._first_draw = 0
@@ -130,17 +132,17 @@ class NoisyEvaluation:
         """Of the last model, which gives the held-out rows these `logits`."""
         assert self._quality_left, "the classifier's counts have no share of the budget"
         self._quality_left = False
-        answers, histograms = binned_counts(logits, self._labels, self._weights)
-        stddevs = (
-            self._noise_multiplier / math.sqrt(_ANSWERS_SHARE),
-            self._noise_multiplier * math.sqrt(len(histograms) / _HISTOGRAMS_SHARE),
-        )
+        counts, histograms = bounded_counts(logits, self._labels, self._weights)
+        stddevs = [
+            self._noise_multiplier * norm / math.sqrt(share)
+            for norm, share in zip(sensitivities(logits.shape[1]), _QUALITY_SHARES, strict=True)
+        ]
         random = generator_at(self._key, self._first_draw + _QUALITY_DRAW)
-        noisy = (
-            add_normals(answers, stddevs[0], random),
-            add_normals(histograms, stddevs[1], random),
+        *noisy, histograms = (
+            add_normals(array, stddev, random)
+            for array, stddev in zip([*counts, histograms], stddevs, strict=True)
         )
-        return noisy_quality(*noisy, stddevs)
+        return noisy_quality(Counts(*noisy), histograms, stddevs)
 
     def _means(self, step: int | None, *columns: np.ndarray) -> tuple[list[float], float]:
         """With about the noise in each."""

@@ -168,11 +168,19 @@ class Settings(collections.UserDict[str, Any]):
 
     def _recalibrates(self, spec: ModelSpec, dataset: Dataset) -> bool:
         # A task of the user's own may mean anything by its outputs.
-        can = bool(dataset.table) and type(dataset.task) is Classification and not spec.generates
+        is_flat = dataset.has_floats and dataset.train.inputs.ndim == 2 and not dataset.is_streamed
+        has_columns = bool(dataset.table) or (is_flat and not (self["whiten"] or self["features"]))
+        can = has_columns and type(dataset.task) is Classification and not spec.generates
         if self["recalibrate"] and not can:
-            raise InputError("--recalibrate is for a table whose label is a class. Drop it.")
+            raise InputError(
+                "--recalibrate is for a table whose label is a class, or for such rows of numbers "
+                "without whitening. Drop it."
+            )
         if self["recalibrate"] is None:
-            return can and self.mechanism.clips_examples and dataset.count >= _RECALIBRATED_COUNT
+            # Arrays are as good as a table if they may come in raw units.
+            is_usual = can and bool(dataset.table or dataset.options.scale_inputs)
+            has_enough = dataset.count >= _RECALIBRATED_COUNT
+            return is_usual and self.mechanism.clips_examples and has_enough
         return self["recalibrate"]
 
     def _check_mechanism(self, given: dict[str, Any]) -> None:

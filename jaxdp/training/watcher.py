@@ -11,7 +11,8 @@ from jaxdp.accounting.guarantee import Guarantee
 from jaxdp.accounting.whole_run import WholeRun
 from jaxdp.errors import InputError
 from jaxdp.tasks.classification import Classification
-from jaxdp.tasks.quality import MOST_CLASSES, Quality, exact_counts, quality
+from jaxdp.tasks.counts import exact_counts
+from jaxdp.tasks.quality import MOST_CLASSES, Quality, quality
 from jaxdp.tasks.task import Task
 from jaxdp.training.evaluation import NoisyEvaluation
 from jaxdp.training.history import History
@@ -85,7 +86,7 @@ class Watcher:
         """A classifier's, once the run has ended: the one to publish, and the exact one."""
         if logits is None:
             return None, None
-        exact = quality(exact_counts(logits, np.asarray(self._job.dataset.held_out.labels)))
+        exact = quality(*exact_counts(logits, np.asarray(self._job.dataset.held_out.labels)))
         return self._noisy.quality(logits) if self._noisy else exact, exact
 
     def logits(self, training: Training, params: Any) -> np.ndarray | None:
@@ -130,7 +131,7 @@ def _exact_result(
 ) -> GroupResult:
     if not len(labels):
         return GroupResult(name)
-    found = None if logits is None else quality(exact_counts(logits, labels))
+    found = None if logits is None else quality(*exact_counts(logits, labels))
     return GroupResult(name, len(labels), *task.score(tally, labels), None, found)
 
 

@@ -111,3 +111,32 @@ def test_ids_give_members_away_only_if_a_schema_makes_them_a_feature(capsys, is_
     attacks = result_of(capsys, "defend", *data, *flags)["attacks"]
     found = max(row["auc"]["value"] for row in attacks if row["members"] == "all")
     assert found > 0.7 if is_declared else found < 0.6
+
+
+@pytest.mark.parametrize("flag", ["--epsilon=8", "--mechanism=none"])
+def test_a_run_reads_one_row_as_it_read_its_table_and_answers_in_kind(capsys, flag):
+    random = np.random.default_rng(0)
+    days, months = random.integers(1, 29, 3000), random.integers(1, 13, 3000)
+    rows = [
+        (f"{day:02}/{month:02}/2022", f"{50 + day},5", int(month > 6))
+        for day, month in zip(days, months, strict=True)
+    ]
+    write("a.csv", rows, ["seen", "weight", "late"], delimiter=";")
+    result_of(capsys, "train", "--data=a.csv", "--label=late", flag, "--seed=0", "--out=run")
+    run = jaxdp.load_run("run")
+    written = run.predict_proba({"seen": "03/10/2022", "weight": "60,125"})
+    assert written == pytest.approx(run.predict_proba({"seen": "2022-10-03", "weight": 60.125}))
+    assert run.classes == [0, 1]
+    assert run.predict({"seen": ["03/10/2022", "10/03/2022"], "weight": [60, 60]}).tolist() == [
+        1,
+        0,
+    ]
+
+
+def test_a_count_is_not_taken_for_classes_and_a_draft_leaves_ids_out(capsys):
+    random = np.random.default_rng(0)
+    visits = random.geometric(0.2, 4000).clip(max=20)
+    rows = zip(map("P{}".format, range(4000)), random.normal(size=4000), visits, strict=True)
+    write("a.csv", rows, ["who", "x", "visits"])
+    assert "--task" in error_of(capsys, "train", "--data=a.csv", "--label=visits", "--out=run")
+    assert json.loads(Path("run/private/schema.json").read_text())["who"] == "ignore"

@@ -152,3 +152,16 @@ def test_codes_that_are_one_number_are_named_and_a_schema_keeps_them_apart():
     columns = {"code": ["250", "250.00", "401.9"] * 40}
     assert "'250.00'" in " ".join(loaded(columns, False).notes)
     assert len(np.unique(loaded(columns, False, {"code": "category"}).train.inputs, axis=0)) == 3
+
+
+@pytest.mark.parametrize("is_private", [False, True])
+@pytest.mark.parametrize("code", [-999, 0, 9999])
+def test_a_code_for_missing_values_does_not_set_the_scale(is_private, code):
+    years, chances = (1990 + 10 * NORMAL).round(), np.random.default_rng(1).random(ROWS)
+    scale = (
+        loaded({"x": np.where(chances < 0.3, code, years)}, is_private).table.schema.fields[0].scale
+    )
+    assert abs(scale.centre - 1990) < 10
+    assert 5 < scale.spread < 25
+    notes = loaded({"x": np.where(chances < 0.6, code, years)}, is_private).notes
+    assert f"Most of column 'x' is {code}" in " ".join(notes)

@@ -102,3 +102,9 @@ FEW_ROWS = {"epsilon": 30, "settings": {"sampling": "shuffle"}, "random_state": 
 )
 def test_scikit_learns_own_checks(estimator, check):
     check(estimator)
+
+
+def test_a_column_of_intervals_is_categories():
+    x = np.random.default_rng(0).uniform(size=2000)
+    bands = pd.DataFrame({"band": pd.cut(x, 4)})
+    assert jaxdp.PrivateClassifier(random_state=0).fit(bands, x > 0.5).score(bands, x > 0.5) > 0.99

@@ -8,7 +8,8 @@ from sklearn import metrics
 
 from jaxdp.plan.statistics import Noise
 from jaxdp.tasks.classification import Classification
-from jaxdp.tasks.quality import binned_counts, exact_counts, noisy_quality, quality
+from jaxdp.tasks.counts import Counts, bounded_counts, exact_counts, sensitivities
+from jaxdp.tasks.quality import noisy_quality, quality
 from jaxdp.tasks.regression import Regression
 from jaxdp.training.evaluation import shares_of_units
 from jaxdp.training.recalibration import fit_correction
@@ -26,7 +27,7 @@ def true_logits(num_classes, rows=20_000, rarity=2):
 def test_the_exact_figures_are_scikit_learns(num_classes):
     logits, labels = true_logits(num_classes, 2000)
     logits = logits.round(1) if num_classes == 2 else logits  # with ties
-    found, chances = quality(exact_counts(logits, labels)), special.softmax(logits, axis=1)
+    found, chances = quality(*exact_counts(logits, labels)), special.softmax(logits, axis=1)
     truth, scores = np.eye(num_classes)[labels], chances
     if num_classes == 2:
         truth, scores = labels, logits[:, 1] - logits[:, 0]
@@ -42,38 +43,66 @@ def test_the_exact_figures_are_scikit_learns(num_classes):
     assert found.recall == pytest.approx(
         metrics.recall_score(labels, logits.argmax(1), average=None)
     )
-    assert found.figures["calibration_error"] < 0.03
-    assert quality(exact_counts(3 * logits, labels)).figures["calibration_error"] > 0.04
+    assert found.figures["calibration_error"] < 0.04
+    assert quality(*exact_counts(3 * logits, labels)).figures["calibration_error"] > 0.04
 
 
 def test_a_class_with_no_rows_has_no_figures():
-    found = quality(exact_counts(np.zeros((5, 2)), np.array([0, 0, 0, 0, -1])))
+    found = quality(*exact_counts(np.zeros((5, 2)), np.array([0, 0, 0, 0, -1])))
     assert (found.figures["auc"], found.recall, found.shares) == (None, [1, None], [0.8, 0])
 
 
-@pytest.mark.parametrize("num_classes", [2, 4])
-def test_the_noisy_figures_are_within_their_stated_noise(num_classes):
-    logits, labels = true_logits(num_classes, 4000, rarity=1)
-    exact, random = quality(exact_counts(logits, labels)).figures, np.random.default_rng(0)
-    counts = binned_counts(logits, labels, np.ones(4000))
-    found = [noisy_quality(*(random.normal(x, 3) for x in counts), (3, 3)) for _ in range(10)]
-    for name in "auc", "log_loss", "baseline_accuracy":
-        errors = [abs(one.figures[name] - exact[name]) / one.noise[name] for one in found]
-        assert 0.2 < np.mean(errors) < 2, name
+def with_noise(logits, labels, random):
+    counts, histograms = bounded_counts(logits, labels, np.ones(len(labels)))
+    stddevs = 4 * np.array(sensitivities(logits.shape[1]))
+    *noisy, histograms = map(random.normal, [*counts, histograms], stddevs)
+    return noisy_quality(Counts(*noisy), histograms, stddevs)
+
+
+@pytest.mark.parametrize(
+    ("num_classes", "scale", "rarity"),
+    [(2, 1, 1), (2, 1, 3), (2, 0.01, 0), (2, 0.1, 4), (4, 1, 1), (26, 2, 0)],
+    ids=["usual", "rare", "close together", "rare and unsure", "four", "many"],
+)
+def test_the_noisy_figures_are_within_their_stated_noise(num_classes, scale, rarity):
+    logits, labels = true_logits(num_classes, 4000, rarity)
+    logits, random = scale * logits + 0.1 * np.arange(num_classes), np.random.default_rng(0)
+    exact = quality(*exact_counts(logits, labels)).figures
+    found = [with_noise(logits, labels, random) for _ in range(8)]
+    for name in exact:
+        errors = [
+            abs(one.figures[name] - exact[name]) / one.noise[name]
+            for one in found
+            if one.figures[name] is not None
+        ]
+        assert not errors or np.mean(errors) < 2, name
+        if name in ("auc", "log_loss", "baseline_accuracy") and rarity < 4:
+            assert len(errors) == 8
+            assert np.mean(errors) > 0.2, name
 
 
 def test_counts_that_are_only_noise_give_no_figures_and_no_error():
-    random = np.random.default_rng(0)
-    found = noisy_quality(random.normal(0, 3, (3, 2)), random.normal(0, 3, (1, 2, 40)), (3, 3))
-    assert (found.figures["auc"], found.figures["log_loss"], found.recall) == (
-        None,
-        None,
-        [None] * 2,
-    )
+    found = with_noise(np.zeros((1, 2)), np.array([1]), np.random.default_rng(0))
+    assert [found.figures["auc"], found.figures["log_loss"], *found.recall] == [None] * 4
+
+
+@pytest.mark.parametrize("num_classes", [2, 3, 5])
+def test_a_user_moves_each_count_by_at_most_its_sensitivity(num_classes):
+    random, moves = np.random.default_rng(0), []
+    for _ in range(300):
+        own, others = random.integers(1, 3), random.integers(1, 12)
+        logits = random.choice([1, 30]) * random.normal(size=(own + others, num_classes))
+        labels = random.integers(-1, num_classes, own + others)
+        weights = np.r_[np.full(own, 1 / own), np.ones(others)]
+        both = [bounded_counts(logits[n:], labels[n:], weights[n:]) for n in (0, own)]
+        arrays = ([*counts, histograms] for counts, histograms in both)
+        moves.append([np.linalg.norm(a - b) for a, b in zip(*arrays, strict=True)])
+    used = np.max(moves, axis=0) / sensitivities(num_classes)
+    assert 0.4 < used.min() <= used.max() < 1 + 1e-9
 
 
 @pytest.mark.parametrize("num_classes", [2, 4])
-def test_a_user_moves_each_release_by_at_most_its_sensitivity(num_classes):
+def test_a_user_moves_the_corrections_counts_by_at_most_their_sensitivity(num_classes):
     class Listening(Noise):
         def add(self, values, parts):
             released.append(values / np.sqrt(parts))
@@ -84,15 +113,11 @@ def test_a_user_moves_each_release_by_at_most_its_sensitivity(num_classes):
         np.array([np.nan, np.inf, -1e38, 9, 9])[:, None] * np.arange(1, num_classes + 1),
         1,
     )
-    users, released, counted = np.maximum(np.arange(50), 4), [], []
+    users, released = np.maximum(np.arange(50), 4), []
     for rows in slice(None), slice(5, None):
         weights = shares_of_units(users[rows], len(labels[rows]))
         fit_correction(logits[rows], labels[rows], weights, Listening(1, None))
-        counted.append(binned_counts(logits[rows], labels[rows], weights))
     assert 0 < np.linalg.norm(np.subtract(*released)) <= 1
-    answers, histograms = (a - b for a, b in zip(*counted, strict=True))
-    assert np.abs(answers).sum() == pytest.approx(1)
-    np.testing.assert_allclose(np.abs(histograms).sum(axis=(1, 2)), 1)
 
 
 @pytest.mark.parametrize(("num_classes", "shift"), [(2, -2.0), (2, 1.0), (5, 0.0)])

@@ -117,7 +117,9 @@ def exact_schema(sheet: Sheet, declared: Declared, encoding: int) -> Schema:
         return field or Field(name, exact_kind(sheet.columns[index], encoding))
 
     fields = tuple(describe(index, name) for index, name in enumerate(sheet.titles))
-    return Schema(fields, declared.label, sheet.names is not None, "comma" in sheet.marks, encoding)
+    dates = [place for place, field in enumerate(fields) if field.kind == "date"]
+    has_header, has_commas = sheet.names is not None, "comma" in sheet.marks
+    return Schema(fields, declared.label, has_header, has_commas, encoding, sheet.order_of(dates))
 
 
 def exact_kind(column: Column, encoding: int) -> str:

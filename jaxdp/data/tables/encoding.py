@@ -57,11 +57,15 @@ def inputs_of(schema: Schema) -> list[Input]:
         if field.kind in ("date", "time") and not is_first:
             inputs.append(Input(24 + 2))
     features = sum(max(one.bins, 1) for one in inputs)
-    if not 0 < features <= _MOST_FEATURES:
+    if not features:
         raise InputError(
-            f"The table makes {features:,} features, and 1 to {_MOST_FEATURES:,} are allowed. "
-            "Beside the label and any identifiers, give columns with a known separator; "
-            "or in a schema, ignore some or list their categories."
+            "The table has no column to learn from, beside its label and any identifiers. "
+            "Give columns with a known separator, and write measurements as plain numbers."
+        )
+    if features > _MOST_FEATURES:
+        raise InputError(
+            f"The table makes {features:,} features, and at most {_MOST_FEATURES:,} are allowed. "
+            "In a schema, ignore some columns or list their categories."
         )
     return inputs
 

@@ -72,7 +72,8 @@ def column_of(name: Any, cells: Any) -> Column:
     except (pa.ArrowInvalid, pa.ArrowTypeError):
         typed = None
     # Numbers among words, as a file may hold too, or a type of pandas's own, such as a period.
-    if typed is None or isinstance(typed.type, pa.ExtensionType):
+    kind = typed.type if typed is not None else None
+    if kind is None or isinstance(getattr(kind, "value_type", kind), pa.ExtensionType):
         typed = pa.array([_written(cell) for cell in cells])
     if pa.types.is_nested(typed.type):
         raise InputError(

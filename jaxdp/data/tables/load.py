@@ -23,7 +23,7 @@ from jaxdp.data.tables.groups import find_groups, groups_of_rows
 from jaxdp.data.tables.labels import read_labels
 from jaxdp.data.tables.notes import note_on_rare_labels, notes_on_columns
 from jaxdp.data.tables.schema import Field, Schema, read_fields
-from jaxdp.data.tables.sheet import Sheet
+from jaxdp.data.tables.sheet import Notation, Sheet
 from jaxdp.data.tables.sources import read_sheet
 from jaxdp.errors import InputError
 from jaxdp.tasks.registry import TASKS
@@ -219,6 +219,8 @@ def _encode_like(
     if schema.has_decimal_commas:
         notation = sheet.notation and sheet.notation._replace(assumes_points=False)
         sheet = dataclasses.replace(sheet, usually_points=False, notation=notation)
+    mark = "comma" if schema.has_decimal_commas else None
+    sheet = dataclasses.replace(sheet, learnt=Notation(mark, schema.date_order, False))
     if sheet.names is None or not _is_named(schema):
         titles = (
             names

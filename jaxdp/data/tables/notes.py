@@ -6,9 +6,10 @@ import numpy as np
 
 from jaxdp.data.classes import note_on_rare
 from jaxdp.data.identity import fold, names_a_person, note_on_users
+from jaxdp.data.scales import standardised
 from jaxdp.data.tables import digests
 from jaxdp.data.tables.cells import Column, key_of
-from jaxdp.data.tables.schema import Schema
+from jaxdp.data.tables.schema import Field, Schema
 from jaxdp.data.tables.sheet import Sheet
 
 
@@ -41,7 +42,11 @@ def notes_on_columns(
     for name, title in zip(sheet.names or (), sheet.titles, strict=False):
         if name and name != title:
             notes.append(f"Two columns are named '{name}', so the later one is called '{title}'.")
-    for field, column in zip(schema.fields, sheet.columns, strict=True):
+            if fold(name) == fold(target.name):
+                notes.append(
+                    f"If '{title}' is a copy of the label, remove it, or the model cheats."
+                )
+    for place, (field, column) in enumerate(zip(schema.fields, sheet.columns, strict=True)):
         if lacks_users and field is not target and names_a_person(field.name):
             notes += note_on_users(
                 field.name, digests.of_cells(column)[~column.is_missing[column.codes]]
@@ -64,6 +69,8 @@ def notes_on_columns(
             notes += _note_on_merged(field.name, column)
         if field.kind == "number" or field is target:
             notes += _note_on_codes(field.name, column)
+        if field.kind == "number" and field.scale:
+            notes += _note_on_crowding(field, sheet.numbers(place))
         if field.kind == "category" and len(column.cells) > max(len(column.codes) / 2, 64):
             notes.append(
                 f"Column '{field.name}' seldom repeats a value, so it adds only noise. "
@@ -74,9 +81,27 @@ def notes_on_columns(
     ]:
         notes.append(
             f"Not given to the model: column {', '.join(ignored)}. "
-            "Identifiers are left out, unless --schema gives them a type."
+            "Identifiers are left out, unless --schema gives them a type. "
+            "Measurements such as '71 kg' look like identifiers, so write them as plain numbers."
         )
     return notes
+
+
+def _note_on_crowding(field: Field, values: np.ndarray) -> list[str]:
+    """One value that fills most of a column sets its scale, and can crowd all others together."""
+    assert field.scale
+    known = values[np.isfinite(values)]
+    usual = np.median(known) if len(known) else 0
+    others = known[known != usual]
+    if not 0 < len(others) < len(known) / 2:
+        return []
+    low, high = standardised(np.quantile(others, [0.1, 0.9]), field.scale)
+    if not 0 < high - low < 0.1:
+        return []
+    return [
+        f"Most of column '{field.name}' is {usual:g}, and its other values look alike beside that. "
+        "If it means missing, leave those cells blank, or give bounds with --schema."
+    ]
 
 
 def _note_on_merged(name: str, column: Column) -> list[str]:

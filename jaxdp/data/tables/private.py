@@ -69,6 +69,8 @@ def settle(
             f"{error.fact} privately."
         )
         schema = exact_schema(sheet, declared, options.encoding)
+        schema = fitting.without_named_identifiers(schema, declared.fields)
+        schema = fitting.fitted_exactly(sheet, schema, declared.fields)
         caution = _telling_labels(sheet, schema, units)
         raise UnlearntError(cause, error.flag, draft(schema), caution) from error
 
@@ -155,6 +157,7 @@ def _by_votes(
         sheet.names is not None,
         has_commas,
         options.encoding,
+        sheet.notation and sheet.notation.order,
     )
     has_names = not hides_names(options, users, listed)
     if options.encoding > 1 and has_names:

@@ -33,6 +33,7 @@ class Schema:
     has_decimal_commas: bool
     # Runs of formats 1 and 2 have encoding 1, which knows no scales, times, text or identifiers.
     encoding: int
+    date_order: str | None = None  # whether the "day" or the "month" was first, if that showed
 
     @property
     def target(self) -> Field:
@@ -66,6 +67,7 @@ class Schema:
             content["has_header"],
             content["has_decimal_commas"],
             content.get("encoding", 1),
+            content.get("date_order"),
         )
 
 

@@ -39,6 +39,8 @@ class Sheet:
     notes: tuple[str, ...] = ()
     usually_points: bool = True
     notation: Notation | None = None  # with one, each cell is read by itself
+    # That of the table which a model was trained on, for the cells that this one leaves open.
+    learnt: Notation | None = None
     rival_separator: str | None = None  # one that a few more rows would have made the choice
     # Whether the other rows would read otherwise, were the header a row.
     is_shaped_by_header: bool = False
@@ -119,10 +121,10 @@ class Sheet:
 
     def years(self, index: int) -> np.ndarray:
         column = self.columns[index]
-        first, *others = (
-            self._years_alone(column, self.notation) if self.notation else column.years()
-        )
-        first, *others = (np.fmax(one, column.month_years) for one in (first, *others))
+        readings = self._years_alone(column, self.notation) if self.notation else column.years()
+        if len(readings) > 1 and self.learnt and self.learnt.order and not self.notation:
+            readings = self._years_alone(column, self.learnt)
+        first, *others = (np.fmax(one, column.month_years) for one in readings)
         fix = "Write dates as YYYY-MM-DD, or make the column a category in a schema."
         self.refuse(
             index,
@@ -136,6 +138,15 @@ class Sheet:
                 f"where day and month are ambiguous. {fix}",
             )
         return first[column.codes]
+
+    def order_of(self, dates: Iterable[int]) -> str | None:
+        """Whether those columns' cells prove that the "day" or the "month" is first."""
+        orders = set()
+        for index in dates:
+            day, month = ~np.isnan(self.columns[index].swappable_years)
+            proofs = {"day": day & ~month, "month": month & ~day}
+            orders |= {order for order, cells in proofs.items() if cells.any()}
+        return orders.pop() if len(orders) == 1 else None
 
     def hours(self, index: int) -> np.ndarray:
         """For a column of times of day."""
@@ -187,6 +198,9 @@ class Sheet:
         marks, has_commas = set(own) or self.marks, (unclear & column.holds(",")).any()
         if marks <= {"point"} and (marks or self.usually_points) and not has_commas:
             return "point"
+        has_points = (unclear & column.holds("[.]")).any()
+        if not marks and not has_points and self.learnt and self.learnt.mark == "comma":
+            return "comma"
         # One odd cell must not multiply all the others by a thousand.
         if len(marks) != 1 or (
             own

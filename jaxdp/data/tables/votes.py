@@ -21,6 +21,7 @@ from jaxdp.data.tables.sheet import MOST_COLUMNS, Notation, Sheet
 # In standard deviations of a vote's noise. With fewer, a full column's type could be mistaken.
 _LEAST_ROWS = 8
 _NOTATION_PRECISION = 20
+_LIKE_A_COUNT = 6  # so many common whole numbers, with a tail of rare ones
 
 
 class NoVerdictError(Exception):
@@ -198,7 +199,7 @@ def vote_on_label(
                 return Field(name, "number")
         elif measured:
             return Field(name, "number")
-        elif many:
+        elif many or (found.has_rest and are_whole and len(values) >= _LIKE_A_COUNT):
             raise NoVerdictError("whether its label is a class or a quantity", "--task")
     if found.classes is None or len(found.classes) > MOST_CLASSES:
         raise NoVerdictError("each of its classes", "--classes")
