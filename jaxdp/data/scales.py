@@ -28,6 +28,8 @@ class Scale(NamedTuple):
     spread: float
     # For skewed amounts, the two above are of asinh(value / unit), which is about a logarithm.
     unit: float | None = None
+    # A quartile that lies far from the rest. A table reads the values out there as missing.
+    blank: float | None = None
 
 
 def precision_for(columns: int) -> float:
@@ -93,12 +95,13 @@ def _scale(low: float, middle: float, high: float) -> Scale | None:
         return None
     # A quartile far beyond a tight cluster is a code for a missing value, such as -999 or 9999.
     below, above, least = middle - low, high - middle, max(_LEAST, _RESOLUTION * abs(middle))
+    blank = None
     if least < above < below / _FAR:
-        low = middle - above
+        blank, low = float(low), middle - above
     elif least < below < min(above / _FAR, abs(middle) / 10):
-        high = middle + below
+        blank, high = float(high), middle + below
     unit = None
-    if low > _LEAST and high - middle > _SKEWED * (middle - low):
+    if blank is None and low > _LEAST and high - middle > _SKEWED * (middle - low):
         unit = float(low / 8)
     start, end = _straightened(np.array([low, high]), unit).tolist()
-    return Scale((start + end) / 2, (end - start) / _NORMAL_RANGE, unit)
+    return Scale((start + end) / 2, (end - start) / _NORMAL_RANGE, unit, blank)

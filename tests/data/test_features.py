@@ -163,5 +163,6 @@ def test_a_code_for_missing_values_does_not_set_the_scale(is_private, code):
     )
     assert abs(scale.centre - 1990) < 10
     assert 5 < scale.spread < 25
+    assert 0.05 < (scale.blank - 1990) / (code - 1990) < 1.01
     notes = loaded({"x": np.where(chances < 0.6, code, years)}, is_private).notes
     assert f"Most of column 'x' is {code}" in " ".join(notes)

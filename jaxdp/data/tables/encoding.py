@@ -112,6 +112,10 @@ def _values(
     values = sheet.values(index, field.kind).clip(-1e30, 1e30)
     bounds = _YEARS if field.kind == "date" else field.bounds
     if field.scale:
+        if (blank := field.scale.blank) is not None:
+            # Noise may put the quartile anywhere in the gap before the code.
+            is_blank = (values - field.scale.centre) / (blank - field.scale.centre) > 0.9
+            values = np.where(is_blank, np.nan, values)
         line = softly_standardised(values, field.scale)
         share = line / 12 + 0.5
     elif bounds:
