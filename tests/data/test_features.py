@@ -89,6 +89,7 @@ def test_each_kind_of_column_is_told_and_no_identifier_is_a_feature(is_private):
         "patient_nbr": rows // 2,
         "visitNo": rows // 4,
         "clinic_id": rows % 7,
+        "email": rows % 3 / 2,
         "ref": [f"K{n // 5}" for n in rows],
         "ward_id": [f"W{n % 9}" for n in rows],
         "code": [f"D{min(n, 900)}" for n in random.zipf(1.4, ROWS)],
@@ -97,7 +98,12 @@ def test_each_kind_of_column_is_told_and_no_identifier_is_a_feature(is_private):
         "month": [f"{2000 + n % 20}-{1 + n % 12:02}" for n in rows],
         "remark": [f"the patient said {n} things" for n in rows],
     }
-    expected = ["ignore"] * 3 + ["number", "ignore"] + ["category"] * 3 + ["time", "date", "text"]
+    expected = (
+        ["ignore"] * 3
+        + ["number", "number", "ignore"]
+        + ["category"] * 3
+        + ["time", "date", "text"]
+    )
     assert list(kinds_of(loaded(columns, is_private)).values()) == expected
     kept = kinds_of(loaded(columns, is_private, {"MRN": "number", "ref": "category"}))
     assert (kept["MRN"], kept["ref"]) == ("number", "category")

@@ -20,7 +20,7 @@ _IDENTIFIERS_SHARE = 0.1  # of that
 _LEAST_PRECISION, _MOST_OWN_SCALES = 230, 48
 _IDENTIFIER = re.compile(
     r"(user|person|patient|customer|client|subject|participant|member|student|employee|account"
-    r"|encounter|record|row)[ _-]?(id|name|no|nbr|num|number)|e-?mail|[ug]?u?id|mrn|ssn"
+    r"|encounter|record|row)[ _-]?(id|name|no|nbr|num|number)|[ug]?u?id|mrn|ssn"
 )
 # Numbers under such a name are an identifier if they are rare, as those of `ward_id` are not.
 _LIKE_AN_IDENTIFIER = re.compile(r"(?i:.*[ _.-](id|no|nbr|number|key))|.*[a-z](Id|ID|No|Number)")
@@ -49,6 +49,7 @@ def without_named_identifiers(schema: Schema, declared: Collection[int]) -> Sche
         place
         for place, field in enumerate(schema.fields)
         if _IDENTIFIER.fullmatch(fold(field.name))
+        or (field.kind != "number" and fold(field.name) in ("email", "e-mail"))
     ]
     return _ignoring(schema, set(named) - {*declared, schema.label})
 
