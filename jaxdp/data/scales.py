@@ -96,9 +96,9 @@ def _scale(low: float, middle: float, high: float) -> Scale | None:
     # A quartile far beyond a tight cluster is a code for a missing value, such as -999 or 9999.
     below, above, least = middle - low, high - middle, max(_LEAST, _RESOLUTION * abs(middle))
     blank = None
-    if least < above < below / _FAR:
+    if least < above < below / _FAR and below > abs(middle) / 2:
         blank, low = float(low), middle - above
-    elif least < below < min(above / _FAR, abs(middle) / 10):
+    elif least < below < min(above / _FAR, abs(middle) / 10) and above > abs(middle):
         blank, high = float(high), middle + below
     unit = None
     if blank is None and low > _LEAST and high - middle > _SKEWED * (middle - low):

@@ -172,3 +172,7 @@ def test_a_code_for_missing_values_does_not_set_the_scale(is_private, code):
     assert 0.05 < (scale.blank - 1990) / (code - 1990) < 1.01
     notes = loaded({"x": np.where(chances < 0.6, code, years)}, is_private).notes
     assert f"Most of column 'x' is {code}" in " ".join(notes)
+
+
+def test_overtime_beside_a_usual_week_is_no_code_for_missing_values():
+    assert exact_scale(np.repeat([39.9, 40, 45], [3, 4, 3])).blank is None
