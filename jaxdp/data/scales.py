@@ -18,6 +18,7 @@ _COUNT_SHARE = 0.05  # of the search's budget
 _SURE = 3.2
 _NORMAL_RANGE = 1.35  # between a normal law's quartiles, in standard deviations
 _SKEWED, _FAR = 2, 20  # ratios of the two quartiles' distances from the median
+_LEAST_GAP = 9  # before a code. Noise can leave a small count's quartiles lopsided too.
 _PRECISION = 170  # that one column needs of the census
 
 
@@ -96,9 +97,11 @@ def _scale(low: float, middle: float, high: float) -> Scale | None:
     # A quartile far beyond a tight cluster is a code for a missing value, such as -999 or 9999.
     below, above, least = middle - low, high - middle, max(_LEAST, _RESOLUTION * abs(middle))
     blank = None
-    if least < above < below / _FAR and below > abs(middle) / 2:
+    if least < above < below / _FAR and below > max(abs(middle) / 2, _LEAST_GAP):
         blank, low = float(low), middle - above
-    elif least < below < min(above / _FAR, abs(middle) / 10) and above > abs(middle):
+    elif least < below < min(above / _FAR, abs(middle) / 10) and above > max(
+        3 * abs(middle), 10 * _LEAST_GAP
+    ):
         blank, high = float(high), middle + below
     unit = None
     if blank is None and low > _LEAST and high - middle > _SKEWED * (middle - low):

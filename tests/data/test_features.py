@@ -174,5 +174,6 @@ def test_a_code_for_missing_values_does_not_set_the_scale(is_private, code):
     assert f"Most of column 'x' is {code}" in " ".join(notes)
 
 
-def test_overtime_beside_a_usual_week_is_no_code_for_missing_values():
-    assert exact_scale(np.repeat([39.9, 40, 45], [3, 4, 3])).blank is None
+@pytest.mark.parametrize("quartiles", [(39.9, 40, 45), (0.99, 1, 3), (0, 1, 1.01)])
+def test_a_count_with_one_usual_value_has_no_code_for_missing_values(quartiles):
+    assert exact_scale(np.repeat(quartiles, [3, 4, 3])).blank is None
