@@ -19,3 +19,8 @@ def usual_imports(request, doctest_namespace):
         from tests.models.checkpoints import write_checkpoint
 
         write_checkpoint(folder / "distilbert/distilgpt2", "gpt2")
+    if request.node.name.endswith(("load_classifier", ".Classifier")):
+        from tests.models.encoders import write_encoder
+
+        write_encoder(folder / "distilbert/distilbert-base-uncased", "distilbert")
+        write_encoder(folder / "facebook/dinov2-small", "dinov2")

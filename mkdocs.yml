@@ -36,6 +36,7 @@ nav:
       - how-to/frameworks.md
       - how-to/improve-accuracy.md
       - how-to/mechanisms.md
+      - how-to/classifiers.md
       - how-to/language-models.md
       - how-to/synthetic-data.md
       - how-to/exposure.md

@@ -36,6 +36,7 @@ from jaxdp.gradients.differentiate import per_example_value_and_grad as per_exam
 from jaxdp.gradients.explanation import explain as explain
 from jaxdp.gradients.per_example import PerExampleGrads as PerExampleGrads
 from jaxdp.gradients.per_example import as_per_example as as_per_example
+from jaxdp.models.pretrained.classifier import load_classifier as load_classifier
 from jaxdp.models.pretrained.load import load_language_model as load_language_model
 from jaxdp.models.scattering import scatter as scatter
 from jaxdp.plan.adaptive import AdaptivePlan as AdaptivePlan

@@ -49,7 +49,8 @@ def model_and_tokens() -> tuple[Model, Any, np.ndarray]:
         )
     pretrained = jaxdp.load_language_model(MODEL.value, dtype="bfloat16", scan=True)
     records = [
-        "\n".join(pair) for pair in read_records(Path(GSM8K.value) / "train.jsonl", DataOptions())
+        "\n".join(map(str, pair))
+        for pair in read_records(Path(GSM8K.value) / "train.jsonl", DataOptions())
     ]
     return (
         pretrained,

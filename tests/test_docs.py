@@ -12,6 +12,7 @@ import jaxdp
 from docs.write_reference import PAGES
 from tests.brute_force import flat
 from tests.models.checkpoints import write_checkpoint
+from tests.models.encoders import write_encoder
 
 ROOT = Path(__file__).parent.parent
 
@@ -169,6 +170,17 @@ def test_the_language_page_tunes_and_exports_a_model(tmp_path, monkeypatch):
         jaxdp.load_language_model(name) for name in ("distilbert/distilgpt2", "tuned/model")
     )
     assert after.loss(after.weights, batch) < before.loss(before.weights, batch) - 0.1
+
+
+@pytest.mark.slow
+def test_the_classifiers_page_tunes_and_exports_a_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_encoder(Path("distilbert/distilbert-base-uncased"), "distilbert")
+    inputs, tuned = (
+        run_page("how-to/classifiers.md")["inputs"],
+        jaxdp.load_classifier("tuned/model"),
+    )
+    assert tuned.logits(tuned.weights, inputs[:2]).argmax(axis=1).tolist() == [0, 1]
 
 
 def test_the_optax_tutorial_resumes_and_spends_its_budget():

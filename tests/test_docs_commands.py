@@ -13,7 +13,9 @@ import numpy as np
 import pytest
 
 from jaxdp.cli.main import main
+from tests.models.chats import write_chat_model
 from tests.models.checkpoints import write_checkpoint
+from tests.models.encoders import write_encoder
 
 ROOT = Path(__file__).parent.parent
 DOCS = ROOT / "docs"
@@ -62,6 +64,13 @@ def write_stand_ins():
         ("HuggingFaceTB/SmolLM2-135M", "llama"),
     ):
         write_checkpoint(Path(name), family)  # a folder comes before the Hub
+    write_chat_model(Path("HuggingFaceTB/SmolLM2-135M-Instruct"), "{{ messages[-1].content }}")
+    write_encoder(Path("distilbert/distilbert-base-uncased"), "distilbert")
+    write_encoder(Path("FacebookAI/roberta-base"), "roberta")
+    write_encoder(Path("facebook/dinov2-small"), "dinov2")
+    chats = [[{"role": role, "content": x} for role in ("user", "assistant")] for x in texts]
+    Path("chats.jsonl").write_text("\n".join(json.dumps({"messages": chat}) for chat in chats))
+    Path("reviews.csv").write_text("review,mood\n" + "a good film,glad\na bad film,glum\n" * 500)
 
 
 @pytest.mark.slow
@@ -95,7 +104,7 @@ def test_a_pages_commands_run(tmp_path, monkeypatch, page):
     for line in filter(lambda line: line.startswith("jaxdp "), lines(page)):
         _, command, *flags = shlex.split(line, comments=True)
         shorter = list(SHORTER.get(command, []))
-        if "hf:" in line:
+        if "hf:" in line and ".npz" not in line:
             shorter.append("--max_length=16")
         if "--tune" in line:
             flags.append("--mean_runs=1.1")

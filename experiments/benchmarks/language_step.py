@@ -15,14 +15,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from absl import flags
-from timing import measure
-from workloads import Workload
+from whole_models import ModelWorkload, timed
 
 import jaxdp
 from common import experiment
 from common.tables import Row
 from jaxdp.models import GPT, Model
-from jaxdp.tasks import cross_entropy
 
 PRETRAINED, BATCH_SIZE, LENGTH = "distilbert/distilgpt2", 8, 128
 # Width and layers.
@@ -33,24 +31,12 @@ BLOGS: dict[str, Any] = {"claimed_epsilon": 8, "max_norm": 1.0, "steps": 100, "d
 PEERS = flags.DEFINE_bool("peers", True, "Whether to time Opacus, if it is installed.")
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class LanguageWorkload(Workload):
-    language_model: Model
-
-    def loss(self, params: Any, examples: tuple[jax.Array, jax.Array], *frozen: Any) -> jax.Array:
-        return cross_entropy(
-            self.language_model.logits(params, examples[0], *frozen), examples[1]
-        ).mean()
-
-
 def run(name: str, model: Any, rank: int | None = None, peers: bool = False) -> Iterator[Row]:
     tokens = jnp.asarray(
         np.random.default_rng(0).integers(model.module.vocabulary, size=(BATCH_SIZE, LENGTH + 1))
     )
     params, batch = model.init(jax.random.key(0), tokens[:1, 1:]), (tokens[:, :-1], tokens[:, 1:])
-    work = LanguageWorkload(
-        name, model.module, params, batch, shared=model.frozen, language_model=model
-    )
+    work = ModelWorkload(name, model.module, params, batch, shared=model.frozen, whole=model)
     started = time.perf_counter()
     sizes = jaxdp.blogs_block_sizes(params, **BLOGS)
     note = f"block sizes found in {time.perf_counter() - started:.2f} s"
@@ -67,25 +53,7 @@ def run(name: str, model: Any, rank: int | None = None, peers: bool = False) -> 
             f"Opacus, {mode}": opacus(PRETRAINED, work, rank, mode == "ghost")
             for mode in ("hooks", "ghost")
         }
-    times = measure(found, ROUNDS[experiment.SIZE.value], 0, slow_seconds=np.inf, warm_up=False)
-    plain = min(
-        (label for label in times if label.startswith("plain")),
-        key=lambda label: np.median(times[label]),
-    )
-    for label, contender in found.items():
-        peak = contender.peak_bytes
-        yield {
-            "workload": f"{name}: "
-            f"{sum(leaf.size for leaf in jax.tree.leaves(params)) / 1e6:.1f}M trained",
-            "contender": label,
-            "median_ms": 1e3 * float(np.median(times[label])),
-            "quartiles_ms": (1e3 * np.percentile(times[label], [25, 75])).tolist(),
-            "ratio_to_plain": float(np.median(times[label]) / np.median(times[plain])),
-            "peak_mib": peak and peak / 2**20,
-            "memory_ratio": peak and peak / (found[plain].peak_bytes or 1),
-            "compile_s": contender.compile_seconds,
-            "note": contender.note,
-        }
+    return timed(work, found, ROUNDS[experiment.SIZE.value])
 
 
 def main() -> None:

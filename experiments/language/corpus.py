@@ -62,7 +62,7 @@ def gsm8k(count: int = 1000) -> Corpus:
         )
     train, test = (
         [
-            "\n".join(pair)
+            "\n".join(map(str, pair))
             for pair in read_records(Path(GSM8K.value) / f"{name}.jsonl", DataOptions())
         ]
         for name in ("train", "test")

@@ -10,13 +10,14 @@ from types import ModuleType
 from absl import flags
 
 import jaxdp
-from jaxdp.cli import audit, defend, devices, epsilon, federate, predict, score, train
+from jaxdp.cli import audit, defend, devices, epsilon, federate, generate, predict, score, train
 from jaxdp.cli.definer import Definer
 from jaxdp.errors import FLAGS, InputError
 
 COMMANDS = {
     "train": train,
     "predict": predict,
+    "generate": generate,
     "epsilon": epsilon,
     "score": score,
     "defend": defend,

@@ -13,21 +13,25 @@ from jaxdp.data.options import DataOptions
 from jaxdp.errors import InputError
 
 
-def define_flags(define: Definer) -> None:
+def define_run_flags(define: Definer) -> None:
     define.text(
         "run",
         None,
         "The folder that train wrote. Default: the newest under runs/ that keeps a model.",
     )
     define.text(
-        "data",
-        None,
-        "New data like the run's, with or without labels. Default: for digits, its test rows.",
-    )
-    define.text(
         "model",
         None,
         "FILE.py:FUNCTION, for a run of your own model. A run's folder never runs code itself.",
+    )
+
+
+def define_flags(define: Definer) -> None:
+    define_run_flags(define)
+    define.text(
+        "data",
+        None,
+        "New data like the run's, with or without labels. Default: for digits, its test rows.",
     )
     define.count("num_tokens", 32, "For text, the most tokens to add to each prompt.")
     define.text("out", None, "A new CSV file for the predictions. Default: standard output.")
@@ -41,7 +45,7 @@ def run(values: flags.FlagValues) -> None:
         raise InputError(
             f"--out={out} exists already, or its folder does not. Name a new file in a folder."
         )
-    source = _newest() if values.run is None else values.run
+    source = newest_run() if values.run is None else values.run
 
     import numpy as np
 
@@ -72,7 +76,7 @@ def run(values: flags.FlagValues) -> None:
         write_csv(sys.stdout, columns)
 
 
-def _newest() -> str:
+def newest_run() -> str:
     kept = [
         path for name in ("weights.safetensors", "model") for path in Path("runs").glob(f"*/{name}")
     ]

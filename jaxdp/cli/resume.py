@@ -128,7 +128,9 @@ def settings_of(values: flags.FlagValues, last: "Checkpoint | None") -> "Setting
 
     if last is None:
         return settings_from(values)
-    stored = {"recalibrate": False} | last.record["settings"]  # formats 1 and 2 lack it
+    stored = {"recalibrate": False, "model_dropout": False} | last.record[
+        "settings"
+    ]  # new in format 3
     return Settings(**{name: _from_json(value) for name, value in stored.items()})
 
 

@@ -171,6 +171,8 @@ def run(values: flags.FlagValues) -> None:
     with folders.claimed(folder, resumes=last is not None):
         devices.tell_devices()
         tell_how_read(dataset)
+        if values.freeze:
+            print("Computing the features first, which takes most of the run.", file=sys.stderr)
         if isinstance(work, Tuning):
             print(
                 "Searching. The number of runs is secret, so no progress is shown.", file=sys.stderr

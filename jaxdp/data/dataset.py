@@ -49,6 +49,7 @@ class Text(NamedTuple):
     decode: Callable[[Sequence[int]], str]
     truncated: np.ndarray
     has_words: bool = False  # whether each token is a word of a vocabulary that the run must keep
+    form: str | None = None  # for a language model, that of every record, as in `Outline`
 
 
 class Table(NamedTuple):
@@ -142,7 +143,7 @@ class Dataset:
     @property
     def has_floats(self) -> bool:
         """Whether its inputs are other numbers than pixels of 8 bits or tokens."""
-        return not self.is_text and self.train.inputs.dtype != np.uint8
+        return not (self.is_text or self.text) and self.train.inputs.dtype != np.uint8
 
     @classmethod
     def checked(cls, source: str, train: Split, test: Split) -> "Dataset":
@@ -373,6 +374,7 @@ class Dataset:
             is_split_off=self.is_split_off,
             treated_as_public=public_count + self.public_facts(),
             words=words,
+            record_form=self.text and self.text.form,
             input_scales=self.input_scales,
         )
 
@@ -425,7 +427,7 @@ class Dataset:
         """Counts over the training records. They have no noise, so they are not private."""
         if self.text is None:
             return {}
-        emptied = (self.train.labels < 0).all(axis=1)
+        emptied = (self.train.labels < 0).all(axis=1) if self.is_text else np.zeros(0)
         return {
             "truncated_records": int(self.text.truncated.sum()),
             "records_cut_to_their_prompt": int(emptied.sum()),

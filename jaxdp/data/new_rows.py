@@ -3,7 +3,7 @@
 import os
 import zipfile
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,13 +12,14 @@ from jaxdp.data.identity import fold
 from jaxdp.data.idx import holds_idx
 from jaxdp.data.images import IMAGE_SUFFIXES, find_images, read_images
 from jaxdp.data.limits import check_size
+from jaxdp.data.lines import suffix_of
 from jaxdp.data.npy import holds_npy
 from jaxdp.data.options import DataOptions
-from jaxdp.data.records import JSON_LINES, open_lines, read_objects, read_records, suffix_of
+from jaxdp.data.records import messages_in, objects_in, prompt_of, read_records
 from jaxdp.data.sources import load
 from jaxdp.errors import InputError
 
-_PROMPT_FIELDS = ("prompt", "question", "text")
+_PROMPT_FIELDS = ("prompt", "question", "instruction", "text", "messages", "conversations")
 
 
 class NewRows(NamedTuple):
@@ -58,21 +59,26 @@ def check_like(source: str, inputs: np.ndarray, shape: tuple[int, ...], are_pixe
         )
 
 
-def read_prompts(data: str, options: DataOptions) -> list[str]:
-    """A prompt ends in a line break, as it did in training. Other text is simply continued."""
+def read_prompts(data: str, options: DataOptions) -> list[Any]:
+    """A prompt ends in a line break, as it did in training. Other text is simply continued.
+
+    A conversation is cut before any last turn of the assistant's.
+    """
     path = Path(os.path.expanduser(data))
-    if suffix_of(path) not in JSON_LINES or not path.is_file():
+    if suffix_of(path) == ".txt" or not path.is_file():
         return list(map(str, read_records(path, DataOptions(records=options.records))))
-    with open_lines(path) as lines:
-        fields = [fold(name) for name in next(read_objects(path, lines), (0, {}))[1]]
-    wanted = (
-        [options.prompt_field or options.response_field]
-        if options.response_field
-        else _PROMPT_FIELDS
-    )
-    name = next((name for name in wanted if fold(str(name)) in fields), wanted[0])
+    named = options.response_field and (options.prompt_field or options.response_field)
+    objects = list(objects_in(path, DataOptions(response_field=named)))
+    if not objects:
+        raise InputError(f"{path} holds no records. Give at least one line of text.")
+    first = {fold(key): key for key in objects[0][1]}
+    wanted = [named] if named else _PROMPT_FIELDS
+    name = next((name for name in wanted if fold(name) in first), wanted[0])
+    if isinstance(objects[0][1].get(key := first.get(fold(name), name)), list):
+        chats = (messages_in(place, found.get(key)) for place, found in objects)
+        return [chat[:-1] if chat[-1]["role"] == "assistant" else chat for chat in chats]
     ending = "" if name == (options.response_field or "text") else "\n"  # after a prompt
-    return [str(record) + ending for record in read_records(path, DataOptions(response_field=name))]
+    return [prompt_of(place, found, name, options.encoding) + ending for place, found in objects]
 
 
 def _read_array(path: Path) -> np.ndarray:

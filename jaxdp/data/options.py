@@ -12,7 +12,9 @@ DEFAULT_LENGTH = 128
 # The settings that each kind of data reads.
 _READS = {
     "text": ("test_data", "max_length", "records", "prompt_field", "response_field", "vocabulary"),
-    "tables": ("test_data", "label", "task", "schema", "header", "decimal", "classes", "group"),
+    "tables": (
+        *("test_data", "label", "text", "task", "schema", "header", "decimal", "classes", "group"),
+    ),
     "folders of images": ("test_data", "image_size", "classes", "colour"),
     "arrays": ("num_classes", "scale_inputs"),
 }
@@ -40,13 +42,18 @@ class DataOptions:
         "What one record, the unit of privacy, is in a .txt. Default: lines.", None, RECORDS
     )
     prompt_field: str | None = option(
-        "With --response_field, the .jsonl field that is given and not learnt.", None
+        "With --response_field, the field or column that is given and not learnt.", None
     )
     response_field: str | None = option(
-        "The .jsonl field to learn. Default: text, response, completion or answer.", None
+        "The field or column to learn. Default: text, response, completion, answer, output or "
+        "messages.",
+        None,
     )
     label: str | None = option(
         "A table's column to predict: its name, or its number from 0. Default: the last.", None
+    )
+    text: str | None = option(
+        "A table's column of text to classify by, or two with a comma. No other is an input.", None
     )
     task: str | None = option(
         "What the label is. Default: classification, unless it is many numbers.", None, TASKS
@@ -88,15 +95,24 @@ class DataOptions:
     vocabulary: str | None = option(
         "For lstm, a file of public text or words. Default: the data's common words.", None
     )
+    is_text: bool = False  # no flag: the model continues text, so a .json file holds records
     # No flag. A run that is resumed reads its data as the release that began it did.
     encoding: int = 2
 
     def __post_init__(self) -> None:
         check_options(self, vars(self))
 
+    @property
+    def text_columns(self) -> list[str]:
+        return [] if self.text is None else [name.strip() for name in self.text.split(",")]
+
     def check_for(self, kind: str, data: str) -> None:
+        if len(self.text_columns) > 2:
+            raise InputError(f"--text={self.text} names too many columns. Give one, or two.")
         for name, value in vars(self).items():
             readers = [other for other, names in _READS.items() if name in names]
+            if name == "max_length" and self.text is not None:
+                continue
             if value is not None and readers and kind not in readers:
                 raise InputError(
                     f"--{name}={value} is for {' or '.join(readers)}, and --data={data} holds "

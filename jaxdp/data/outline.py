@@ -54,4 +54,5 @@ class Outline:
     is_split_off: bool
     treated_as_public: tuple[str, ...]
     words: tuple[str, ...] | None = None  # for a model of words, each token's
+    record_form: str | None = None  # for a language model: "text", "pairs" or "messages"
     input_scales: tuple[Scale | None, ...] | None = None

@@ -1,54 +1,56 @@
-"""Reads the lines and the records of a .txt or a JSON Lines file."""
+"""Reads the records of a file of text, of JSON or of a table."""
 
-import contextlib
-import gzip
 import itertools
-import json
-import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from jaxdp.data.identity import fold
 from jaxdp.data.limits import check_size
+from jaxdp.data.lines import JSON_LINES, json_array, open_lines, read_objects, suffix_of
 from jaxdp.data.options import DataOptions
 from jaxdp.errors import InputError
 
-Record: TypeAlias = str | tuple[str, str]  # a text, or a prompt and its response
+# A text, a prompt and its response, or messages with a role and a content each.
+Record: TypeAlias = str | tuple[str, str] | Sequence[Mapping[str, str]]
 
-JSON_LINES = (".jsonl", ".ndjson")
 SUFFIXES = (".txt", *JSON_LINES)
-MOST_CHARACTERS, MOST_UNPACKED = 2**20, 2 * 2**30
 _USUAL_FIELDS = (
     ("prompt", "response"),
     ("prompt", "completion"),
     ("question", "answer"),
+    ("instruction", "output"),
+    ("instruction", "response"),
     ("text",),
+    ("messages",),
+    ("conversations",),
 )
-
-
-def suffix_of(path: Path) -> str:
-    """In lower case, and before any .gz."""
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+_CONTEXTS = ("input", "context")  # which follow an instruction in its prompt
+_ROLES = {"system": "system", "user": "user", "assistant": "assistant"}
+_ROLES |= {"human": "user", "gpt": "assistant"}
 
 
 def read_records(path: Path, options: DataOptions) -> list[Record]:
     """Reads the records of a text file.
 
     Args:
-        path: a .txt or a .jsonl file.
+        path: a .txt, .jsonl or .json file, or with a `response_field`, any table.
         options: says what a record is, or which fields hold it.
 
     Returns:
-        Each record's text, or its prompt and its response.
+        Each record's text, its prompt and its response, or its messages.
 
     Example:
         >>> _ = Path("notes.txt").write_text("one\\ntwo")
         >>> read_records(Path("notes.txt"), DataOptions())
         ['one', 'two']
     """
-    if suffix_of(path) not in SUFFIXES or not path.is_file():
-        raise InputError(f"{path} is not a text file that exists. Give a .txt or a .jsonl file.")
+    is_known = suffix_of(path) in (*SUFFIXES, ".json") or options.response_field is not None
+    if not (is_known and path.is_file()):
+        raise InputError(
+            f"{path} is not a text file that exists. Give a .txt or a .jsonl file, or name a "
+            "table's columns with --prompt_field and --response_field."
+        )
     check_size(str(path), path.stat().st_size)
     plain = suffix_of(path) == ".txt"
     for name in ("prompt_field", "response_field") if plain else ("records",):
@@ -56,49 +58,14 @@ def read_records(path: Path, options: DataOptions) -> list[Record]:
             raise InputError(
                 f"--{name}={getattr(options, name)} has no effect on a {path.suffix} file. Drop it."
             )
-    with open_lines(path) as lines:
-        records = list(
-            _plain(map(str.strip, lines), options.records == "paragraphs")
-            if plain
-            else _json(path, lines, options)
-        )
+    if plain:
+        with open_lines(path) as lines:
+            records = list(_plain(map(str.strip, lines), options.records == "paragraphs"))
+    else:
+        records = list(_of_objects(objects_in(path, options), options))
     if not records:
         raise InputError(f"{path} holds no records. Give at least one line of text.")
     return records
-
-
-@contextlib.contextmanager
-def open_lines(path: Path) -> Iterator[Iterator[str]]:
-    opener = gzip.open if path.suffix.lower() == ".gz" else open
-    try:
-        with opener(path, "rt", encoding="utf-8-sig") as file:
-            yield _lines(path, iter(lambda: file.readline(MOST_CHARACTERS + 1), ""))
-    except UnicodeError as error:
-        raise InputError(
-            f"{path} is not valid UTF-8 text ({error.__class__.__name__}). Save it as UTF-8."
-        ) from error
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise InputError(f"{path} is no whole gzip file ({error}). Compress it again.") from error
-
-
-def _lines(path: Path, lines: Iterable[str]) -> Iterator[str]:
-    size = 0
-    for number, line in enumerate(lines, start=1):
-        size += len(line)
-        if size > MOST_UNPACKED and path.suffix.lower() == ".gz":
-            raise InputError(f"{path} unpacks to over {MOST_UNPACKED // 2**30} GiB. Use a subset.")
-        if len(line) > MOST_CHARACTERS:
-            raise InputError(
-                f"{path}, line {number}, has over {MOST_CHARACTERS:,} characters. "
-                "Split it into records."
-            )
-        if "\0" in line:
-            raise InputError(
-                f"{path}, line {number}, holds a NUL, as UTF-16 and binary files do. "
-                "Save it as UTF-8."
-            )
-        # Files that were joined have a byte-order mark on later lines too.
-        yield line.lstrip("\ufeff")
 
 
 def _plain(lines: Iterable[str], paragraphs: bool) -> Iterable[Record]:
@@ -107,33 +74,68 @@ def _plain(lines: Iterable[str], paragraphs: bool) -> Iterable[Record]:
     return filter(None, lines)
 
 
-def read_objects(path: Path, lines: Iterable[str]) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each line's number, and its object."""
-    for number, line in enumerate(map(str.strip, lines), start=1):
-        if not line:
-            continue
-        place = f"{path}, line {number},"
-        try:
-            # A number stays as it was written.
-            found = json.loads(line, parse_int=str, parse_float=str)
-        except (ValueError, RecursionError) as error:
+def objects_in(path: Path, options: DataOptions) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each object or row of a file, with its place for a message."""
+    if suffix_of(path) in JSON_LINES:
+        with open_lines(path) as lines:
+            yield from ((f"{path}, line {n},", found) for n, found in read_objects(path, lines))
+    elif suffix_of(path) == ".json":
+        yield from ((f"{path}, record {n},", x) for n, x in enumerate(json_array(path), start=1))
+    else:
+        from jaxdp.data.tables.texts import objects_of  # pyarrow is slow to import
+
+        yield from objects_of(path, options)
+
+
+def _of_objects(
+    objects: Iterable[tuple[str, dict[str, Any]]], options: DataOptions
+) -> Iterator[Record]:
+    fields, is_chat = None, False
+    for place, found in objects:
+        if fields is None:
+            fields = _choose_fields(place, found, options)
+            is_chat = len(fields) == 1 and isinstance(_value(found, fields[0]), list)
+        if is_chat:
+            yield _messages(place, _value(found, fields[0]))
+        elif len(fields) == 1:
+            yield _field(place, found, fields[0])
+        else:
+            prompt = prompt_of(place, found, fields[0], options.encoding)
+            yield prompt, _field(place, found, fields[1])
+
+
+def prompt_of(place: str, found: dict[str, Any], name: str, encoding: int) -> str:
+    """An instruction is followed by its input, if it has one."""
+    contexts = _CONTEXTS if fold(name) == "instruction" and encoding > 1 else ()
+    parts = [_field(place, found, one) for one in contexts if _value(found, one) is not None]
+    return "\n\n".join([_field(place, found, name), *filter(str.strip, parts)])
+
+
+def messages_in(place: str, turns: Any) -> list[dict[str, str]]:
+    """A turn has a role and a content, or as ShareGPT writes them, a `from` and a `value`."""
+    if not (isinstance(turns, list) and turns and all(isinstance(one, dict) for one in turns)):
+        raise InputError(
+            f'{place} needs a list of messages, like [{{"role": "user", "content": "Hi"}}]. '
+            "Fix or remove it."
+        )
+    messages = []
+    for turn in turns:
+        names = ("role", "content") if _value(turn, "from") is None else ("from", "value")
+        role, content = (_field(place, turn, name) for name in names)
+        if fold(role) not in _ROLES or _value(turn, "tool_calls"):
             raise InputError(
-                f"{place} is not JSON ({error}). Write one whole object on each line."
-            ) from error
-        if not isinstance(found, dict):
-            raise InputError(
-                f'{place} is not an object. Write one on each line, such as {{"text": "..."}}.'
+                f"{place} has a tool's call, or the role '{role[:40]}'. "
+                "Use only the text of a system, a user and an assistant."
             )
-        yield number, found
+        messages.append({"role": _ROLES[fold(role)], "content": content})
+    return messages
 
 
-def _json(path: Path, lines: Iterable[str], options: DataOptions) -> Iterator[Record]:
-    fields = None
-    for number, found in read_objects(path, lines):
-        place = f"{path}, line {number},"
-        fields = fields or _choose_fields(place, found, options)
-        texts = [_field(place, found, name) for name in fields]
-        yield texts[0] if len(texts) == 1 else (texts[0], texts[1])
+def _messages(place: str, turns: Any) -> Record:
+    messages = messages_in(place, turns)
+    if not any(message["role"] == "assistant" for message in messages):
+        raise InputError(f"{place} has no assistant's turn to learn. Add one, or remove it.")
+    return messages
 
 
 def _choose_fields(place: str, first: dict[str, Any], options: DataOptions) -> tuple[str, ...]:
@@ -154,16 +156,21 @@ def _choose_fields(place: str, first: dict[str, Any], options: DataOptions) -> t
     return usual[0]
 
 
-def _field(place: str, found: dict[str, Any], name: str) -> str:
+def _value(found: dict[str, Any], name: str) -> Any:
+    """None unless exactly one field has this name, in any letter case."""
     values = [value for key, value in found.items() if fold(key) == fold(name)]
-    if len(values) != 1 or not isinstance(values[0], str):
+    return values[0] if len(values) == 1 else None
+
+
+def _field(place: str, found: dict[str, Any], name: str) -> str:
+    if not isinstance(value := _value(found, name), str):
         raise InputError(
             f"{place} needs one field '{name}' that holds text. Fix or remove that line."
         )
     try:
-        values[0].encode()
+        value.encode()
     except UnicodeError as error:
         raise InputError(
             f"{place} holds half of a surrogate pair in '{name}'. Fix or remove that line."
         ) from error
-    return values[0]
+    return value

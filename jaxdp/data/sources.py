@@ -4,21 +4,26 @@ import dataclasses
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from jaxdp.data import classes, raw_units
 from jaxdp.data.census import Census
 from jaxdp.data.dataset import Dataset, Split
 from jaxdp.data.idx import holds_idx, load_idx
 from jaxdp.data.images import holds_images, load_images
+from jaxdp.data.lines import suffix_of
 from jaxdp.data.npy import holds_npy, load_npy
 from jaxdp.data.npz import load_npz
 from jaxdp.data.options import DataOptions
 from jaxdp.data.overlap import check_other_people
 from jaxdp.data.private_arrays import check_exact_classes, with_declared_classes, with_noisy_classes
-from jaxdp.data.records import SUFFIXES, Record, suffix_of
+from jaxdp.data.records import SUFFIXES, Record
 from jaxdp.data.text import Vocabulary, load_text
 from jaxdp.data.tfds import load_tfds
 from jaxdp.errors import InputError
+
+if TYPE_CHECKING:
+    from jaxdp.data.tables.texts import Reader
 
 _TABLES = (".csv", ".tsv", ".tab", ".dat", ".data", ".test", ".parquet", ".pq", ".xlsx", ".json")
 _FORMS = (
@@ -34,6 +39,7 @@ def load(
     users: str | None = None,
     census: Census | None = None,
     words_in: Callable[[Record], list[str]] | None = None,
+    reader: "Reader | None" = None,
 ) -> Dataset:
     """Reads a data set.
 
@@ -48,6 +54,7 @@ def load(
         users: names each row's owner, as `--users` does.
         census: the source of noisy facts. With one, no fact depends on one row or user.
         words_in: for a vocabulary of words, finds a record's words.
+        reader: a pretrained encoder's, for a table with the option `text`.
 
     Returns:
         The data set.
@@ -71,7 +78,7 @@ def load(
     if kind == "tables":
         from jaxdp.data.tables.load import load_table  # pyarrow is slow to import
 
-        dataset = load_table(path, test_path, options, users, census)
+        dataset = load_table(path, test_path, options, users, census, reader)
     elif kind == "text":
         if vocabulary is None:
             raise InputError(
@@ -134,10 +141,11 @@ def locate(data: str, options: DataOptions) -> tuple[str, Path, Path | None]:
             return "folders of images" if is_images else "arrays", path, None
         path, test_path = train, _find(path, "test", ".test")
     suffix = suffix_of(path)
-    if suffix in _TABLES or (suffix in SUFFIXES and options.label is not None):
-        return "tables", path, test_path
-    if suffix in SUFFIXES:
-        return "text", path, test_path
+    is_labelled = options.label is not None or options.text is not None
+    has_records = options.response_field is not None or options.is_text
+    if suffix in (*_TABLES, *SUFFIXES):
+        is_text = not is_labelled and (suffix in SUFFIXES or has_records)
+        return "text" if is_text else "tables", path, test_path
     if path.suffix.lower() != ".npz":
         raise InputError(f"--data={data} is not a kind of file that can be read. {_FORMS}")
     return "arrays", path, test_path

@@ -118,7 +118,7 @@ def load_text(
         *splits,
         tokens.size,
         source_rows=numbers,
-        text=Text(tokens.decode, truncated, has_words=words_in is not None),
+        text=Text(tokens.decode, truncated, words_in is not None, _form_of(records[0])),
         options=dataclasses.replace(options, max_length=length),
         notes=notes,
         is_split_off=test_path is None,
@@ -130,6 +130,13 @@ def load_text(
         census=census,
         training_share=1 - share,
         task=NEXT_TOKEN,
+    )
+
+
+def _form_of(record: Record) -> str:
+    """A file whose records differ in their form is refused, so no one record decides it."""
+    return (
+        "text" if isinstance(record, str) else "pairs" if isinstance(record, tuple) else "messages"
     )
 
 
@@ -155,7 +162,7 @@ def _read_test(
     """With each record's user, if the file names them as the training file does."""
     return (
         read_owned_records(path, options, users)
-        if users and names_users(path, users)
+        if users and names_users(path, options, users)
         else (read_records(path, options), None)
     )
 

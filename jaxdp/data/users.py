@@ -5,8 +5,9 @@ import itertools
 from pathlib import Path
 
 from jaxdp.data.identity import digests, fold, names_a_person, note_on_users
+from jaxdp.data.lines import JSON_LINES, open_lines, read_objects, suffix_of
 from jaxdp.data.options import DataOptions
-from jaxdp.data.records import JSON_LINES, Record, open_lines, read_objects, read_records, suffix_of
+from jaxdp.data.records import Record, objects_in, read_records
 from jaxdp.errors import InputError
 
 
@@ -30,22 +31,22 @@ def notes_on_fields(path: Path) -> tuple[str, ...]:
     )
 
 
-def names_users(path: Path, users: str) -> bool:
+def names_users(path: Path, options: DataOptions, users: str) -> bool:
     """Whether any of a file's records has a user, as `read_owned_records` would find it."""
     if not path.is_file():
         return False
-    with open_lines(path) as lines:
-        if suffix_of(path) == ".txt":
+    if suffix_of(path) == ".txt":
+        with open_lines(path) as lines:
             return users.casefold() == "speaker" and any(
                 line.strip().endswith(":") for line in lines
             )
-        return any(fold(users) in map(fold, found) for _, found in read_objects(path, lines))
+    return any(fold(users) in map(fold, found) for _, found in objects_in(path, options))
 
 
 def read_owned_records(
     path: Path, options: DataOptions, users: str
 ) -> tuple[list[Record], list[str]]:
-    """`users` is a field of a .jsonl file, or `speaker` for a play."""
+    """`users` is a field or a column, or `speaker` for a play."""
     if suffix_of(path) != ".txt":
         records = read_records(path, options)
         names = read_records(path, DataOptions(response_field=users))

@@ -9,7 +9,9 @@ from jaxdp.models.gpt import GPT as GPT
 from jaxdp.models.layers import through_blocks as through_blocks
 from jaxdp.models.lora import init_adapters as init_adapters
 from jaxdp.models.lstm import LSTM as LSTM
+from jaxdp.models.model import DropoutKey as DropoutKey
 from jaxdp.models.model import Model as Model
+from jaxdp.models.pretrained.classifier import Classifier as Classifier
 from jaxdp.models.pretrained.families import from_config as from_config
 from jaxdp.models.pretrained.language_model import LanguageModel as LanguageModel
 from jaxdp.models.tokenizer import Tokenizer as Tokenizer

@@ -41,17 +41,26 @@ def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, causal: bool)
 
 
 def attend_to(
-    queries: jax.Array, keys: jax.Array, values: jax.Array, visible: jax.Array
+    queries: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    visible: jax.Array,
+    cap: float | None = None,
 ) -> jax.Array:
-    """`attend`, with a mask of shape (rows or 1, 1, queries, keys)."""
+    """`attend`, with a mask of shape (rows or 1, 1, queries, keys), and a `cap` on the scores."""
     rows, heads, length, size = queries.shape
     # Queries that share their keys are laid end to end.
     sharing = heads // keys.shape[1]
     scores = queries.reshape(rows, -1, sharing * length, size) @ keys.swapaxes(-1, -2) * size**-0.5
     visible = jnp.broadcast_to(jnp.tile(visible, (1, 1, sharing, 1)), scores.shape)
-    scores = scores.astype(jnp.promote_types(scores.dtype, jnp.float32))
+    scores = capped(scores.astype(jnp.promote_types(scores.dtype, jnp.float32)), cap)
     weights = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf)).astype(values.dtype)
     return (weights @ values).reshape(queries.shape).swapaxes(1, 2).reshape(rows * length, -1)
+
+
+def capped(scores: jax.Array, cap: float | None) -> jax.Array:
+    """Gemma 2 keeps its scores and logits smoothly below a cap."""
+    return scores if cap is None else cap * jnp.tanh(scores / cap)
 
 
 def _unfused(queries: jax.Array, keys: jax.Array, values: jax.Array, causal: bool) -> jax.Array:

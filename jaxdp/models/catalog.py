@@ -1,15 +1,17 @@
 """Finds the model that `--model` names, and fits it to the data."""
 
 import dataclasses
+from typing import Any
 
 from jaxdp.errors import InputError
 from jaxdp.models.model import Model
 from jaxdp.models.pretrained import files
 from jaxdp.models.pretrained.families import DTYPES
+from jaxdp.models.pretrained.vocabularies import read_tokenizer
+from jaxdp.models.pretrained_spec import HUB_PREFIX, PRETRAINED, kind_of
 from jaxdp.models.registry import MODELS
 from jaxdp.models.row_specs import CUSTOM
-from jaxdp.models.spec import ModelSpec, Request
-from jaxdp.models.text_specs import HUB_PREFIX, PRETRAINED
+from jaxdp.models.spec import ModelSpec, Request, Tuning
 from jaxdp.models.tokenizer import BYTES, Record, Tokenizer, commonest_words
 from jaxdp.tasks.classification import CLASSIFICATION
 from jaxdp.tasks.task import Task
@@ -35,7 +37,12 @@ def tokenizer_for(name: str, public: list[Record]) -> Tokenizer:
     if spec.reads_words:
         return commonest_words(public)
     if spec.is_pretrained:
-        return files.read_tokenizer(files.locate(name.removeprefix(HUB_PREFIX), weights=False))
+        if kind_of(name) != "tokens":
+            raise InputError(
+                f"--model={name} classifies, and this data has no labels. "
+                "Give a table with --text=COLUMN and --label=COLUMN, or images."
+            )
+        return read_tokenizer(files.locate(name.removeprefix(HUB_PREFIX), weights=False))
     return BYTES
 
 
@@ -48,6 +55,7 @@ def build(
     dtype: str = "float32",
     scan: bool = False,
     remat: bool = False,
+    **tuning: Any,
 ) -> Model:
     """Makes the model that a name stands for.
 
@@ -57,6 +65,7 @@ def build(
         num_classes: the outputs for each label. For text, it is the vocabulary's size.
         task: owns the loss and the metrics.
         lora_rank, dtype, scan, remat: as for `load_language_model`.
+        tuning: for hf:NAME, the other flags on how to tune it, such as `freeze=True`.
 
     Returns:
         The model, with no weights yet.
@@ -92,6 +101,8 @@ def build(
             f"and these examples have shape {shape}. Use --model=mlp."
         )
     model = spec.build(
-        Request(name, shape, num_classes, task, DTYPES[dtype], lora_rank, scan, remat)
+        Request(
+            name, shape, num_classes, task, DTYPES[dtype], Tuning(lora_rank, **tuning), scan, remat
+        )
     )
     return dataclasses.replace(model, task=task)

@@ -1,6 +1,7 @@
 """The user's own model, from `--model=FILE.py:FUNCTION`: flax linen, flax nnx, or plain JAX."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -12,8 +13,9 @@ import jax.numpy as jnp
 from jaxdp.errors import InputError
 from jaxdp.user_code import read_name, told_in_one_line
 
-# First parameters, and `apply(params, batch)`.
-Pair: TypeAlias = tuple[Any, Callable[[Any, jax.Array], jax.Array]]
+# It takes the parameters, a batch, and while it trains with dropout, a key.
+Forward: TypeAlias = Callable[[Any, jax.Array, jax.Array | None], jax.Array]
+Pair: TypeAlias = tuple[Any, Forward]
 
 _FIX = "Name a function that returns a linen module, an nnx module, or (params, apply)."
 _FOR_INFERENCE = {"train": False, "training": False, "is_training": False, "deterministic": True}
@@ -27,21 +29,22 @@ class CustomModule:
     """
 
     make: Callable[[jax.Array], Pair]
-    forward: Callable[[Any, jax.Array], jax.Array]
+    forward: Forward
     structure: Any
     names: tuple[str, ...]
     shape: tuple[int, ...]
+    dropout: bool  # whether it draws anything from a key
 
     def init(self, key: jax.Array, inputs: jax.Array) -> dict[str, Any]:
         return {"params": dict(zip(self.names, jax.tree.leaves(self.make(key)[0]), strict=True))}
 
-    def apply(self, variables: dict[str, Any], inputs: jax.Array) -> jax.Array:
+    def apply(self, variables: dict[str, Any], inputs: jax.Array, rngs: Any = None) -> jax.Array:
         if inputs.ndim > len(self.shape):
-            return jax.vmap(lambda one: self.apply(variables, one))(inputs)
+            return jax.vmap(lambda one: self.apply(variables, one, rngs))(inputs)
         params = jax.tree.unflatten(
             self.structure, [variables["params"][name] for name in self.names]
         )
-        return self.forward(params, inputs[None])[0]
+        return self.forward(params, inputs[None], rngs["dropout"] if rngs else None)[0]
 
 
 def load_custom(
@@ -69,12 +72,18 @@ def load_custom(
             return _from_nnx(built)
         if not (isinstance(built, tuple) and len(built) == 2 and callable(built[1])):
             raise InputError(f"--model={source} returned a {type(built).__name__}. {_FIX}")
-        return built[0](key) if callable(built[0]) else built[0], built[1]
+        params, apply = built
+        return (
+            params(key) if callable(params) else params,
+            lambda params, inputs, key: apply(
+                params, inputs, **_named_by(apply, {"dropout_key": key})
+            ),
+        )
 
     with told_in_one_line("model", source, _FIX):
         # Whatever is not trained is then the same in every run.
         params, forward = make(jax.random.key(0))
-        found = jax.eval_shape(forward, params, batch).shape
+        found = jax.eval_shape(forward, params, batch, None).shape
         wanted = (*batch.shape[: 1 + is_text], num_classes)
     if found != wanted:
         raise InputError(
@@ -90,11 +99,12 @@ def load_custom(
             "Give only those."
         )
     with told_in_one_line("model", source, "Make it differentiable with jax.grad."):
-        jax.eval_shape(jax.grad(lambda params: forward(params, batch).sum()), params)
+        jax.eval_shape(jax.grad(lambda params: forward(params, batch, None).sum()), params)
+        training = jax.make_jaxpr(forward)(params, batch, jax.random.key(0))
     names = tuple(
         jax.tree_util.keystr(path, simple=True, separator="/") or "params" for path, _ in leaves
     )
-    return CustomModule(make, forward, structure, names, shape)
+    return CustomModule(make, forward, structure, names, shape, "random_bits" in str(training))
 
 
 def _named_by(function: Callable[..., Any], offered: dict[str, Any]) -> dict[str, Any]:
@@ -103,6 +113,10 @@ def _named_by(function: Callable[..., Any], offered: dict[str, Any]) -> dict[str
         for name, value in offered.items()
         if name in inspect.signature(function).parameters
     }
+
+
+def _modes(function: Callable[..., Any], is_training: bool) -> dict[str, Any]:
+    return _named_by(function, {name: on != is_training for name, on in _FOR_INFERENCE.items()})
 
 
 def _refuse_batch_norm(path: Sequence[Any]) -> None:
@@ -115,19 +129,30 @@ def _refuse_batch_norm(path: Sequence[Any]) -> None:
 
 def _from_linen(module: nn.Module, key: jax.Array, batch: jax.Array) -> Pair:
     def intercept(
-        method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], context: Any
+        is_training: bool,
+        method: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        context: Any,
     ) -> Any:
-        if isinstance(context.module, nn.BatchNorm):
-            _refuse_batch_norm(context.module.path)
-        is_dropout = isinstance(context.module, nn.Dropout) and context.method_name == "__call__"
-        return args[0] if is_dropout else method(*args, **kwargs)
+        layer = context.module
+        if isinstance(layer, nn.BatchNorm):
+            _refuse_batch_norm(layer.path)
+        if not (isinstance(layer, nn.Dropout) and context.method_name == "__call__"):
+            return method(*args, **kwargs)
+        if not is_training:
+            return args[0]
+        is_open = layer.deterministic is None and len(args) == 1
+        return method(*args, **({"deterministic": False} if is_open else {}) | kwargs)
 
-    def forward(params: Any, inputs: jax.Array) -> Any:
-        with nn.intercept_methods(intercept):
-            return module.apply({"params": params}, inputs, **modes)
+    def forward(params: Any, inputs: jax.Array, key: jax.Array | None) -> Any:
+        rngs = None if key is None else {"params": key}  # which every stream falls back on
+        modes = _modes(type(module).__call__, key is not None)
+        with nn.intercept_methods(functools.partial(intercept, key is not None)):
+            return module.apply({"params": params}, inputs, rngs=rngs, **modes)
 
-    modes = _named_by(type(module).__call__, _FOR_INFERENCE)
-    with nn.intercept_methods(intercept):
+    with nn.intercept_methods(functools.partial(intercept, False)):
+        modes = _modes(type(module).__call__, False)
         return module.init(key, batch, **modes).get("params"), forward
 
 
@@ -137,8 +162,18 @@ def _from_nnx(module: Any) -> Pair:
     for path, node in nnx.iter_graph(module):
         if isinstance(node, nnx.BatchStat):
             _refuse_batch_norm(path[:-1])
-    module.eval()
     parts: Any = nnx.split(module, nnx.Param, ...)
     graph, params, rest = parts
-    modes = _named_by(module.__call__, _FOR_INFERENCE)
-    return params, lambda params, inputs: nnx.merge(graph, params, rest, copy=True)(inputs, **modes)
+
+    def forward(params: Any, inputs: jax.Array, key: jax.Array | None) -> Any:
+        model = nnx.merge(graph, params, rest, copy=True)
+        if key is None:
+            model.eval()
+            return model(inputs, **_modes(model.__call__, False))
+        model.train()
+        streams = (node for _, node in nnx.iter_graph(model) if isinstance(node, nnx.RngKey))
+        for number, stream in enumerate(streams):
+            stream[...] = jax.random.fold_in(key, number)
+        return model(inputs, **_modes(model.__call__, True))
+
+    return params, forward

@@ -6,8 +6,10 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxdp.models.model import Model, as_floats
+from jaxdp.models.pretrained.classifier import Classifier
 from jaxdp.models.scattering import scatter
 
 # It takes its weights, and one input or many.
@@ -45,14 +47,33 @@ class OnFeatures(Model):
     def frozen(self) -> tuple[Any, ...]:
         return (self.fixed,)
 
+    @property
+    def has_dropout(self) -> bool:
+        return self.head.has_dropout
+
     def init(self, key: jax.Array, inputs: Any) -> Any:
         return self.head.init(key, jnp.zeros((len(inputs), *self.shape), jnp.float32))
 
     def logits(self, params: Any, inputs: jax.Array, *frozen: Any) -> jax.Array:
-        (fixed,) = frozen
-        return self.head.logits(
-            params, whitened(fixed.get("whitening"), self.extractor(fixed["features"], inputs))
-        )
+        fixed, *dropout = frozen
+        features = whitened(fixed.get("whitening"), self.extractor(fixed["features"], inputs))
+        return dataclasses.replace(self.head, task=self.task).logits(params, features, *dropout)
+
+
+def pretrained_encoder(model: Model) -> Classifier | None:
+    """The one whose frozen features the model is a head on, if it is."""
+    extractor = model.extractor if isinstance(model, OnFeatures) else None
+    encoder = extractor.model if isinstance(extractor, Backbone) else None
+    return encoder if isinstance(encoder, Classifier) else None
+
+
+def as_one_classifier(model: OnFeatures, encoder: Classifier, params: Any) -> Classifier:
+    """The encoder, with a head that does what the whitening and the trained head do."""
+    kernel, bias = (np.asarray(params["Dense_0"][name], np.float64) for name in ("kernel", "bias"))
+    if whitening := model.fixed.get("whitening"):
+        kernel = np.asarray(whitening.matrix, np.float64) @ kernel
+        bias = bias - np.asarray(whitening.mean, np.float64) @ kernel
+    return dataclasses.replace(encoder.with_linear_head(kernel, bias), task=model.task)
 
 
 def whitening_shape(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxdp.models.layers import (
     CausalAttention,
     Decoding,
+    Dropout,
     Linear,
     predict,
     through_blocks,
@@ -23,6 +24,7 @@ class Block(nn.Module):
     inner_width: int
     norm_epsilon: float
     dtype: Any
+    dropout: float
 
     @nn.compact
     def __call__(self, x: jax.Array, length: int, decoding: Decoding | None) -> jax.Array:
@@ -33,9 +35,10 @@ class Block(nn.Module):
         packed = linear(3 * width, "qkv")(nn.LayerNorm(self.norm_epsilon)(x))
         packed = packed.reshape(-1, length, 3 * self.heads, width // self.heads).swapaxes(1, 2)
         queries, keys, values = jnp.split(packed, 3, axis=1)
-        x += widen(linear(width, "out")(CausalAttention()(queries, keys, values, decoding)))
+        drop = Dropout(self.dropout)
+        x += drop(widen(linear(width, "out")(CausalAttention()(queries, keys, values, decoding))))
         inner = linear(self.inner_width, "up")(nn.LayerNorm(self.norm_epsilon)(x))
-        return x + widen(linear(width, "down")(nn.gelu(inner)))
+        return x + drop(widen(linear(width, "down")(nn.gelu(inner))))
 
 
 class GPT(nn.Module):
@@ -50,6 +53,7 @@ class GPT(nn.Module):
         width, layers: the model's size.
         dtype: that of its products.
         scan, remat: as for `load_language_model`.
+        dropout: its rate, when the model is given a "dropout" key.
 
     Example:
         >>> outputs, _ = GPT(7, 4, 8, 1).init_with_output(jax.random.key(0), jnp.zeros((2, 4), int))
@@ -68,6 +72,7 @@ class GPT(nn.Module):
     dtype: Any = None
     scan: bool = False
     remat: bool = False
+    dropout: float = 0
 
     @nn.compact
     def __call__(
@@ -81,9 +86,14 @@ class GPT(nn.Module):
             widen(positions[:length] if decoding is None else positions[decoding.positions]),
             x.shape,
         )
-        x = x.reshape(-1, self.width)
+        x = Dropout(self.dropout)(x.reshape(-1, self.width))
         block = functools.partial(
-            Block, self.heads, self.inner_width or 4 * self.width, self.norm_epsilon, self.dtype
+            Block,
+            self.heads,
+            self.inner_width or 4 * self.width,
+            self.norm_epsilon,
+            self.dtype,
+            self.dropout,
         )
         x = through_blocks(block, self.layers, self.scan, self.remat, x, length, decoding)
         head = (

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxdp.models.attention import attend, attend_to
+from jaxdp.models.attention import attend, attend_to, capped
 from jaxdp.tasks.losses import cross_entropy
 
 LORA = "lora"  # the variable collection of the adapters
@@ -41,23 +41,45 @@ class Linear(nn.Dense):
         return outputs + inputs.astype(outputs.dtype) @ a @ b
 
 
+class Dropout(nn.Module):
+    """It is on whenever the model is given a "dropout" key."""
+
+    rate: float
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        if not (self.rate and self.has_rng("dropout")):
+            return x
+        is_kept = jax.random.bernoulli(self.make_rng("dropout"), 1 - self.rate, x.shape)
+        return jnp.where(is_kept, x / (1 - self.rate), 0)
+
+
 class CausalAttention(nn.Module):
     """Takes (rows, heads, length, size), with fewer heads of keys and values if queries share
     them.
     """
 
+    score_cap: float | None = None
+
     @nn.compact
     def __call__(
-        self, queries: jax.Array, keys: jax.Array, values: jax.Array, decoding: Decoding | None
+        self,
+        queries: jax.Array,
+        keys: jax.Array,
+        values: jax.Array,
+        decoding: Decoding | None,
+        window: jax.Array | None = None,
     ) -> jax.Array:
-        if decoding is None:
+        """With a `window`, a token sees only that many of the latest tokens."""
+        if decoding is None and window is None and self.score_cap is None:
             return attend(queries, keys, values, causal=True)
-        keys = self._remember("keys", keys, decoding)
-        values = self._remember("values", values, decoding)
-        visible = (
-            jnp.arange(decoding.capacity)[None, None, None] <= decoding.positions[:, None, :, None]
-        )
-        return attend_to(queries, keys, values, visible)
+        positions = jnp.arange(queries.shape[2])[None]
+        if decoding is not None:
+            keys = self._remember("keys", keys, decoding)
+            values = self._remember("values", values, decoding)
+            positions = decoding.positions
+        distances = positions[:, None, :, None] - jnp.arange(keys.shape[2])[None, None, None]
+        visible = distances >= 0 if window is None else (distances >= 0) & (distances < window)
+        return attend_to(queries, keys, values, visible, self.score_cap)
 
     def _remember(self, name: str, new: jax.Array, decoding: Decoding) -> jax.Array:
         rows, heads, _, size = new.shape
@@ -71,7 +93,13 @@ class CausalAttention(nn.Module):
 
 
 def through_blocks(
-    make: Callable[..., nn.Module], layers: int, scan: bool, remat: bool, x: jax.Array, *shared: Any
+    make: Callable[..., nn.Module],
+    layers: int,
+    scan: bool,
+    remat: bool,
+    x: jax.Array,
+    *shared: Any,
+    each: np.ndarray | None = None,
 ) -> jax.Array:
     """Applies a stack of like layers, inside a compact flax module.
 
@@ -81,6 +109,7 @@ def through_blocks(
         scan: stack their weights under one name, and compile one layer for all.
         remat: recompute each layer in the backward pass.
         x, shared: each layer is called as `layer(x, *shared)`.
+        each: an entry for each layer, which it gets as a last argument.
 
     Returns:
         The last layer's output.
@@ -94,17 +123,16 @@ def through_blocks(
         (3, 2, 2)
     """
 
-    def run(block: nn.Module, x: jax.Array, _: None = None) -> tuple[jax.Array, None]:
-        return block(x, *shared), None
+    def run(block: nn.Module, x: jax.Array, own: Any) -> tuple[jax.Array, None]:
+        return block(x, *shared) if own is None else block(x, *shared, own), None
 
     layer = nn.remat(run, prevent_cse=not scan) if remat else run
     if scan:
         axes: Any = dict.fromkeys(("params", LORA, "cache"), 0)
-        return nn.scan(layer, axes, split_rngs={"params": True}, length=layers)(
-            make(name=STACK), x, None
-        )[0]
+        fresh: Any = {"params": True, "dropout": True}
+        return nn.scan(layer, axes, split_rngs=fresh, length=layers)(make(name=STACK), x, each)[0]
     for index in range(layers):
-        x = layer(make(name=f"Block_{index}"), x)[0]
+        x = layer(make(name=f"Block_{index}"), x, None if each is None else each[index])[0]
     return x
 
 
@@ -146,7 +174,9 @@ def predict(
     return _wide_product(hidden.astype(dtype), table.astype(dtype)).reshape(*shape, len(table))
 
 
-def token_losses(hidden: jax.Array, table: jax.Array, labels: jax.Array, dtype: Any) -> jax.Array:
+def token_losses(
+    hidden: jax.Array, table: jax.Array, labels: jax.Array, dtype: Any, cap: float | None = None
+) -> jax.Array:
     """The cross entropy of `predict`'s logits.
 
     Many logits are taken a slice at a time, and again on the way back.
@@ -155,13 +185,12 @@ def token_losses(hidden: jax.Array, table: jax.Array, labels: jax.Array, dtype: 
     most = max(1, length * len(table) // _SLICE)
     slices = max(count for count in range(1, most + 1) if length % count == 0)
     if slices < _FEWEST_SLICES:
-        return cross_entropy(predict(hidden, table, labels, None, dtype), labels)
+        return cross_entropy(capped(predict(hidden, table, labels, None, dtype), cap), labels)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def of_slice(part: tuple[jax.Array, jax.Array]) -> jax.Array:
-        return cross_entropy(
-            predict(jax.lax.collapse(part[0], 0, 2), table, part[1], None, dtype), part[1]
-        )
+        logits = predict(jax.lax.collapse(part[0], 0, 2), table, part[1], None, dtype)
+        return cross_entropy(capped(logits, cap), part[1])
 
     by_slice = labels.reshape(-1, slices, length // slices)
     parts = hidden.reshape(*by_slice.shape, -1).swapaxes(0, 1), by_slice.swapaxes(0, 1)

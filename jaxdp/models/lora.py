@@ -1,5 +1,6 @@
-"""Low-rank adapters (Hu et al. 2022) for every dense layer of a model. Their scale, α/r, is 1."""
+"""Low-rank adapters (Hu et al. 2022) for a model's dense layers. Their scale, α/r, is 1."""
 
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -7,13 +8,16 @@ import jax.numpy as jnp
 from flax import traverse_util
 
 
-def init_adapters(key: jax.Array, weights: Any, rank: int) -> Any:
+def init_adapters(
+    key: jax.Array, weights: Any, rank: int, layers: Collection[str] | None = None
+) -> Any:
     """Makes low-rank adapters that start by changing nothing.
 
     Args:
         key: for the first factor of each adapter. The second is zero.
         weights: a model's parameters. Each `kernel` gets an adapter.
         rank: of each adapter.
+        layers: if given, only the layers with one of these names get one.
 
     Returns:
         The variables of the collection "lora", which jaxdp's language models read.
@@ -26,7 +30,7 @@ def init_adapters(key: jax.Array, weights: Any, rank: int) -> Any:
     kernels = {
         path[:-1]: leaf
         for path, leaf in traverse_util.flatten_dict(weights).items()
-        if path[-1] == "kernel"
+        if path[-1] == "kernel" and (layers is None or path[-2] in layers)
     }
     adapters = {}
     for (layer, kernel), layer_key in zip(

@@ -1,7 +1,7 @@
 """A flax module with its loss: what the trainer and the studies need of a model."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -16,6 +16,20 @@ from jaxdp.models.llama import Llama
 from jaxdp.tasks.classification import CLASSIFICATION, Classification
 from jaxdp.tasks.losses import mean_over_labels
 from jaxdp.tasks.task import Task
+
+
+class DropoutKey(NamedTuple):
+    """As a last argument of `loss` or `logits`, it turns the model's dropout on.
+
+    Example:
+        >>> model = Model(jaxdp.models.GPT(5, 4, width=8, layers=1, dropout=0.5))
+        >>> tokens = jnp.arange(4)
+        >>> params, key = model.init(jax.random.key(0), tokens), DropoutKey(jax.random.key(1))
+        >>> bool((model.logits(params, tokens, key) == model.logits(params, tokens)).all())
+        False
+    """
+
+    key: jax.Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +63,11 @@ class Model:
     def frozen(self) -> tuple[Any, ...]:
         """The weights that are not trained. They are arguments, or `jit` would compile them in."""
         return ()
+
+    @property
+    def has_dropout(self) -> bool:
+        """Whether a `DropoutKey` changes its outputs."""
+        return bool(getattr(self.module, "dropout", 0))
 
     def init(self, key: jax.Array, inputs: ArrayLike) -> Any:
         """Returns new weights, for a batch like `inputs`."""
@@ -84,6 +103,8 @@ class Model:
                 else x
             )
 
+        if frozen and isinstance(frozen[-1], DropoutKey):
+            frozen, options = frozen[:-1], options | {"rngs": {"dropout": frozen[-1].key}}
         given = jax.tree.map(cast, (self.variables(params, *frozen), self._prepare(inputs)))
         return widen(jnp.asarray(self.module.apply(*given, **options)))
 

@@ -3,7 +3,7 @@ defaults.
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
 from jaxdp.models.model import Model
@@ -22,6 +22,22 @@ class Recipe(NamedTuple):
 ORDINARY = Recipe(128, 20, "adam", 3e-3)
 
 
+class Tuning(NamedTuple):
+    """How a pretrained model is to be tuned. The fields are the flags of the same names."""
+
+    lora_rank: int | None = None
+    lora_layers: str | None = None
+    biases_only: bool = False
+    freeze: bool = False
+    template: str | None = None
+    label_words: str | None = None
+    resolution: int | None = None
+
+    @classmethod
+    def of(cls, flags: Mapping[str, Any]) -> "Tuning":
+        return cls(**{name: flags[name] for name in cls._fields if flags.get(name) is not None})
+
+
 class Request(NamedTuple):
     """The model that is wanted, and the data that it must fit."""
 
@@ -30,7 +46,7 @@ class Request(NamedTuple):
     num_classes: int
     task: Task
     dtype: Any  # that it computes in. None is float32.
-    lora_rank: int | None
+    tuning: Tuning
     scan: bool
     remat: bool
 
@@ -44,7 +60,8 @@ class ModelSpec:
         private: its defaults with noise, for ε = 3.
         takes: "rows" of any shape, "images", "tokens", or "anything".
         ordinary: its defaults without noise.
-        adapted: its defaults with LoRA, with noise and without, if it takes adapters.
+        tuned: for a pretrained model, gives both defaults for a `Tuning`, and for whether it is
+            a language model.
         max_norm: its default clip norm, if not the usual one.
         least_side: the shortest side of an image that it accepts.
         takes_tables: whether it can learn from a table's columns.
@@ -62,7 +79,7 @@ class ModelSpec:
     private: Recipe
     takes: Literal["rows", "images", "tokens", "anything"] = "rows"
     ordinary: Recipe = ORDINARY
-    adapted: tuple[Recipe, Recipe] | None = None
+    tuned: Callable[[Tuning, bool], tuple[Recipe, Recipe]] | None = None
     max_norm: float | None = None
     least_side: int = 1
     takes_tables: bool = False

@@ -3,17 +3,19 @@
 import collections
 import dataclasses
 import re
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
 from jaxdp.errors import InputError, require_count
 
-Record: TypeAlias = str | tuple[str, str]  # a text, or a prompt and its response
+Chat: TypeAlias = Sequence[Mapping[str, str]]  # each message has a role and a content
+Record: TypeAlias = str | tuple[str, str] | Chat  # a pair is a prompt and its response
 
 MARKS = ("<end>", "<unknown>")  # the first tokens of a vocabulary of words
 _MOST_WORDS = 2000
+_MOST_TRAILING = 4  # tokens that a chat template may add after the last turn's end
 _WORD = re.compile(r"\w+(?:['’]\w+)*")
 
 
@@ -28,6 +30,16 @@ class Rows(NamedTuple):
     truncated: np.ndarray
 
 
+class Template(Protocol):
+    """See `ChatTemplate`."""
+
+    def prompt(self, messages: Chat) -> list[int]: ...
+
+    def record(self, messages: Chat, most: int) -> tuple[list[int], list[bool]]: ...
+
+    def end_of_turn(self) -> int | None: ...
+
+
 @dataclasses.dataclass(frozen=True)
 class Tokenizer:
     """A vocabulary that does not depend on the training data.
@@ -36,6 +48,9 @@ class Tokenizer:
         encode, decode: from a text to its tokens, and back.
         size: the number of tokens.
         start, end: the tokens that enclose each record.
+        ends_of: where each of a text's tokens ends in it, if tokens can span a line break.
+        template: makes its chat template, if it has one.
+        other_ends: more tokens that end a reply.
 
     Example:
         >>> letters = Tokenizer(lambda text: list(text.encode()), None, size=256, start=0, end=0)
@@ -48,11 +63,15 @@ class Tokenizer:
     size: int
     start: int
     end: int
+    ends_of: Callable[[str], list[int]] | None = None
+    template: Callable[[], Template] | None = None
+    other_ends: tuple[int, ...] = ()
 
     def rows(self, records: Sequence[Record], max_length: int = 128) -> Rows:
         """Pads or cuts each record to `max_length` tokens.
 
-        A line break joins a prompt to its response.
+        A line break joins a prompt to its response. A list of messages follows the chat template,
+        and only the assistant's turns have labels.
         """
         require_count(1, max_length=max_length)
         if isinstance(records, str):
@@ -64,24 +83,73 @@ class Tokenizer:
         )
         truncated = np.zeros(len(records), bool)
         for row, record in enumerate(records):
-            given = [
-                self.start,
-                *([] if isinstance(record, str) else self.encode(record[0] + "\n")),
-            ]
-            tokens = [
-                *given,
-                *self.encode(record if isinstance(record, str) else record[1]),
-                self.end,
-            ]
-            length, first = min(len(tokens) - 1, inputs.shape[1]), len(given) - 1
+            tokens, is_learnt = self._tokens(record, inputs.shape[1])
+            length = min(len(tokens) - 1, inputs.shape[1])
             inputs[row, :length] = tokens[:length]
-            labels[row, first:length] = tokens[first + 1 : length + 1]
-            truncated[row] = length < len(tokens) - 1
+            labels[row, :length] = np.where(is_learnt, tokens, -1)[1 : length + 1]
+            truncated[row] = any(is_learnt[length + 1 :]) or len(tokens) > length + _MOST_TRAILING
         return Rows(inputs, labels, truncated)
+
+    def prompt(self, prompt: str | Chat) -> list[int]:
+        """The tokens that a continuation, or the assistant's reply, follows."""
+        if isinstance(prompt, str):
+            return [self.start, *self.encode(prompt)]
+        return self._chat().prompt(_checked(prompt))
+
+    def stops(self, for_chat: bool = False) -> tuple[int, ...]:
+        """The tokens that end a generated text."""
+        if not for_chat:
+            return (self.end,)
+        closing = self._chat().end_of_turn()
+        return tuple(sorted({self.end, *self.other_ends, *([] if closing is None else [closing])}))
+
+    def _tokens(self, record: Record, length: int) -> tuple[list[int], list[bool]]:
+        """With which of them are learnt."""
+        if isinstance(record, str):
+            tokens, given = self.encode(record), 0
+        elif is_chat(record):
+            return self._chat().record(_checked(record), length + _MOST_TRAILING + 1)
+        elif self.ends_of:
+            prompt = f"{record[0]}\n"
+            tokens = self.encode(f"{prompt}{record[1]}")
+            given = sum(end <= len(prompt) for end in self.ends_of(f"{prompt}{record[1]}"))
+        else:
+            tokens = self.encode(f"{record[0]}\n")
+            tokens, given = tokens + self.encode(str(record[1])), len(tokens)
+        return [self.start, *tokens, self.end], [False] * (given + 1) + [True] * (
+            len(tokens) - given + 1
+        )
+
+    def _chat(self) -> Template:
+        if self.template is None:
+            raise InputError(
+                "This model has no chat template, so it takes no messages. "
+                "Use one that does, such as HuggingFaceTB/SmolLM2-135M-Instruct, "
+                "or give prompts and responses."
+            )
+        return self.template()
+
+
+def is_chat(record: Record) -> bool:
+    return not isinstance(record, str) and not (len(record) == 2 and isinstance(record[0], str))
+
+
+def _checked(messages: Any) -> Chat:
+    def is_message(one: Any) -> bool:
+        keys = "role", "content"
+        return isinstance(one, Mapping) and all(isinstance(one.get(key), str) for key in keys)
+
+    if not (isinstance(messages, Sequence) and messages and all(map(is_message, messages))):
+        raise InputError(
+            'A conversation is a list of messages, such as [{"role": "user", "content": "Hi"}].'
+        )
+    return messages
 
 
 def words_in(record: Record) -> list[str]:
-    return _WORD.findall((record if isinstance(record, str) else "\n".join(record)).lower())
+    parts = [record] if isinstance(record, str) else record
+    texts = (part if isinstance(part, str) else part["content"] for part in parts)
+    return _WORD.findall("\n".join(texts).lower())
 
 
 def commonest_words(public: Sequence[Record]) -> Tokenizer:

@@ -313,9 +313,7 @@ class Plan:
                 f"There are {len(features):,} rows of features. "
                 f"Give {self.num_examples:,}: one each."
             )
-        return fit_whitening(
-            features, *self.take_statistics(self._spending.statistics_left), self.num_examples
-        )
+        return fit_whitening(features, *self.take_statistics(), self.num_examples)
 
     @property
     def noise_stddev(self) -> optax.Schedule:
@@ -370,14 +368,15 @@ class Plan:
             else spent
         )
 
-    def take_statistics(self, share: float) -> Noise:
-        """Spends this share of the plan's `statistics_share`, and returns the right to one Gaussian
-        mechanism.
+    def take_statistics(self, share: float | None = None) -> Noise:
+        """Spends this share of the plan's `statistics_share`, or all that is left, and returns the
+        right to one Gaussian mechanism.
 
         The result's `add(values, parts)` noises one of `parts` statistics, each of which one
         example must move by a norm of at most 1.
         """
         noise = self._budget.statistics_noise
+        share = self._spending.statistics_left if share is None else share
         if noise is None or not 0 < share <= self._spending.statistics_left:
             raise InputError(
                 "This plan has no budget left for statistics. "

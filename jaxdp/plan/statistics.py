@@ -19,15 +19,15 @@ class Noise(NamedTuple):
     multiplier: float
     random: np.random.Generator
 
-    def add(self, values: Any, parts: int) -> np.ndarray:
+    def add(self, values: Any, parts: float) -> np.ndarray:
         """One of `parts` releases, each of sensitivity 1."""
         return self.harden(values + self.draw(np.shape(values), parts), parts)
 
-    def draw(self, shape: tuple[int, ...], parts: int) -> np.ndarray:
+    def draw(self, shape: tuple[int, ...], parts: float) -> np.ndarray:
         """The noise of `add`, ahead of its values. Their sum must go through `harden`."""
         return host_noise.normals(self.random, self.multiplier * math.sqrt(parts), shape)
 
-    def harden(self, noisy: Any, parts: int) -> np.ndarray:
+    def harden(self, noisy: Any, parts: float) -> np.ndarray:
         return host_noise.on_grid(noisy, self.multiplier * math.sqrt(parts))
 
 

@@ -46,6 +46,9 @@ def show(dataset: Dataset, kind: str, row: int) -> str | list[str]:
         ]
     if kind == "row":
         return [f"{value:.6g}" for value in inputs.ravel()[:MOST_COLUMNS]]
+    if dataset.text and not dataset.is_text:
+        cut = dataset.text.truncated[row] or len(inputs) > _MOST_TOKENS
+        return dataset.text.decode(inputs[:_MOST_TOKENS].tolist()) + (" …" if cut else "")
     if dataset.text:
         # The prompt as well as the response, which ends with the last label.
         end = np.flatnonzero(labels >= 0).max(initial=-1)

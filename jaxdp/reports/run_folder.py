@@ -19,9 +19,10 @@ from safetensors import numpy as safetensors
 import jaxdp
 from jaxdp.accounting.blogs import WHY_NOT_PRIVATE
 from jaxdp.data.outline import Outline
-from jaxdp.models.features import Backbone, OnFeatures
+from jaxdp.models.features import Backbone, OnFeatures, as_one_classifier, pretrained_encoder
 from jaxdp.models.model import Model
-from jaxdp.models.pretrained.language_model import LanguageModel
+from jaxdp.models.pretrained.classifier import Classifier
+from jaxdp.models.pretrained.tuned import Pretrained
 from jaxdp.models.saved import FORMAT_VERSION
 from jaxdp.reports.events import write_events
 from jaxdp.reports.figures import plot_accuracy
@@ -125,6 +126,7 @@ def describe(data: str, outline: Outline, model: Model, settings: dict[str, Any]
             "input_dtype": outline.input_dtype,
             "input_scales": outline.input_scales,
             "is_text": outline.metric.task.label_kind == "tokens",
+            "record_form": outline.record_form,
             "schema": outline.schema and dataclasses.asdict(outline.schema),
         },
         "model": {
@@ -150,7 +152,12 @@ def write_weights(folder: Path, model: Model, params: Any, outline: Outline) -> 
         write_json(
             folder / "vocabulary.json", {"format_version": FORMAT_VERSION, "words": outline.words}
         )
-    if isinstance(model, LanguageModel):
+    if isinstance(model, OnFeatures) and (encoder := pretrained_encoder(model)):
+        model = as_one_classifier(model, encoder, params)
+        params = model.weights
+    if isinstance(model, Classifier):
+        model = dataclasses.replace(model, classes=outline.classes)
+    if isinstance(model, Pretrained):
         model.export(folder, params)
         return
     if isinstance(model, OnFeatures):

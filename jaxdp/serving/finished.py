@@ -16,7 +16,7 @@ from scipy import special
 
 from jaxdp.accounting.guarantee import Guarantee
 from jaxdp.data.dataset import as_inputs
-from jaxdp.data.new_rows import NewRows, check_like, read_inputs, read_prompts
+from jaxdp.data.new_rows import NewRows, check_like, read_inputs
 from jaxdp.data.options import DataOptions
 from jaxdp.data.raw_units import rescaled
 from jaxdp.data.scales import Scale
@@ -24,17 +24,21 @@ from jaxdp.data.tables.encoding import inputs_of
 from jaxdp.data.tables.in_memory import sheet_of
 from jaxdp.data.tables.load import inputs_like, read_like
 from jaxdp.data.tables.schema import Schema
-from jaxdp.errors import InputError, require_count
+from jaxdp.data.tables.texts import tokens_of
+from jaxdp.errors import InputError
 from jaxdp.models import catalog, saved
 from jaxdp.models.bins import Bins
 from jaxdp.models.features import Backbone, OnFeatures
+from jaxdp.models.generation import Search
 from jaxdp.models.model import Model
-from jaxdp.models.pretrained.load import load_language_model
-from jaxdp.models.tokenizer import BYTES, of_words
+from jaxdp.models.pretrained.classifier import load_classifier
+from jaxdp.models.pretrained_spec import fitted_to
+from jaxdp.models.spec import Tuning
 from jaxdp.options import from_flags
 from jaxdp.reports.statement import verify
-from jaxdp.serving.greedy import continue_greedily
 from jaxdp.serving.outputs import outputs_of
+from jaxdp.serving.texts import as_columns, sheet_of_texts
+from jaxdp.serving.writer import Writer
 from jaxdp.tasks.classification import Classification
 from jaxdp.tasks.registry import TASKS
 from jaxdp.tasks.task import Task
@@ -81,8 +85,10 @@ class FinishedRun:
             self._execution = from_flags(
                 ExecutionConfig, {key: stored.get(key) for key in ("dtype", "scan_layers")}
             )
-            self._task = _stored_task(result)
+            self._task, self._tuning = _stored_task(result), Tuning.of(stored)
             self._options = from_flags(DataOptions, stored)
+            self._options = dataclasses.replace(self._options, encoding=stored.get("encoding", 1))
+            self._reads_texts = self._spec.is_pretrained and self._options.text is not None
             self._schema = self._data["schema"] and Schema.from_json(self._data["schema"])
             self._schema = self._schema and self._with_private_names(self._schema)
             self._shape = tuple(self._data["input_shape"])
@@ -113,10 +119,11 @@ class FinishedRun:
         """Returns each row's likeliest class, its number, or up to `num_tokens` more of its text.
 
         For a table, `rows` is a DataFrame, an Arrow table, a dict, a list of dicts or an array.
-        Other runs take an array of inputs, or a list of texts. A `pathlib.Path` names a file.
+        A classifier of text also takes a list of texts or of pairs, and a language model a list of
+        texts or of conversations. Other runs take an array. A `pathlib.Path` names a file.
         """
         if self._task.label_kind == "tokens":
-            return np.array(self._continue(self._prompts(rows), num_tokens), object)
+            return np.array(self._writer.continued(rows, num_tokens), object)
         columns = self._task.predictions(self._outputs(self._rows(rows)), self.classes)
         return np.asarray(next(iter(columns.values())))
 
@@ -128,6 +135,25 @@ class FinishedRun:
             )
         return special.softmax(self._outputs(self._rows(rows)), axis=-1)
 
+    def generate(
+        self,
+        prompts: Any,
+        num_tokens: int = 128,
+        *,
+        system: str | None = None,
+        temperature: float = 0,
+        top_p: float = 1,
+        beams: int = 1,
+        seed: int = 0,
+    ) -> list[str]:
+        """Returns a language model's text for each prompt, which is put as in its training.
+
+        So a run that learnt from messages gives the assistant's reply, after any `system` message.
+        The other arguments are the flags of `jaxdp generate`.
+        """
+        search = Search(temperature, top_p, beams)
+        return self._writer.answered(prompts, num_tokens, search, seed, system)
+
     def predict_file(self, data: str | None, options: DataOptions, num_tokens: int) -> Predictions:
         """Returns the `columns` that `jaxdp predict` writes, and its `notes` on the file."""
         if data is None and self._data_name != "digits":
@@ -135,10 +161,10 @@ class FinishedRun:
                 f"There is nothing to apply --run={self._source} to. Give --data=FILE."
             )
         data = data or "digits"
-        if not self._schema:
+        if not (self._schema or self._reads_texts):
             options.check_for("arrays or text", data)
         if self._task.label_kind == "tokens":
-            texts = self._continue(read_prompts(data, self._options), num_tokens)
+            texts = self._writer.continued(Path(data), num_tokens)
             return Predictions({"index": range(len(texts)), "prediction": texts})
         rows = self._read(data, options)
         columns: dict[str, Any] = {"index": range(len(rows.inputs))}
@@ -148,6 +174,8 @@ class FinishedRun:
         return Predictions(columns, rows.notes)
 
     def _read(self, data: str, options: DataOptions) -> NewRows:
+        if self._reads_texts:
+            return self._tokens(Path(os.path.expanduser(data)), options)
         if not self._schema:
             return read_inputs(data, self._shape, self._takes_pixels)
         inputs, notes = read_like(Path(os.path.expanduser(data)), self._schema, options)
@@ -156,6 +184,10 @@ class FinishedRun:
         return NewRows(inputs, None, notes)
 
     def _rows(self, rows: Any) -> NewRows:
+        if self._reads_texts:
+            return self._tokens(rows, DataOptions())
+        if self._schema and self._options.text is not None and not isinstance(rows, os.PathLike):
+            rows = as_columns(rows, self._options.text_columns)
         if isinstance(rows, str | os.PathLike):
             return self._read(os.fspath(rows), DataOptions())
         if self._schema:
@@ -169,13 +201,10 @@ class FinishedRun:
         check_like("The array", inputs, self._shape, self._takes_pixels)
         return NewRows(inputs)
 
-    def _prompts(self, rows: Any) -> list[str]:
-        if isinstance(rows, os.PathLike):
-            return read_prompts(os.fspath(rows), self._options)
-        prompts = np.ravel(np.asarray(rows, object)).tolist()
-        if not prompts or not all(isinstance(prompt, str) for prompt in prompts):
-            raise InputError("The run was trained on text. Give a string, or a list of strings.")
-        return prompts
+    def _tokens(self, rows: Any, options: DataOptions) -> NewRows:
+        reader = self._model[0].reader  # type: ignore[attr-defined]
+        sheet, places = sheet_of_texts(rows, self._options, options)
+        return NewRows(tokens_of(sheet, places, reader, self._options)[0], None, sheet.notes)
 
     def _with_private_names(self, schema: Schema) -> Schema:
         """Names that the user did not declare stay in `private/`, where the run's owner can still
@@ -207,6 +236,8 @@ class FinishedRun:
 
     @functools.cached_property
     def _model(self) -> tuple[Model, Any]:
+        if self._spec.is_pretrained:
+            return self._encoder()
         flat, data = saved.read_weights("run", self._source), self._data
         with self._read_as_written():
             params: Any = (
@@ -247,27 +278,27 @@ class FinishedRun:
                 )
             return model, jax.device_put(params)
 
+    def _encoder(self) -> tuple[Model, Any]:
+        """Its export holds all that was trained, and a regression's scale."""
+        words = self._tuning.label_words
+        model = load_classifier(
+            Path(os.path.expanduser(self._source)) / "model",
+            template=self._tuning.template,
+            label_words=None if words is None else words.split(","),
+            dtype=self._execution.dtype,
+        )
+        return fitted_to(model, self._shape), model.weights
+
     @functools.cached_property
-    def _tuned(self) -> Any:
-        return load_language_model(Path(os.path.expanduser(self._source)) / "model")
+    def _writer(self) -> Writer:
+        if self._task.label_kind != "tokens":
+            raise InputError(f"{self._source} is no language model. Use predict.")
+        form = self._data.get("record_form")
+        return Writer(self._source, self._spec, self._options, form, lambda: self._model)
 
     def _outputs(self, rows: NewRows) -> np.ndarray:
         inputs = rescaled(rows.inputs, self._scales) if self._scales else rows.inputs
         return outputs_of(*self._model, inputs)
-
-    def _continue(self, prompts: list[str], count: int) -> list[str]:
-        require_count(1, num_tokens=count)
-        if self._spec.is_pretrained:
-            return self._tuned.generate(self._tuned.weights, prompts, count)
-        if self._options.max_length is None:
-            raise InputError(
-                f"--run={self._source} was trained on tokens, and has no vocabulary. "
-                "Train it on text."
-            )
-        tokenizer = BYTES
-        if self._spec.reads_words:
-            tokenizer = of_words(saved.read_result("run", self._source, "vocabulary.json")["words"])
-        return continue_greedily(*self._model, tokenizer, self._shape[0], prompts, count)
 
 
 def load_run(folder: str | os.PathLike[str], model: str | None = None) -> FinishedRun:

@@ -60,6 +60,10 @@ class WithCanaryWeights(Model):
     def frozen(self) -> tuple[Any, ...]:
         return self.inner.frozen
 
+    @property
+    def has_dropout(self) -> bool:
+        return self.inner.has_dropout
+
     def init(self, key: jax.Array, inputs: Any) -> Any:
         return {
             "model": self.inner.init(key, inputs),
@@ -153,6 +157,8 @@ def _joined(dataset: Dataset, real: Split, canaries: Split) -> Dataset:
         dataset.held_out_name,
         validation_size=dataset.validation_size,
         table=dataset.table,
+        text=dataset.text and dataset.text._replace(truncated=np.zeros(len(train.labels), bool)),
+        options=dataset.options,
         classes=dataset.classes,
         task=dataset.task,
     )

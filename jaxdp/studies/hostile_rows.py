@@ -15,9 +15,9 @@ from PIL import Image
 from pyarrow import parquet
 
 from jaxdp.data.images import find_images
+from jaxdp.data.lines import JSON_LINES, open_lines, read_objects
 from jaxdp.data.npy import holds_npy
 from jaxdp.data.options import DataOptions
-from jaxdp.data.records import JSON_LINES, open_lines, read_objects
 from jaxdp.data.sources import locate
 from jaxdp.data.tables.declared import Declared, names_among
 from jaxdp.data.tables.schema import read_fields

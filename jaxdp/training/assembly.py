@@ -14,17 +14,31 @@ from jaxdp.data.limits import check_size
 from jaxdp.errors import InputError
 from jaxdp.models import catalog
 from jaxdp.models.bins import Bins
-from jaxdp.models.features import Backbone, OnFeatures, unchanged, whitened, whitening_shape
+from jaxdp.models.encoder import Tokens, lengths_before
+from jaxdp.models.features import (
+    Backbone,
+    OnFeatures,
+    pretrained_encoder,
+    unchanged,
+    whitened,
+    whitening_shape,
+)
 from jaxdp.models.model import Model
+from jaxdp.models.pretrained.classifier import Classifier
+from jaxdp.models.pretrained_spec import kind_of
 from jaxdp.models.saved import read_backbone
+from jaxdp.models.spec import Tuning
 from jaxdp.plan.plan import Plan
 from jaxdp.plan.statistics import FEW_ROUNDS, Noise, noisy_scale
+from jaxdp.sampling.buckets import edges_for
 from jaxdp.tasks.task import Task
+from jaxdp.training.centring import fit_affine
 from jaxdp.training.config import Config, ExecutionConfig, ModelConfig
 from jaxdp.transforms.keys import Key, Stream, host_generator, stream_key
 from jaxdp.transforms.whitening import check_channels, fit_whitening
 
-_ROWS_AT_ONCE = 128
+_ROWS_AT_ONCE, _TOKENS_AT_ONCE = 128, 1024
+_REACH = 1.5  # the largest norm of an encoder's features, in those of a blank input
 
 
 class Shapes(NamedTuple):
@@ -39,8 +53,11 @@ class Shapes(NamedTuple):
 def build_model(config: Config, dataset: Dataset) -> Model:
     """A regression still needs `with_scale`."""
     shape, wanted = dataset.train.inputs.shape[1:], config.model
-    if (dataset.is_text or dataset.table) and (wanted.features or wanted.whiten or wanted.augment):
+    is_text, whitens = dataset.is_text or dataset.text, wanted.whiten and not wanted.freeze
+    if (is_text or dataset.table) and (wanted.features or whitens or wanted.augment):
         raise InputError("Text and tables take no features, whitening or augmentation. Drop them.")
+    if catalog.spec_of(wanted.name).is_pretrained:
+        _check_for_pretrained(wanted, dataset)
     if dataset.table and not catalog.spec_of(wanted.name).takes_tables:
         raise InputError(
             f"--model={wanted.name} takes no table. Use linear, mlp or FILE.py:FUNCTION."
@@ -52,7 +69,35 @@ def build_model(config: Config, dataset: Dataset) -> Model:
     bins = Bins(dataset.table.lengths, dataset.table.heights) if dataset.table else None
     shapes = Shapes(shape, dataset.num_classes, dataset.task, bins)
     backbone = read_backbone(wanted.features, shape) if wanted.features else None
-    return assemble(wanted, config.execution, shapes, backbone)
+    model = assemble(wanted, config.execution, shapes, backbone)
+    if (
+        wanted.model_dropout
+        and not model.has_dropout
+        and not catalog.spec_of(wanted.name).runs_user_code
+    ):
+        raise InputError(f"--model={wanted.name} has no dropout. Drop --model_dropout.")
+    return model
+
+
+def _check_for_pretrained(wanted: ModelConfig, dataset: Dataset) -> None:
+    kind, inputs = kind_of(wanted.name), dataset.train.inputs
+    if kind == "texts" and not dataset.text:
+        raise InputError(
+            f"--model={wanted.name} classifies text. Give a table, with --text=COLUMN and "
+            "--label=COLUMN."
+        )
+    if kind == "images" and dataset.table:
+        raise InputError(f"--model={wanted.name} classifies images. Give a folder or an array.")
+    if wanted.label_words and dataset.options.classes is None:
+        raise InputError("--label_words follow the order of --classes. Give those too.")
+    if kind == "images" and dataset.has_floats:
+        # Of a stream, only the rows that are in memory.
+        seen = dataset.held_out.inputs if dataset.is_streamed else inputs
+        if seen.min() < 0 or seen.max() > 1:
+            raise InputError(
+                f"--model={wanted.name} normalises images itself. "
+                "Give uint8 pixels, or floats from 0 to 1."
+            )
 
 
 def assemble(
@@ -75,7 +120,7 @@ def assemble(
         extractor, weights, width = backbone
         model: Model = OnFeatures.of(build((width,)), extractor, (width,), weights)
     else:
-        model = build(shapes.example, lora_rank=wanted.lora_rank)
+        model = build(shapes.example, **Tuning.of(vars(wanted))._asdict())
     if not wanted.whiten:
         return model
     model = (
@@ -150,19 +195,59 @@ def extract_features(model: Model, dataset: Dataset) -> Dataset | None:
     if not isinstance(model, OnFeatures):
         return None
     check_size("The data, as features,", 4 * len(dataset.train.labels) * math.prod(model.shape))
-    return _mapped(model.extractor, model.fixed["features"], dataset)
+    encoder = pretrained_encoder(model)
+    if encoder is None:
+        return _mapped(model.extractor, model.fixed["features"], dataset)
+    splits = [
+        Split(_encoded(encoder, model.fixed["features"], inputs), np.asarray(labels))
+        for inputs, labels in (dataset.train, dataset.held_out)
+    ]
+    return dataclasses.replace(dataset, train=splits[0], held_out=splits[1])
+
+
+def _encoded(encoder: Classifier, weights: Any, inputs: np.ndarray) -> np.ndarray:
+    """A text is padded by its own length alone, so no other row changes its features' rounding."""
+    compiled, kind = jax.jit(encoder.logits), encoder.module.inputs
+    features = np.empty((len(inputs), encoder.module.num_features), np.float32)
+    if isinstance(kind, Tokens):
+        edges = edges_for(lengths_before(inputs, kind.padding), inputs.shape[1])
+    else:
+        edges = np.full(len(inputs), 1 + (kind.side // kind.patch) ** 2)
+    tokens = _TOKENS_AT_ONCE if jax.default_backend() == "cpu" else 32 * _TOKENS_AT_ONCE
+    for edge in np.unique(edges):
+        places, size = np.flatnonzero(edges == edge), max(1, tokens // edge)
+        for start in range(0, len(places), size):
+            own = places[start : start + size]
+            rows = inputs[np.resize(own, size)]
+            rows = rows[:, :edge] if isinstance(kind, Tokens) else rows
+            features[own] = np.asarray(compiled(weights, rows))[: len(own)]
+    return features
 
 
 def with_whitening(
-    model: OnFeatures, features: Dataset, plan: Plan | None, seed: Key | None
+    model: OnFeatures,
+    features: Dataset,
+    plan: Plan | None,
+    seed: Key | None,
+    blank: np.ndarray,
+    share: float | None,
 ) -> OnFeatures:
-    """The statistics are noised and charged by the plan, if there is one."""
+    """The statistics are noised and charged by the plan, if there is one.
+
+    An encoder needs a `blank` input, and spends this `share` of the statistics' budget, or all.
+    """
     rows, is_blank = features.train.inputs, features.train.labels < 0
     if is_blank.any():  # as an audit's left-out canaries are
         rows = np.where(is_blank, 0, rows.T).T
     rows = _one_for_each_user(rows, features.users if plan else None, seed)
     rows = rows.reshape(len(rows), *whitening_shape(model.shape))
-    whitening = plan.whiten(rows) if plan else fit_whitening(rows, 0, np.random.default_rng(0))
+    whitening: Any
+    if pretrained_encoder(model):
+        reach = _REACH * np.linalg.norm(jax.jit(model.extractor)(model.fixed["features"], blank))
+        noise = plan.take_statistics(share) if plan else Noise(0, np.random.default_rng(0))
+        whitening = fit_affine(rows, plan.num_examples if plan else len(rows), float(reach), noise)
+    else:
+        whitening = plan.whiten(rows) if plan else fit_whitening(rows, 0, np.random.default_rng(0))
     return dataclasses.replace(model, fixed=model.fixed | {"whitening": whitening})
 
 

@@ -29,15 +29,34 @@ class ModelConfig:
         flag="model",
     )
     lora_rank: int | None = option("Train only adapters of this rank on a pretrained model.", None)
+    lora_layers: str | None = option(
+        "The layers that get adapters, such as query,value. Default: all the dense ones.", None
+    )
+    biases_only: bool = option("Train only a pretrained model's biases, and any head.", False)
+    freeze: bool = option("Train only a head, on a pretrained encoder's features.", False)
+    template: str | None = option(
+        "Classify a text by filling the mask in a sentence, such as '{} It was {mask}.'", None
+    )
+    label_words: str | None = option(
+        "For --template, the word that fills the mask for each of --classes, with commas.", None
+    )
+    resolution: int | None = option(
+        "The side that a pretrained model scales images to. Default: its own.", None
+    )
+    model_dropout: bool | None = option(
+        "Train with the model's dropout; or --nomodel_dropout. Default: for a model of your own.",
+        None,
+    )
     features: str | None = option(
         "The folder of a run on public data. --model is then a head on its frozen layers.", None
     )
     whiten: bool = option(
-        "Decorrelate the inputs by noisy statistics. Default: for scatternet and --features."
+        "Decorrelate the inputs by noisy statistics. "
+        "Default: for scatternet, --features and --freeze."
     )
     recalibrate: bool | None = option(
-        "After training, correct the probabilities for a table or for rows of numbers, by noisy "
-        "statistics. "
+        "After training, correct the probabilities by noisy statistics, for a table, rows of "
+        "numbers or a pretrained classifier. "
         "Default: with clipping, from 2,000 rows or users up.",
         None,
     )

@@ -252,6 +252,7 @@ def _planned(
 
 
 def _usual_evaluations(config: Config) -> int:
-    if spec_of(config.model.name).is_pretrained:  # ten could take longer than the training
+    # Ten could take longer than the training.
+    if spec_of(config.model.name).is_pretrained and not config.model.freeze:
         return 1
     return 2 if config.gan else 10  # each of a generator's trains a classifier

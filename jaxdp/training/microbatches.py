@@ -10,6 +10,7 @@ from jaxdp.data.dataset import Dataset
 from jaxdp.devices.mesh import padded_rows
 from jaxdp.errors import InputError
 from jaxdp.models.catalog import spec_of
+from jaxdp.models.encoder import Encoder, Tokens, lengths_before
 from jaxdp.models.gpt import GPT
 from jaxdp.models.llama import Llama
 from jaxdp.models.lstm import LSTM
@@ -21,6 +22,7 @@ from jaxdp.training.job import Job
 _ROWS_AT_ONCE, _WIDE_ROWS_AT_ONCE, _VALUES_AT_ONCE = 256, 32, 2**21
 _TEXTS_AT_ONCE = 16
 _TOKENS_AT_ONCE = 1024  # for a pretrained model, whose logits take the most memory
+_ENCODED_AT_ONCE = 4096  # tokens or patches
 _USABLE_SHARE = 0.8  # the rest is for the first weights, evaluation and fragmentation
 _MOST_GROWTH = 16  # of the rows, from one probe to the next
 _SMALLER = "--mesh=fsdp, --remat with --scan_layers, or a smaller model."
@@ -45,8 +47,10 @@ def usual_size(job: Job, dataset: Dataset) -> int | None:
     if memory_limit(config.execution) or job.wrapper.even_batches:
         return with_room(batch_size) if job.plan else batch_size
     spec = spec_of(config.model.name)
-    if spec.is_pretrained:
-        return max(1, _TOKENS_AT_ONCE // (rows * shape[0]))
+    if spec.is_pretrained and not config.model.freeze:
+        return max(1, _pretrained_rows(job.model, shape) // rows)
+    if config.model.freeze and config.model.augment:
+        return max(1, _WIDE_ROWS_AT_ONCE // rows)
     if spec.is_heavy:
         return min(max(1, _WIDE_ROWS_AT_ONCE // rows), batch_size)
     if rows > 1 or config.guarantee.users:
@@ -64,6 +68,14 @@ def usual_size(job: Job, dataset: Dataset) -> int | None:
     )
 
 
+def _pretrained_rows(model: Model, shape: tuple[int, ...]) -> int:
+    if not isinstance(model.module, Encoder):
+        return _TOKENS_AT_ONCE // shape[0]
+    kind = model.module.inputs
+    length = shape[0] if isinstance(kind, Tokens) else (kind.side // kind.patch) ** 2
+    return min(_ENCODED_AT_ONCE // length, _ROWS_AT_ONCE)
+
+
 def size_in_buckets(batch_size: int) -> int:
     """A CPU is quicker while activations stay in its cache, and small microbatches need little
     padding.
@@ -76,21 +88,19 @@ def size_in_buckets(batch_size: int) -> int:
 
 
 def lengths_of_rows(model: Model, dataset: Dataset) -> np.ndarray | None:
-    """Up to each row's last label, for a model that no later token can change.
+    """Up to each row's padding or last label, for a model that no later token can change.
 
     Whether there are lengths must not follow the rows: it picks the step, whose rounding after the
     noise is published.
     """
-    if (
-        dataset.users is not None
-        or dataset.is_streamed
-        or not isinstance(model.module, GPT | Llama | LSTM)
-    ):
+    module, inputs = model.module, dataset.train.inputs
+    if dataset.users is not None or dataset.is_streamed or inputs.shape[1] <= SHORTEST_EDGE:
         return None
-    counted = dataset.train.labels >= 0
-    width = counted.shape[1]
-    if width <= SHORTEST_EDGE:
+    if isinstance(module, Encoder) and isinstance(module.inputs, Tokens):
+        return lengths_before(inputs, module.inputs.padding)
+    if not isinstance(module, GPT | Llama | LSTM):
         return None
+    counted, width = dataset.train.labels >= 0, inputs.shape[1]
     return np.where(counted.any(axis=1), width - counted[:, ::-1].argmax(axis=1), 0)
 
 

@@ -13,8 +13,11 @@ from jaxdp.data.sources import is_public, load, locate
 from jaxdp.errors import InputError
 from jaxdp.mechanisms.flags import USUAL_EPSILON
 from jaxdp.models.catalog import spec_of, tokenizer_for
+from jaxdp.models.pretrained.classifier import photo_side, read_text_reader
+from jaxdp.models.pretrained.texts import TextReader
+from jaxdp.models.pretrained_spec import HUB_PREFIX, kind_of
 from jaxdp.models.saved import read_result
-from jaxdp.models.tokenizer import words_in
+from jaxdp.models.tokenizer import Record, Tokenizer, words_in
 from jaxdp.sampling.samplers import needs_true_count
 from jaxdp.training.census import NoisyCensus
 from jaxdp.training.settings import Settings
@@ -67,19 +70,49 @@ def read_with(
     if settings["features"] and settings["mechanism"] != "none":
         _check_other_data(settings["features"], data)
     model = settings["model"] or "gpt"
-    vocabulary = functools.partial(tokenizer_for, model)
     spec, options = spec_of(model), options or DataOptions()
+    kind = kind_of(model) if spec.is_pretrained else settings["model"] and spec.takes
+    options, reader = _for_model(data, settings, options, kind)
+    vocabulary = functools.partial(_tokenizer, model, options.encoding)
     words = words_in if spec.reads_words else None
     # A user's model may expect raw units, and a generator's samples must be in them.
-    may_scale = not (spec.runs_user_code or spec.generates or is_public(data))
+    may_scale = not (spec.runs_user_code or spec.generates or spec.is_pretrained or is_public(data))
     is_open = options.scale_inputs is None and options.encoding > 1
     if may_scale and is_open and locate(data, options)[0] == "arrays":
         options = dataclasses.replace(options, scale_inputs=True)
     if spec.generates and options.scale_inputs:
         raise InputError("--model=gan makes samples in the data's own units. Drop --scale_inputs.")
-    return load(
-        data, options, vocabulary, settings["users"], None if is_public(data) else census, words
+    census = None if is_public(data) else census
+    return load(data, options, vocabulary, settings["users"], census, words, reader)
+
+
+def _for_model(
+    data: str, settings: Settings, options: DataOptions, kind: str | None
+) -> tuple[DataOptions, TextReader | None]:
+    """The options that a model of this `kind` implies, and an encoder's reader of texts."""
+    name, is_pretrained = (
+        str(settings["model"]).removeprefix(HUB_PREFIX),
+        settings.spec.is_pretrained,
     )
+    if kind == "texts" and options.text is not None:
+        return options, read_text_reader(name, settings["template"])
+    if options.text is not None and options.max_length is not None:
+        raise InputError("--max_length counts a pretrained encoder's tokens. Drop it, or use one.")
+    if kind == "tokens":
+        return dataclasses.replace(options, is_text=True), None
+    has_photos = (
+        kind == "images" and is_pretrained and locate(data, options)[0] == "folders of images"
+    )
+    if has_photos and options.image_size is None:
+        side = photo_side(name, settings["resolution"])
+        return dataclasses.replace(options, image_size=side), None
+    return options, None
+
+
+def _tokenizer(model: str, encoding: int, public: list[Record]) -> Tokenizer:
+    """Runs of formats 1 and 2 encoded a prompt and its response apart."""
+    tokenizer = tokenizer_for(model, public)
+    return dataclasses.replace(tokenizer, ends_of=None) if encoding == 1 else tokenizer
 
 
 def _check_other_data(source: str, data: str) -> None:

@@ -12,7 +12,7 @@ from jaxdp.mechanisms.gaussian import USUAL_NORM
 from jaxdp.mechanisms.mechanism import Mechanism
 from jaxdp.mechanisms.registry import MECHANISMS
 from jaxdp.models.catalog import spec_of
-from jaxdp.models.spec import ORDINARY, ModelSpec, Recipe
+from jaxdp.models.spec import ORDINARY, ModelSpec, Recipe, Tuning
 from jaxdp.options import check_options, fields_by_flag, from_flags
 from jaxdp.tasks.classification import Classification
 from jaxdp.training import config
@@ -23,6 +23,7 @@ _TABLE, _TABLE_NORM = Recipe(1024, 20, "adam", 3e-2), 1.0
 _ADAM_TUNING_STEPS = 80
 _RECALIBRATED_COUNT = 2000  # with fewer, the noise in the correction can outweigh it
 _NEED_NOISE = ("private_evaluation", "two_passes")
+_NOT_WHEN_FROZEN = ("lora_rank", "lora_layers", "biases_only", "template", "model_dropout", "remat")
 _NOT_FOR_GAN = (
     *("users", "augment", "features", "whiten", "recalibrate", "ema_decay", "noise_decay"),
     *("microbatch_size", "max_memory", "two_passes"),
@@ -62,6 +63,7 @@ class Settings(collections.UserDict[str, Any]):
         if self._kind is ClippingAlone:
             del numbers["noise_multiplier"]
         require_positive(**numbers)
+        self._check_tuning(given)
         self._check_recipe(given)
         self._check_gan(given)
 
@@ -99,7 +101,7 @@ class Settings(collections.UserDict[str, Any]):
         model = self["model"] or ("gpt" if dataset.is_text else "linear")
         spec = spec_of(model)
         defaults = (
-            {"model": model}
+            {"model": model, "model_dropout": spec.runs_user_code}
             | self._optimizer_defaults(spec, dataset)
             | self._privacy_defaults(spec, dataset)
         )
@@ -124,8 +126,8 @@ class Settings(collections.UserDict[str, Any]):
     def _optimizer_defaults(self, spec: ModelSpec, dataset: Dataset) -> dict[str, Any]:
         if dataset.table:
             private, ordinary = _TABLE, ORDINARY._replace(learning_rate=_TABLE.learning_rate)
-        elif self["lora_rank"] and spec.adapted:
-            private, ordinary = spec.adapted
+        elif spec.tuned:
+            private, ordinary = spec.tuned(Tuning.of(self), dataset.is_text)
         else:
             private, ordinary = spec.private, spec.ordinary
         recipe = private if self.mechanism.clips_examples else ordinary
@@ -146,7 +148,7 @@ class Settings(collections.UserDict[str, Any]):
     def _privacy_defaults(self, spec: ModelSpec, dataset: Dataset) -> dict[str, Any]:
         mechanism, whiten = self.mechanism, self["whiten"]
         if whiten is None:
-            whiten = spec.whitens or bool(self["features"])
+            whiten = spec.whitens or bool(self["features"] or self["freeze"])
         is_noisy = self["private_evaluation"]
         if is_noisy is None:
             is_noisy = mechanism.adds_noise and dataset.census is not None
@@ -170,15 +172,19 @@ class Settings(collections.UserDict[str, Any]):
         # A task of the user's own may mean anything by its outputs.
         is_flat = dataset.has_floats and dataset.train.inputs.ndim == 2 and not dataset.is_streamed
         has_columns = bool(dataset.table) or (is_flat and not (self["whiten"] or self["features"]))
-        can = has_columns and type(dataset.task) is Classification and not spec.generates
+        can = (
+            (has_columns or spec.is_pretrained)
+            and type(dataset.task) is Classification
+            and not spec.generates
+        )
         if self["recalibrate"] and not can:
             raise InputError(
-                "--recalibrate is for a table whose label is a class, or for such rows of numbers "
-                "without whitening. Drop it."
+                "--recalibrate is for a table whose label is a class, such rows of numbers without "
+                "whitening, or a pretrained classifier. Drop it."
             )
         if self["recalibrate"] is None:
             # Arrays are as good as a table if they may come in raw units.
-            is_usual = can and bool(dataset.table or dataset.options.scale_inputs)
+            is_usual = can and bool(dataset.table or dataset.options.scale_inputs or spec.tuned)
             has_enough = dataset.count >= _RECALIBRATED_COUNT
             return is_usual and self.mechanism.clips_examples and has_enough
         return self["recalibrate"]
@@ -202,13 +208,20 @@ class Settings(collections.UserDict[str, Any]):
                 "Give one."
             )
 
+    def _check_tuning(self, given: dict[str, Any]) -> None:
+        spec, ways = self.spec, [name for name in Tuning._fields if name in given]
+        if ways and not spec.is_pretrained:
+            raise InputError(
+                f"--{ways[0]} needs a pretrained model to adapt. Give --model=hf:NAME."
+            )
+        clashes = [name for name in _NOT_WHEN_FROZEN if name in given]
+        if "freeze" in given and clashes:
+            raise InputError(f"--freeze trains only a head, and takes no --{clashes[0]}. Drop one.")
+        if spec.is_pretrained and "whiten" in given and "freeze" not in given:
+            raise InputError("--whiten is for a pretrained model's features. Give --freeze too.")
+
     def _check_recipe(self, given: dict[str, Any]) -> None:
         spec = self.spec
-        if "lora_rank" in given and not spec.adapted:
-            raise InputError(
-                f"--lora_rank={self['lora_rank']} needs a pretrained model to adapt. "
-                "Give --model=hf:NAME."
-            )
         if "max_memory" in given and "microbatch_size" in given:
             raise InputError(
                 f"--max_memory={self['max_memory']} would choose "

@@ -50,7 +50,7 @@ class _Examples:
     has_ids: bool
 
     def for_step(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        """Gives each row a key for its views, if it has any. Its number, if any, stays last."""
+        """Gives each row a key for its views or its dropout. Its number, if any, stays last."""
         for batch, mask in batches:
             rows, *ids = batch if self.has_ids else (batch,)
             if self.views_random:
@@ -116,10 +116,10 @@ def start(job: Job, steps_done: int = 0, began_in: int = FORMAT_VERSION) -> Trai
 
 
 def _recalibration_noise(job: Job) -> Noise | None:
-    """A table's classifier has no other use for the plan's `statistics_share`."""
+    """It takes what whitening has left of the plan's `statistics_share`."""
     if not job.config.model.recalibrate:
         return None
-    return job.plan.take_statistics(1) if job.plan else Noise(0, np.random.default_rng(0))
+    return job.plan.take_statistics() if job.plan else Noise(0, np.random.default_rng(0))
 
 
 def unplanned_batches(
@@ -162,7 +162,9 @@ def _on_features(job: Job, model: OnFeatures) -> tuple[OnFeatures, Dataset]:
     assert features
     if not job.config.model.whiten:
         return model, features
-    model = assembly.with_whitening(model, features, job.plan, job.key)
+    blank = np.zeros_like(job.dataset.train.inputs[:1])
+    share = 1 / 2 if job.config.model.recalibrate else None
+    model = assembly.with_whitening(model, features, job.plan, job.key, blank, share)
     return model, assembly.whiten_rows(model, features)
 
 
@@ -193,6 +195,9 @@ def _examples(job: Job, model: Model, dataset: Dataset, has_ids: bool) -> _Examp
         loss = views.over_views(
             loss, views.image_augmentation(wanted.augment, bool(rows_per_user)), wanted.views
         )
+    if wanted.model_dropout and model.has_dropout:
+        loss = views.with_dropout(loss, takes_keys=views_random is not None)
+        views_random = views_random or host_generator(job.key, Stream.VIEWS)
     return _Examples(
         data, loss, tuple(filter(None, (users_random, views_random))), views_random, has_ids
     )

@@ -14,7 +14,8 @@ from jaxdp.accounting.guarantee import Guarantee
 from jaxdp.accounting.whole_run import WholeRun
 from jaxdp.devices.hosts import on_every_host
 from jaxdp.errors import InputError
-from jaxdp.models.pretrained.language_model import LanguageModel
+from jaxdp.models.model import Model
+from jaxdp.models.pretrained.tuned import Pretrained
 from jaxdp.plan.adaptive import AdaptivePlan
 from jaxdp.plan.ledger import of_whole_run
 from jaxdp.training import gan, loop, supervised
@@ -52,7 +53,7 @@ def fit(
         (True, 4.38)
     """
     started, plan, whole = time.perf_counter(), job.plan, job.whole
-    frozen_digest = digest_of(job.model.frozen) if checkpoints else None
+    frozen_digest = _digest_of_frozen(job.model) if checkpoints else None
     steps_done = resumed.record["step"] if resumed else 0
     training = start(job, steps_done, resumed.began_in if resumed else FORMAT_VERSION)
     state, history = training.state, History()
@@ -143,6 +144,12 @@ def start(job: Job, steps_done: int = 0, began_in: int = FORMAT_VERSION) -> Trai
     return supervised.start(job, steps_done, began_in)
 
 
+def _digest_of_frozen(model: Model) -> str:
+    if isinstance(model, Pretrained) and model.frozen:
+        return digest_of(model.exact_weights())
+    return digest_of(model.frozen)
+
+
 def _with_decayed_noise(job: Job, state: State, curve: list[Point]) -> State:
     """Under `noise_decay`, cuts the noise once for each evaluation that was no better than all
     before it.
@@ -213,7 +220,7 @@ def _outcome(
         settings["delta"] = stated.delta
     model, params = training.model, on_every_host(training.weights(state))
     # The export merges the adapters into these.
-    if isinstance(model, LanguageModel) and model.lora_rank:
+    if isinstance(model, Pretrained) and model.frozen:
         model = dataclasses.replace(model, weights=on_every_host(model.weights))
     samples = training.samples(params) if training.samples else None
     return Outcome(

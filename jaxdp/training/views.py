@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxdp.errors import InputError, require_count, spelt
 from jaxdp.gradients.analysis import Loss
+from jaxdp.models.model import DropoutKey
 from jaxdp.sampling.batches import Batch
 from jaxdp.transforms.keys import Key, Stream, host_generator
 
@@ -45,6 +46,17 @@ def over_views(loss: Loss, augment: Augment, views: int) -> Loss:
         return jax.vmap(lambda key: loss(params, augment(key, example), *shared))(keys).mean()
 
     return averaged
+
+
+def with_dropout(loss: Loss, takes_keys: bool) -> Loss:
+    """A model's loss, for the batches of `with_keys`. The loss of views already `takes_keys`."""
+
+    def dropped(params: Any, keyed: tuple[Any, jax.Array], *shared: Any) -> jax.Array:
+        key = jax.random.wrap_key_data(keyed[1], impl="threefry2x32")
+        own = DropoutKey(jax.random.fold_in(key, 2**31 - 1))  # past any view's number
+        return loss(params, keyed if takes_keys else keyed[0], *shared, own)
+
+    return dropped
 
 
 def with_keys(batches: Iterable[Batch], key: Key | None = None) -> Iterator[Batch]:

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import jaxdp
+from jaxdp.data.lines import MOST_CHARACTERS
 from jaxdp.data.options import DataOptions
-from jaxdp.data.records import MOST_CHARACTERS, read_records
+from jaxdp.data.records import read_records
 from jaxdp.data.sources import load
 from jaxdp.models.tokenizer import BYTES
 

@@ -145,7 +145,7 @@ def test_bfloat16_shards_load(tmp_path):
 @pytest.mark.parametrize(
     ("file", "change", "message"),
     [
-        ("config.json", {"model_type": "bert"}, "type gpt2 or llama"),
+        ("config.json", {"model_type": "bert"}, "types: gpt2, llama"),
         ("config.json", {"activation_function": "relu"}, "activation_function"),
         ("config.json", {"n_layer": 3}, r"lacks the tensor transformer\.h\.2"),
         ("config.json", {"n_layer": 1}, "a layer that its config.json lacks"),

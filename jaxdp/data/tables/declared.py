@@ -57,6 +57,14 @@ class Declared:
             sheet.find(f"'{field.name}' in --schema={options.schema}", field.name): field
             for field in listed
         }
+        texts = [sheet.find(f"'{name}' in --text", name) for name in options.text_columns]
+        if {label, owner} & {*texts}:
+            raise InputError(
+                f"--text={options.text} is also the label or the user. Name another column."
+            )
+        for place in range(len(sheet.columns)) if texts else ():
+            if place != label:
+                fields[place] = Field("", "text" if place in texts else "ignore")
         if owner is not None:
             fields[owner] = Field("", "ignore")
         is_ordered = sheet.layout != "objects"

@@ -10,8 +10,8 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from jaxdp.data.lines import open_lines
 from jaxdp.data.options import DataOptions
-from jaxdp.data.records import open_lines
 from jaxdp.data.tables.grid import SAMPLED_LINES, Row, read_grid
 from jaxdp.data.tables.sheet import Sheet
 from jaxdp.errors import InputError

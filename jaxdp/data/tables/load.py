@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxdp.data.census import Census
-from jaxdp.data.dataset import Dataset, Groups, Split, Table
+from jaxdp.data.dataset import Dataset, Groups, Split, Table, Text
 from jaxdp.data.identity import (
     HELD_OUT_SHARE,
     fold,
@@ -25,6 +25,7 @@ from jaxdp.data.tables.notes import note_on_rare_labels, notes_on_columns
 from jaxdp.data.tables.schema import Field, Schema, read_fields
 from jaxdp.data.tables.sheet import Notation, Sheet
 from jaxdp.data.tables.sources import read_sheet
+from jaxdp.data.tables.texts import Reader, text_places, tokens_of
 from jaxdp.errors import InputError
 from jaxdp.tasks.registry import TASKS
 
@@ -46,28 +47,54 @@ def load_table(
     options: DataOptions,
     users: str | None,
     census: Census | None = None,
+    reader: Reader | None = None,
 ) -> Dataset:
-    """Without a test file, about a fifth of the rows or users is held out."""
+    """Without a test file, about a fifth of the rows or users is held out.
+
+    With a `reader`, the inputs are its tokens of the columns of text.
+    """
     if options.group is not None and options.drop_duplicates:
         raise InputError(
             "Copies of a row could be in several groups. Drop --group or --drop_duplicates."
         )
     listed = read_fields(options.schema) if options.schema is not None else []
-    names = names_among(options.label, users, options.group)
+    names = names_among(options.label, users, options.group, *options.text_columns)
     sheet = read_sheet(path, options, names or names_among(*(field.name for field in listed)))
     test_path = (
         test_path if options.test_data is None else Path(os.path.expanduser(options.test_data))
     )
     test = _read_test(test_path, sheet, options) if test_path else None
     whole = whole_table(sheet, test, options, users, listed, census)
-    dataset, owner = whole.dataset, whole.declared.owner
+    if reader is None:
+        return _split(whole, None)
+    dataset = _split(_with_tokens(whole, reader), reader)
+    return dataclasses.replace(dataset, table=None, label_scale=dataset.known_scale)
+
+
+def _split(whole: Whole, reader: Reader | None) -> Dataset:
+    dataset, owner, source = whole.dataset, whole.declared.owner, str(whole.sheet.path)
     if whole.test:
-        return _with_test_rows(whole, whole.test)
-    if census:
-        return dataset.holding_out_share(str(path), HELD_OUT_SHARE, whole.units)
-    owners = dataset.digests() if owner is None else digests.owners_of(sheet, owner)
+        return _with_test_rows(whole, whole.test, reader)
+    if dataset.census:
+        return dataset.holding_out_share(source, HELD_OUT_SHARE, whole.units)
+    owners = dataset.digests() if owner is None else digests.owners_of(whole.sheet, owner)
     return dataset.holding_out(
-        hold_out(str(path), owners, owner is not None or options.drop_duplicates)
+        hold_out(source, owners, owner is not None or dataset.options.drop_duplicates)
+    )
+
+
+def _with_tokens(whole: Whole, reader: Reader) -> Whole:
+    dataset, options = whole.dataset, whole.dataset.options
+    tokens, is_cut = tokens_of(whole.sheet, text_places(whole.sheet, options), reader, options)
+    rows = Split(tokens, dataset.train.labels)
+    return whole._replace(
+        dataset=dataclasses.replace(
+            dataset,
+            train=rows,
+            held_out=rows,
+            text=Text(reader.decode, is_cut),
+            options=dataclasses.replace(options, max_length=tokens.shape[1]),
+        )
     )
 
 
@@ -120,7 +147,7 @@ def whole_table(
         options=options,
         notes=(
             *sheet.notes,
-            *notes_on_columns(sheet, schema, owners is None, options.label is None),
+            *notes_on_columns(sheet, schema, owners is None, options),
             *note_on_rare_labels(sheet, schema),
         ),
         contents=digests.contents(sheet, schema, train),
@@ -133,11 +160,16 @@ def whole_table(
     return Whole(dataset, sheet, test, declared, units, is_open)
 
 
-def _with_test_rows(whole: Whole, test: Sheet) -> Dataset:
+def _with_test_rows(whole: Whole, test: Sheet, reader: Reader | None) -> Dataset:
     dataset, sheet, declared = whole.dataset, whole.sheet, whole.declared
     assert dataset.table
     schema = dataset.table.schema
     inputs, labels = _encode_like(test, schema, is_open=whole.is_open)
+    if reader:
+        places = [test.place_of(sheet, n) for n in text_places(sheet, dataset.options)]
+        if None in places:
+            raise InputError(f"{test.path} lacks the training file's columns. Give the same ones.")
+        inputs = tokens_of(test, [n or 0 for n in places], reader, dataset.options)[0]
     if labels is None:
         raise InputError(
             f"{test.path} has no column '{schema.target.name}'. Give test rows with their labels."

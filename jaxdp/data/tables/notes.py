@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxdp.data.classes import note_on_rare
 from jaxdp.data.identity import fold, names_a_person, note_on_users
+from jaxdp.data.options import DataOptions
 from jaxdp.data.scales import standardised
 from jaxdp.data.tables import digests
 from jaxdp.data.tables.cells import Column, key_of
@@ -26,7 +27,7 @@ def note_on_rare_labels(sheet: Sheet, schema: Schema) -> tuple[str, ...]:
 
 
 def notes_on_columns(
-    sheet: Sheet, schema: Schema, lacks_users: bool, is_label_assumed: bool
+    sheet: Sheet, schema: Schema, lacks_users: bool, options: DataOptions
 ) -> list[str]:
     kinds, target = [field.kind for field in schema.fields], schema.target
     task = f"{len(target.values):,} classes" if target.values else "a number to predict"
@@ -37,7 +38,7 @@ def notes_on_columns(
         f"The label is column '{target.name}': {task}. "
         f"Inputs: {len(schema.inputs):,}, with categories in {categories:,}."
     ]
-    if is_label_assumed:
+    if options.label is None:
         notes.append("That is the last column. To predict another, give --label=NAME.")
     for name, title in zip(sheet.names or (), sheet.titles, strict=False):
         if name and name != title:
@@ -77,7 +78,9 @@ def notes_on_columns(
                 "--schema can ignore it."
             )
     if ignored := [
-        name for name, kind in zip(sheet.titles, kinds, strict=True) if kind == "ignore"
+        name
+        for name, kind in zip(sheet.titles, kinds, strict=True)
+        if kind == "ignore" and not options.text
     ]:
         notes.append(
             f"Not given to the model: column {', '.join(ignored)}. "

@@ -34,7 +34,8 @@ def hides_names(options: DataOptions, users: str | None, listed: list[Field]) ->
     """Unless the user shows that the file has a header, its first line may be somebody's row."""
     return not (
         options.header is not None
-        or names_among(options.label, users, options.group, *(field.name for field in listed))
+        or names_among(options.label, users, options.group, *options.text_columns)
+        or names_among(*(field.name for field in listed))
     )
 
 
@@ -49,6 +50,7 @@ def settle(
     given = [
         options.label or "-1",
         *(name for name in (users, options.group) if name is not None),
+        *options.text_columns,
         *(field.name for field in listed),
     ]
     if sheet.layout == "objects" and names_among(*given) != given:

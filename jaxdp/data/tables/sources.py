@@ -12,15 +12,14 @@ from pyarrow import parquet
 
 from jaxdp.data.identity import fold
 from jaxdp.data.limits import check_size
+from jaxdp.data.lines import JSON_LINES, json_array, open_lines, read_objects, suffix_of
 from jaxdp.data.options import DataOptions
-from jaxdp.data.records import JSON_LINES, open_lines, read_objects, suffix_of
 from jaxdp.data.tables.cells import Column
 from jaxdp.data.tables.delimited import read_delimited
 from jaxdp.data.tables.sheet import PARQUET, Sheet, check_shape, gather_columns
 from jaxdp.errors import InputError
 
 _MOST_BYTES = 2 * 2**30
-_MOST_JSON_BYTES = 2**30  # an array is held whole, as Python objects
 
 
 def read_sheet(path: Path, options: DataOptions, expected: Collection[str] = ()) -> Sheet:
@@ -37,7 +36,7 @@ def read_sheet(path: Path, options: DataOptions, expected: Collection[str] = ())
 
         return read_workbook(path, options, expected)
     if suffix == ".json":
-        records = _json_array(path)
+        records = json_array(path)
         return _of_objects(path, lambda: enumerate(records, start=1), options, "record")
     if suffix in JSON_LINES:
         return _of_objects(path, lambda: _json_lines(path), options, "line")
@@ -99,21 +98,6 @@ def as_text(values: pa.ChunkedArray) -> Column:
 def _json_lines(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     with open_lines(path) as lines:
         yield from read_objects(path, lines)
-
-
-def _json_array(path: Path) -> list[dict[str, Any]]:
-    check_size(
-        str(path), path.stat().st_size, _MOST_JSON_BYTES, "Save it as .jsonl, an object a line"
-    )
-    fix = 'Write it like [{"age": 71}, {"age": 35}]. If it has an object a line, name it .jsonl.'
-    try:
-        # A number stays as it was written.
-        records = json.loads(path.read_bytes(), parse_int=str, parse_float=str)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not JSON ({error}). {fix}") from error
-    if not (isinstance(records, list) and all(isinstance(record, dict) for record in records)):
-        raise InputError(f"{path} is not an array of objects. {fix}")
-    return records
 
 
 def _of_objects(

@@ -13,8 +13,8 @@ from typing import Any
 import openpyxl
 
 from jaxdp.data.limits import check_size
+from jaxdp.data.lines import MOST_UNPACKED
 from jaxdp.data.options import DataOptions
-from jaxdp.data.records import MOST_UNPACKED
 from jaxdp.data.tables.grid import SAMPLED_LINES, Row, read_grid
 from jaxdp.data.tables.sheet import Sheet
 from jaxdp.errors import InputError

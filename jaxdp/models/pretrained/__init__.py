@@ -1,1 +1,1 @@
-"""Language models in Hugging Face's file format."""
+"""Models in Hugging Face's file format."""

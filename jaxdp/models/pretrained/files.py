@@ -1,4 +1,4 @@
-"""Finds a model's folder, and reads its configuration, tokenizer and tensors."""
+"""Finds a model's folder, and reads its configuration and its tensors."""
 
 import contextlib
 import functools
@@ -10,11 +10,9 @@ from typing import Any
 
 import huggingface_hub
 import numpy as np
-import tokenizers
 from safetensors import numpy as safetensors
 
 from jaxdp.errors import InputError
-from jaxdp.models.tokenizer import Tokenizer
 
 # What an export copies, so that other libraries tokenize and generate as they did.
 COMPANIONS = (
@@ -22,6 +20,8 @@ COMPANIONS = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "generation_config.json",
+    "chat_template.jinja",
+    "preprocessor_config.json",
 )
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
@@ -34,6 +34,11 @@ def locate(name: str, weights: bool) -> Path:
     if name and folder.is_dir():
         return folder.resolve()
     return _download(name, weights)
+
+
+def lasting_name(name: str) -> str:
+    """One that finds the model from any working folder."""
+    return str(locate(name, weights=False)) if Path(name).expanduser().is_dir() else name
 
 
 @functools.cache
@@ -55,7 +60,7 @@ def _download(name: str, weights: bool) -> Path:
 
 
 @contextlib.contextmanager
-def _reading(path: Path) -> Iterator[Path]:
+def reading(path: Path) -> Iterator[Path]:
     if not path.is_file():
         raise InputError(
             f"{path} is missing. "
@@ -70,42 +75,22 @@ def _reading(path: Path) -> Iterator[Path]:
         ) from error
 
 
-def read_config(folder: Path) -> dict[str, Any]:
-    with _reading(folder / "config.json") as path:
+def read_config(folder: Path, name: str = "config.json") -> dict[str, Any]:
+    with reading(folder / name) as path:
         return {**json.loads(path.read_bytes())}
 
 
-def read_tokenizer(folder: Path) -> Tokenizer:
-    config = read_config(folder)
-    with _reading(folder / "tokenizer.json") as path:
-        found = tokenizers.Tokenizer.from_file(str(path))
-    found.no_truncation()
-    found.no_padding()
-    found.encode_special_tokens = True  # a record that spells out a control token stays text
-    end: Any = config.get("eos_token_id")
-    end = end[0] if isinstance(end, list) and end else end
-    start = end if config.get("bos_token_id") is None else config["bos_token_id"]
-    size = found.get_vocab_size()
-    if not all(isinstance(token, int) and 0 <= token < size for token in (start, end)):
-        raise InputError(
-            f"{folder / 'config.json'} names no end token in the vocabulary. Set its eos_token_id."
-        )
-    return Tokenizer(
-        lambda text: found.encode(text, add_special_tokens=False).ids,
-        found.decode,
-        size,
-        start,
-        end,
-    )
+def read_if_there(folder: Path, name: str) -> dict[str, Any]:
+    return read_config(folder, name) if (folder / name).exists() else {}
 
 
 def read_tensors(folder: Path) -> dict[str, np.ndarray]:
     names = {_WEIGHTS}
     tensors: dict[str, np.ndarray] = {}
     if (folder / _INDEX).exists():
-        with _reading(folder / _INDEX) as path:
+        with reading(folder / _INDEX) as path:
             names = set(json.loads(path.read_bytes())["weight_map"].values())
     for name in names:
-        with _reading(folder / Path(name).name) as path:
+        with reading(folder / Path(name).name) as path:
             tensors |= safetensors.load_file(path)
     return tensors

@@ -1,8 +1,7 @@
-"""A pretrained model, ready to be fine-tuned in full or through adapters."""
+"""A pretrained language model, ready to be fine-tuned and to generate."""
 
 import dataclasses
 import itertools
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,29 +10,26 @@ import jax
 import numpy as np
 
 from jaxdp.errors import InputError
-from jaxdp.models.generation import continue_tokens
-from jaxdp.models.layers import LORA, unstack_blocks
-from jaxdp.models.lora import init_adapters, merge_adapters
-from jaxdp.models.model import Model
+from jaxdp.models.generation import Search, continue_tokens
 from jaxdp.models.pretrained.export import write_adapter, write_model
-from jaxdp.models.pretrained.families import FAMILIES, Family
-from jaxdp.models.tokenizer import Tokenizer
+from jaxdp.models.pretrained.tuned import Pretrained
+from jaxdp.models.tokenizer import Chat, Tokenizer
 from jaxdp.tasks.next_token import NEXT_TOKEN
 from jaxdp.tasks.task import Task
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class LanguageModel(Model):
+class LanguageModel(Pretrained):
     """A language model with its tokenizer, as `load_language_model` returns it.
 
-    `params` are all its weights, or with LoRA the adapters. Pass `*model.frozen` to `loss` and
+    `params` are all its weights, or else those that are trained. Pass `*model.frozen` to `loss` and
     `logits`.
 
     Attributes:
         tokenizer: turns text into its tokens, and back.
         weights: those that fine-tuning starts from.
         name: what it is called in messages and in an exported adapter.
-        lora_rank: the rank of its adapters, or None to train all its weights.
+        lora_rank, lora_layers, biases_only: which of its weights are trained.
         family, source: its layout in transformers and the folder that it came from, for `export`.
 
     Example:
@@ -45,25 +41,7 @@ class LanguageModel(Model):
     """
 
     tokenizer: Tokenizer
-    weights: Any
-    name: str
-    lora_rank: int | None = None
-    family: Family = FAMILIES["gpt2"]
-    source: Path = Path()
     task: Task = NEXT_TOKEN
-
-    @property
-    def frozen(self) -> tuple[Any, ...]:
-        return (self.weights,) if self.lora_rank else ()
-
-    def init(self, key: jax.Array, inputs: Any = None) -> Any:
-        """The parameters that fine-tuning starts from."""
-        return init_adapters(key, self.weights, self.lora_rank) if self.lora_rank else self.weights
-
-    def variables(self, params: Any, *frozen: Any) -> dict[str, Any]:
-        if not frozen and "tokens" not in params:
-            raise InputError("These parameters are adapters. Pass *model.frozen after the example.")
-        return {"params": frozen[0], LORA: params} if frozen else {"params": params}
 
     def complete(
         self,
@@ -78,45 +56,45 @@ class LanguageModel(Model):
 
         They are the likeliest, unless `temperature` is above 0.
         """
-        return continue_tokens(
-            self.module, self.variables(params, *self.frozen), prompts, count, temperature, key
-        )
+        variables = self.variables(params, *self.frozen)
+        return continue_tokens(self.module, variables, prompts, count, Search(temperature), key)
 
     def generate(
         self,
         params: Any,
-        prompts: Sequence[str],
+        prompts: Sequence[str | Chat],
         count: int,
         *,
         temperature: float = 0,
+        top_p: float = 1,
+        beams: int = 1,
         key: jax.Array | None = None,
     ) -> list[str]:
-        """The text that follows each prompt, up to `count` tokens or the end of a record."""
+        """The text that follows each prompt, up to `count` tokens or the end of a record.
+
+        A prompt may be a list of messages, and then gets the assistant's reply. With `top_p`, a
+        sample comes from the fewest tokens whose chances add up to that. `beams` searches that many
+        continuations at once for the likeliest.
+        """
         if isinstance(prompts, str):
             raise InputError("prompts is one string. Give a list of them.")
         tokenizer = self.tokenizer
-        tokens = [[tokenizer.start, *tokenizer.encode(prompt)] for prompt in prompts]
-        rows = self.complete(params, tokens, count, temperature=temperature, key=key).tolist()
+        stops = tokenizer.stops(for_chat=not all(isinstance(one, str) for one in prompts))
+        rows = continue_tokens(
+            self.module,
+            self.variables(params, *self.frozen),
+            [tokenizer.prompt(prompt) for prompt in prompts],
+            count,
+            Search(temperature, top_p, beams, stops),
+            key,
+        )
         return [
-            tokenizer.decode(list(itertools.takewhile(tokenizer.end.__ne__, row))) for row in rows
+            tokenizer.decode(list(itertools.takewhile(lambda token: token not in stops, row)))
+            for row in rows.tolist()
         ]
 
-    def merged(self, params: Any) -> Any:
-        """All the model's weights, with any adapters added in."""
-        return merge_adapters(self.weights, params) if self.lora_rank else params
+    def _write_adapter(self, folder: Path, params: Any) -> None:
+        write_adapter(folder, self.name, self.family, params, self.lora_rank or 0, "CAUSAL_LM")
 
-    def export(self, folder: str | os.PathLike[str], params: Any) -> None:
-        """Writes `model/` for transformers, with any adapters merged in, and with LoRA `adapter/`
-        for peft.
-        """
-        whole, adapter = Path(folder, "model"), Path(folder, "adapter")
-        if whole.exists() or adapter.exists():
-            raise InputError(
-                f"{folder} already holds a model, which is never overwritten. Name another folder."
-            )
-        if self.lora_rank:
-            write_adapter(adapter, self.name, self.family, unstack_blocks(params), self.lora_rank)
-        write_model(whole, self.source, self.family, unstack_blocks(self.merged(params)))
-
-    def __repr__(self) -> str:
-        return f"LanguageModel({self.name!r}, lora_rank={self.lora_rank})"
+    def _write_model(self, folder: Path, weights: Any) -> None:
+        write_model(folder, self.source, self.family, weights)
