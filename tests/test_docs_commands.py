@@ -31,6 +31,7 @@ SHORTER = {
     "defend": ["--epochs=1", "--num_shadows=0"],
     "federate": ["--rounds=2"],
 }
+SHORT_TURNS = "{% for one in messages %}{{ one.content[:6] }}<stop>{% endfor %}"
 TRANSFORM = "import jaxdp\nmechanism = jaxdp.dp_aggregate(1.0, 4.0, 16)\n"
 
 
@@ -64,7 +65,7 @@ def write_stand_ins():
         ("HuggingFaceTB/SmolLM2-135M", "llama"),
     ):
         write_checkpoint(Path(name), family)  # a folder comes before the Hub
-    write_chat_model(Path("HuggingFaceTB/SmolLM2-135M-Instruct"), "{{ messages[-1].content }}")
+    write_chat_model(Path("HuggingFaceTB/SmolLM2-135M-Instruct"), SHORT_TURNS)
     write_encoder(Path("distilbert/distilbert-base-uncased"), "distilbert")
     write_encoder(Path("FacebookAI/roberta-base"), "roberta")
     write_encoder(Path("facebook/dinov2-small"), "dinov2")

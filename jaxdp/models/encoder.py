@@ -118,7 +118,7 @@ class Encoder(nn.Module):
     def __call__(self, inputs: jax.Array) -> jax.Array:
         is_image, visible = isinstance(self.inputs, Patches), None
         batch = inputs.shape[: -3 if is_image else -1]
-        inputs = inputs.reshape(-1, *inputs.shape[len(batch) :])
+        inputs = jnp.reshape(jnp.asarray(inputs), (-1, *inputs.shape[len(batch) :]))
         if isinstance(self.inputs, Patches):
             x = self._embed_patches(inputs, self.inputs)
         else:
