@@ -19,9 +19,12 @@ _USUAL_FIELDS = (
     ("prompt", "response"),
     ("prompt", "completion"),
     ("question", "answer"),
+    ("text",),
+)
+# Files with these often have the whole record as `text` too, which then comes first.
+_OTHER_FIELDS = (
     ("instruction", "output"),
     ("instruction", "response"),
-    ("text",),
     ("messages",),
     ("conversations",),
 )
@@ -145,7 +148,11 @@ def _choose_fields(place: str, first: dict[str, Any], options: DataOptions) -> t
             if options.prompt_field is None
             else (options.prompt_field, options.response_field)
         )
-    usual = [fields for fields in _USUAL_FIELDS if set(fields) <= set(map(fold, first))]
+    usual, others = (
+        [fields for fields in known if set(fields) <= set(map(fold, first))]
+        for known in (_USUAL_FIELDS, _OTHER_FIELDS)
+    )
+    usual = usual or others
     if len(usual) != 1 or options.prompt_field is not None:
         raise InputError(
             f"{place} has the fields {', '.join(list(first)[:8])[:200]}, and which to "

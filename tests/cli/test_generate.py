@@ -70,6 +70,11 @@ def test_an_instructions_input_is_in_its_prompt():
             assert read_records(path, options) == [("Add.", "What?"), ("Add.\n\n1, 2", "3")]
 
 
+def test_a_whole_text_beside_an_instruction_is_the_record():
+    path = write_lines("a.jsonl", [{"instruction": "a", "output": "b", "text": "a: b"}])
+    assert read_records(path, DataOptions()) == ["a: b"]
+
+
 def test_sharegpts_turns_are_messages():
     turns = [{"from": "human", "value": "a"}, {"from": "GPT", "value": "b"}]
     assert read_records(write_lines("a.jsonl", [{"conversations": turns}]), DataOptions()) == [

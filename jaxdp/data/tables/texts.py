@@ -8,9 +8,9 @@ import numpy as np
 
 from jaxdp.data.identity import fold
 from jaxdp.data.options import DEFAULT_LENGTH, DataOptions
-from jaxdp.data.tables.declared import names_among
 from jaxdp.data.tables.sheet import Sheet
 from jaxdp.data.tables.sources import read_sheet
+from jaxdp.errors import InputError
 
 
 class Reader(Protocol):
@@ -43,10 +43,11 @@ def cells_of(sheet: Sheet, place: int) -> list[str]:
 def objects_of(path: Path, options: DataOptions) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each row's place, and its cells by their columns' names."""
     names = [name for name in (options.prompt_field, options.response_field) if name]
-    sheet = read_sheet(path, options, names_among(*names))
-    places = {title: place for place, title in enumerate(sheet.titles)}
-    known = {*map(fold, places)}
-    places |= {name: sheet.find(f"'{name}'", name) for name in names if fold(name) not in known}
-    columns = [cells_of(sheet, place) for place in places.values()]
+    # With names, no row can change where the header is, or how the cells are separated.
+    sheet = read_sheet(path, options, names)
+    for name in names:
+        if sheet.names is None or fold(name) not in map(fold, sheet.titles):
+            raise InputError(f"{path} has no header with a column '{name}'. Give a column's name.")
+    columns = [cells_of(sheet, place) for place in range(len(sheet.columns))]
     for line, *cells in zip(sheet.lines, *columns, strict=True):
-        yield f"{path}, {sheet.line_name} {line},", dict(zip(places, cells, strict=True))
+        yield f"{path}, {sheet.line_name} {line},", dict(zip(sheet.titles, cells, strict=True))
