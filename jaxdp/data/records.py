@@ -48,11 +48,12 @@ def read_records(path: Path, options: DataOptions) -> list[Record]:
         >>> read_records(Path("notes.txt"), DataOptions())
         ['one', 'two']
     """
-    is_known = suffix_of(path) in (*SUFFIXES, ".json") or options.response_field is not None
-    if not (is_known and path.is_file()):
+    if not path.is_file():
+        raise InputError(f"{path} is not a text file that exists. Give a .txt or a .jsonl file.")
+    if suffix_of(path) not in (*SUFFIXES, ".json") and options.response_field is None:
         raise InputError(
-            f"{path} is not a text file that exists. Give a .txt or a .jsonl file, or name a "
-            "table's columns with --prompt_field and --response_field."
+            f"{path} is not a text file. Give a .txt or a .jsonl file, or name the table's column "
+            "to learn with --response_field, and any prompt with --prompt_field."
         )
     check_size(str(path), path.stat().st_size)
     plain = suffix_of(path) == ".txt"

@@ -192,13 +192,20 @@ class FinishedRun:
             return self._read(os.fspath(rows), DataOptions())
         if self._schema:
             return NewRows(inputs_like(sheet_of(rows), self._schema))
-        inputs = np.asarray(rows)
+        try:
+            inputs = np.asarray(rows)
+        except ValueError:  # of several shapes
+            inputs = np.zeros(0)
         if inputs.dtype.kind not in "biuf" or not inputs.ndim or not inputs.size:
             raise InputError(
-                f"The run was trained on arrays. Give numbers, in rows of shape {self._shape}."
+                f"The run takes arrays. Give numbers, in rows of shape {self._shape}, "
+                "or the path of one file or folder."
             )
         inputs = as_inputs("The inputs", inputs)
-        check_like("The array", inputs, self._shape, self._takes_pixels)
+        shape = self._shape
+        if self._spec.is_pretrained and inputs.ndim == len(shape) + 1:  # it scales any image
+            shape = *inputs.shape[1:3], *shape[2:]
+        check_like("The array", inputs, shape, self._takes_pixels)
         return NewRows(inputs)
 
     def _tokens(self, rows: Any, options: DataOptions) -> NewRows:

@@ -1,5 +1,6 @@
 """Finds the texts that a finished classifier is to read, in whatever a user gives it."""
 
+import csv
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -7,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxdp.data.lines import suffix_of
+from jaxdp.data.identity import fold
+from jaxdp.data.lines import open_lines, suffix_of
 from jaxdp.data.options import DataOptions
 from jaxdp.data.records import read_records
 from jaxdp.data.tables.declared import names_among
@@ -21,13 +23,36 @@ from jaxdp.errors import InputError
 def sheet_of_texts(rows: Any, stored: DataOptions, options: DataOptions) -> tuple[Sheet, list[int]]:
     """With the places of its texts. A .txt file has a text on each line."""
     names = stored.text_columns
-    if isinstance(rows, os.PathLike) and suffix_of(Path(rows)) == ".txt" and len(names) == 1:
-        rows = read_records(Path(rows), DataOptions())
+    if isinstance(rows, str) and suffix_of(Path(rows)) and os.path.isfile(rows):
+        raise InputError(
+            f"'{rows}' could be a text or a file. Give a list of texts, or a pathlib.Path."
+        )
+    if isinstance(rows, os.PathLike):
+        rows = _texts_alone(Path(rows), names) or rows
     if isinstance(rows, os.PathLike):
         sheet = read_sheet(Path(rows), options, names_among(*names))
     else:
         sheet = sheet_of(as_columns(rows, names))
+    if sheet.names is None and len(sheet.columns) == len(names):
+        return sheet, list(range(len(names)))
     return sheet, text_places(sheet, stored)
+
+
+def _texts_alone(path: Path, names: list[str]) -> list[str] | None:
+    """Of a file with nothing else in it, where no mark in a text is a separator."""
+    if suffix_of(path) == ".txt":
+        if len(names) > 1:
+            raise InputError(f"The run reads pairs. Give a table with {' and '.join(names)}.")
+        return list(map(str, read_records(path, DataOptions())))
+    if suffix_of(path) != ".csv" or len(names) > 1 or not path.is_file():
+        return None
+    with open_lines(path) as lines:
+        if fold(next(lines, "").strip().strip('"')) != fold(names[0]):
+            return None
+        try:
+            return [",".join(cells) for cells in csv.reader(lines, strict=True) if cells]
+        except csv.Error as error:
+            raise InputError(f"{path} is no whole CSV file ({error}). Save it again.") from error
 
 
 def as_columns(rows: Any, names: list[str]) -> Any:

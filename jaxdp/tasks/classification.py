@@ -56,9 +56,9 @@ class Classification(Task):
     ) -> NoisyScore:
         correct, loss, labelled = tally
         labelled = np.maximum(labelled, 1)
-        loss_cap = 2 + 2 * math.log(num_classes)
-        (accuracy, loss_share), stddev = means(correct / labelled, loss / labelled / loss_cap)
-        return NoisyScore(accuracy, loss_share * loss_cap, stddev)
+        cap = loss_cap(num_classes)
+        (accuracy, loss_share), stddev = means(correct / labelled, loss / labelled / cap)
+        return NoisyScore(accuracy, loss_share * cap, stddev)
 
     def fit(self, outputs: jax.Array, labels: jax.Array) -> Fit:
         counted, predicted = labels >= 0, outputs.argmax(axis=-1)
@@ -92,6 +92,11 @@ class Classification(Task):
 
     def show(self, score: float, digits: int) -> str:
         return f"{score:.{digits}%}"
+
+
+def loss_cap(num_classes: int) -> float:
+    """The most that a row's mean loss counts for under noise."""
+    return 2 + 2 * math.log(num_classes)
 
 
 CLASSIFICATION = Classification()

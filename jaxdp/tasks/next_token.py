@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxdp.tasks.classification import Classification
+from jaxdp.tasks.classification import Classification, loss_cap
 
 _LARGEST_EXPONENT = 700  # that a float can take
 
@@ -40,7 +40,11 @@ class NextToken(Classification):
         line = f"{split} perplexity{how}: {figures[f'{split}_perplexity']:.2f}"
         if before := figures.get(f"initial_{split}_perplexity"):
             line += f", from {before:.2f}"
-        return [line]
+        if not (noise := figures.get("metric_noise")):
+            return [line]
+        deviation = noise * loss_cap(figures["data"]["num_classes"])
+        factor = math.exp(min(2 * deviation, _LARGEST_EXPONENT))
+        return [line, f"the noise can move a perplexity by a factor of about {factor:.3g}"]
 
 
 NEXT_TOKEN = NextToken()

@@ -57,7 +57,7 @@ class ModelConfig:
     recalibrate: bool | None = option(
         "After training, correct the probabilities by noisy statistics, for a table, rows of "
         "numbers or a pretrained classifier. "
-        "Default: with clipping, from 2,000 rows or users up.",
+        "Default: with clipping, from 2,000 rows or users up, or 500 if it is pretrained.",
         None,
     )
     augment: str | None = option("shift, flip, or shift,flip: random changes to each image.", None)

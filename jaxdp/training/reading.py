@@ -98,6 +98,11 @@ def _for_model(
         return options, read_text_reader(name, settings["template"])
     if options.text is not None and options.max_length is not None:
         raise InputError("--max_length counts a pretrained encoder's tokens. Drop it, or use one.")
+    if kind == "tokens" and options.text is not None:
+        raise InputError(
+            f"--model={settings['model']} continues text, and --text is for a classifier. Give "
+            "--response_field=COLUMN, or use hf:distilbert/distilbert-base-uncased."
+        )
     if kind == "tokens":
         return dataclasses.replace(options, is_text=True), None
     has_photos = (

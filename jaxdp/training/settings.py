@@ -22,6 +22,7 @@ from jaxdp.training.views import image_augmentation
 _TABLE, _TABLE_NORM = Recipe(1024, 20, "adam", 3e-2), 1.0
 _ADAM_TUNING_STEPS = 80
 _RECALIBRATED_COUNT = 2000  # with fewer, the noise in the correction can outweigh it
+_PRETRAINED_COUNT = 500  # such a model is surer still, so a rough correction helps
 _NEED_NOISE = ("private_evaluation", "two_passes")
 _NOT_WHEN_FROZEN = ("lora_rank", "lora_layers", "biases_only", "template", "model_dropout", "remat")
 _NOT_FOR_GAN = (
@@ -185,7 +186,7 @@ class Settings(collections.UserDict[str, Any]):
         if self["recalibrate"] is None:
             # Arrays are as good as a table if they may come in raw units.
             is_usual = can and bool(dataset.table or dataset.options.scale_inputs or spec.tuned)
-            has_enough = dataset.count >= _RECALIBRATED_COUNT
+            has_enough = dataset.count >= (_PRETRAINED_COUNT if spec.tuned else _RECALIBRATED_COUNT)
             return is_usual and self.mechanism.clips_examples and has_enough
         return self["recalibrate"]
 

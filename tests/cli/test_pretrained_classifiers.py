@@ -113,6 +113,25 @@ def test_photos_of_any_size_train_a_model_of_images(capsys, flag):
     result = result_of(capsys, "train", "--model=hf:seer", "--data=photos", *RUN, *flags)
     assert result["data"]["input_shape"] == [16, 16, 3]
     assert (jaxdp.load_run("run").predict(Path("photos/red")) == "red").mean() > 0.95
+    assert jaxdp.load_run("run").predict([Image.open(path)]).tolist() == ["green"]
+
+
+@pytest.mark.slow
+def test_new_texts_are_read_as_people_save_them(capsys):
+    result_of(capsys, "train", *TEXT, *RUN, "--freeze", "--mechanism=none", "--epochs=1")
+    run, texts = jaxdp.load_run("run"), ["good; a film", "", "bad; it was"]
+    pd.DataFrame({"review": texts}).to_csv("new.csv", index=False)
+    Path("new.jsonl").write_text("\n".join(json.dumps({"review": x or None}) for x in texts))
+    for name in "new.csv", "new.jsonl":
+        np.testing.assert_array_equal(run.predict_proba(Path(name)), run.predict_proba(texts))
+    Path("half.jsonl").write_text(json.dumps({"review": "good \ud83d"}))
+    for rows, message in [
+        ("new.csv", "a text or a file"),
+        (Path("half.jsonl"), "line 1, holds half"),
+        (["good \ud83d"], "holds half"),
+    ]:
+        with pytest.raises(jaxdp.InputError, match=message):
+            run.predict(rows)
 
 
 def test_text_alone_is_the_input_of_a_linear_model_too(capsys):

@@ -10,7 +10,7 @@ import openpyxl
 import pytest
 from PIL import Image
 
-from jaxdp.data import DataOptions, load, records
+from jaxdp.data import DataOptions, load
 from jaxdp.data.images import read_images
 from jaxdp.data.tables.sources import read_sheet
 from jaxdp.errors import InputError
@@ -73,7 +73,7 @@ def test_a_workbook_with_a_title_and_another_sheet_is_the_same_table(decimal):
     ids=range(7),
 )
 def test_a_bad_file_is_refused_with_its_cause(monkeypatch, name, content, message):
-    monkeypatch.setattr(records, "MOST_UNPACKED", 10_000)
+    monkeypatch.setattr("jaxdp.data.lines.MOST_UNPACKED", 10_000)
     Path(name).write_bytes(content)
     with pytest.raises(InputError, match=message):
         load(name)

@@ -71,6 +71,10 @@ def column_of(name: Any, cells: Any) -> Column:
         typed = cells if isinstance(cells, pa.ChunkedArray) else pa.array(cells, from_pandas=True)
     except (pa.ArrowInvalid, pa.ArrowTypeError):
         typed = None
+    except UnicodeError as error:
+        raise InputError(
+            f"The data holds half of a surrogate pair in column '{name}'. Fix or remove it."
+        ) from error
     # Numbers among words, as a file may hold too, or a type of pandas's own, such as a period.
     kind = typed.type if typed is not None else None
     if kind is None or isinstance(getattr(kind, "value_type", kind), pa.ExtensionType):

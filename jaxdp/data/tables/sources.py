@@ -1,6 +1,7 @@
 """Reads any kind of table into a sheet of text, so that all kinds give the same result."""
 
 import json
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from jaxdp.data.tables.sheet import PARQUET, Sheet, check_shape, gather_columns
 from jaxdp.errors import InputError
 
 _MOST_BYTES = 2 * 2**30
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def read_sheet(path: Path, options: DataOptions, expected: Collection[str] = ()) -> Sheet:
@@ -122,7 +124,14 @@ def _of_objects(
                     f"{path}, {line_name} {line}, has a list or object in '{name}'. "
                     "Give each value a field."
                 )
-            row[places[spellings[name]]] = value if isinstance(value, str) else json.dumps(value)
+            if isinstance(value, str) and not value.isascii() and _SURROGATE.search(value):
+                raise InputError(
+                    f"{path}, {line_name} {line}, holds half of a surrogate pair in '{name}'. "
+                    "Fix or remove it."
+                )
+            if value is not None or options.encoding == 1:
+                cell = value if isinstance(value, str) else json.dumps(value)
+                row[places[spellings[name]]] = cell
         return line, row
 
     columns, numbers = gather_columns(path, (cells(*one) for one in objects()), len(places))
