@@ -216,4 +216,6 @@ def test_a_truncated_file_gets_one_line_from_the_real_process(tmp_path):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_help_lists_the_flags(capsys, command):
     assert main([command, "--help"]) == 0
-    assert ("--run" if command == "predict" else "--noise_multiplier") in capsys.readouterr().out
+    assert (
+        "--run" if command in ("predict", "generate") else "--noise_multiplier"
+    ) in capsys.readouterr().out

@@ -100,7 +100,7 @@ def test_train_protects_a_user_however_many_rows_they_have(capsys):
             "--seed=0",
             "--rows_per_user=4",
         )
-        flags += "--num_classes=2", "--sampling=shuffle"
+        flags += "--num_classes=2", "--noscale_inputs", "--sampling=shuffle"
         result = result_of(capsys, "train", "--data=a.npz", "--users=owner", f"--out={out}", *flags)
         return result, load_file(f"{out}/weights.safetensors")["Dense_0/kernel"]
 

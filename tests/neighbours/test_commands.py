@@ -187,5 +187,9 @@ def test_a_command_with_no_guarantee_has_no_public_file(tmp_path, command):
 
 
 def test_no_command_is_forgotten():
-    """`epsilon` reads no data, and tests/cli/test_folders.py has the one file of `predict`."""
-    assert {command.split()[0] for command in UNCOVERED} | {"epsilon", "predict"} == set(COMMANDS)
+    """`epsilon` and `generate` read no data. tests/cli/test_folders.py has `predict`'s one file."""
+    assert {command.split()[0] for command in UNCOVERED} | {
+        "epsilon",
+        "generate",
+        "predict",
+    } == set(COMMANDS)

@@ -101,4 +101,5 @@ def test_the_groups_results_fit_in_the_same_gaussian_mechanism(releases, groups_
         releases.clear()
     moved = np.linalg.norm(found[1] - found[0])
     is_in_one_group = len(set(groups_of_the_user)) == 1
-    assert moved == pytest.approx(1 / 3) if is_in_one_group else moved < 1 / 3
+    # No one row can move all of a classifier's counts by the most.
+    assert (0.85 if is_in_one_group else 0.7) < 3 * moved <= 1
