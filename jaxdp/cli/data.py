@@ -42,6 +42,7 @@ def open_data(
     census: "Census | None" = None,
     streams: bool = False,
     is_old_run: bool = False,
+    text_model: str = "gpt",
 ) -> "Dataset":
     """A run that publishes under a guarantee gives its `census`.
 
@@ -54,7 +55,7 @@ def open_data(
     if is_old_run:
         options = dataclasses.replace(options, encoding=1)
     try:
-        dataset = read_with(values.data, settings, options, census)
+        dataset = read_with(values.data, settings, options, census, text_model)
     except UnlearntError as error:
         raise _with_draft(error, Path(values.out)) from error
     dataset = dataset if streams else dataset.in_memory()

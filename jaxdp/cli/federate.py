@@ -172,14 +172,14 @@ def _open_data(values: flags.FlagValues, federations: list[Federation]) -> "Data
     from jaxdp.training.settings import Settings
 
     federation, *others = federations
-    reading = Settings(model=values.model or "lstm", mechanism="none", users=values.users)
+    reading = Settings(model=values.model, mechanism="none", users=values.users)
     if others or not federation.is_private:
         if values.private_evaluation:
             raise InputError(
                 "--private_evaluation is for one protection, with a guarantee. "
                 "Drop it, or name only one."
             )
-        return open_data(values, reading)
+        return open_data(values, reading, text_model="lstm")
 
     from jaxdp.accounting.budget import choose_delta
     from jaxdp.studies.clients import make_census
@@ -191,7 +191,7 @@ def _open_data(values: flags.FlagValues, federations: list[Federation]) -> "Data
         census = make_census(
             chosen, values.users is not None, key, values.private_evaluation is False
         )
-        return open_data(values, reading, census)
+        return open_data(values, reading, census, text_model="lstm")
 
     dataset = read(federation.delta)
     if (

@@ -64,12 +64,19 @@ def make_census(settings: Settings, seed: Key | None) -> Census | None:
 
 
 def read_with(
-    data: str, settings: Settings, options: DataOptions | None, census: Census | None
+    data: str,
+    settings: Settings,
+    options: DataOptions | None,
+    census: Census | None,
+    text_model: str = "gpt",
 ) -> Dataset:
-    """Without a `census` the facts are exact. A published data set needs none."""
+    """Without a `census` the facts are exact. A published data set needs none.
+
+    `text_model` is the default, should the data be text.
+    """
     if settings["features"] and settings["mechanism"] != "none":
         _check_other_data(settings["features"], data)
-    model = settings["model"] or "gpt"
+    model = settings["model"] or text_model
     spec, options = spec_of(model), options or DataOptions()
     kind = kind_of(model) if spec.is_pretrained else settings["model"] and spec.takes
     options, reader = _for_model(data, settings, options, kind)
