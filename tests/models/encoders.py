@@ -18,6 +18,7 @@ _IMAGES = _SIZES | {"image_size": 28, "patch_size": 7, "hidden_dropout_prob": 0.
 CONFIGS = {
     "bert": _SIZES | _TEXT | {"intermediate_size": 24, "hidden_dropout_prob": 0.1},
     "roberta": _SIZES | _TEXT | {"intermediate_size": 24, "type_vocab_size": 1},
+    "xlm-roberta": _SIZES | _TEXT | {"intermediate_size": 24, "type_vocab_size": 1},
     "distilbert": _TEXT | {"dim": 16, "n_layers": 2, "n_heads": 2, "hidden_dim": 24},
     "vit": _IMAGES | {"intermediate_size": 24},
     "dinov2": _IMAGES | {"mlp_ratio": 2},
