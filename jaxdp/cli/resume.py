@@ -128,9 +128,8 @@ def settings_of(values: flags.FlagValues, last: "Checkpoint | None") -> "Setting
 
     if last is None:
         return settings_from(values)
-    stored = {"recalibrate": False, "model_dropout": False} | last.record[
-        "settings"
-    ]  # new in format 3
+    # Formats 1 and 2 lack these two.
+    stored = {"recalibrate": False, "model_dropout": False} | last.record["settings"]
     return Settings(**{name: _from_json(value) for name, value in stored.items()})
 
 

@@ -63,6 +63,8 @@ def load_images(folder: Path, options: DataOptions, census: Census | None = None
         for root, (images, _) in zip(roots, found, strict=True)
     ]
     sides, colour = _given_sides(options.image_size), options.colour
+    # Each image's own, in the order of `paths`, which starts with the training images.
+    sizes = [] if sides else [_sides_of(path) for path in paths]
     names = names if options.classes is None else classes.declared_classes(options.classes)
     notes = tuple(note for _, skipped in found for note in skipped)
     notes += tuple(f"{path} is not used." for path in parts.values() if path not in roots)
@@ -73,19 +75,19 @@ def load_images(folder: Path, options: DataOptions, census: Census | None = None
             classes.PRECISION if options.classes is None else _COLOUR_PRECISION,
         )
         voters, left = speakers(census, units), 1 - _COLOUR_SHARE
-        voting = [found[0][0][row] for row in voters]
         if colour is None:
-            colour = _vote_on_colour(folder, voting, census)
+            colour = _vote_on_colour(folder, [found[0][0][row] for row in voters], census)
         if sides is None and options.encoding > 1:
-            sides, left = _vote_on_sides(voting, census), left - _SIDES_SHARE
+            sides = _vote_on_sides([sizes[row] for row in voters], census)
+            left -= _SIDES_SHARE
         if options.classes is None:
             names = _noisy_classes(folder, [folders[0][row] for row in voters], census, left)
             rare = int(np.isin([*map(fold, folders[0])], [*map(fold, names)], invert=True).sum())
             notes += classes.note_on_rare(
                 rare, names, "If those labels are public, list all with --classes."
             )
-    sides = sides or (_only_sides(paths) if census else _common_sides(found[0][0]))
-    if options.image_size is None and (odd := sum(_sides_of(path) != sides for path in paths)):
+    sides = sides or (_only_sides(sizes) if census else _common_sides(sizes[: len(found[0][0])]))
+    if odd := sum(size != sides for size in sizes):
         notes += (
             f"{odd:,} images are cut and scaled to {sides[1]}×{sides[0]}. "
             "--image_size=PIXELS chooses another size.",
@@ -236,28 +238,28 @@ def _given_sides(image_size: int | None) -> tuple[int, int] | None:
     return image_size, image_size
 
 
-def _common_sides(paths: list[Path]) -> tuple[int, int]:
-    [(sides, count)] = collections.Counter(map(_sides_of, paths)).most_common(1)
-    is_usable = count >= (1 - _MOST_ODD) * len(paths) and max(sides) <= _LONGEST_SIDE
+def _common_sides(sizes: list[tuple[int, int]]) -> tuple[int, int]:
+    [(sides, count)] = collections.Counter(sizes).most_common(1)
+    is_usable = count >= (1 - _MOST_ODD) * len(sizes) and max(sides) <= _LONGEST_SIDE
     return sides if is_usable else _USUAL_SIDES
 
 
-def _vote_on_sides(paths: list[Path], census: Census) -> tuple[int, int] | None:
+def _vote_on_sides(sizes: list[tuple[int, int]], census: Census) -> tuple[int, int] | None:
     """As `_common_sides`, from noisy counts. It is None if the images are too few to tell."""
-    sizes = collections.Counter("{} {}".format(*_sides_of(path)) for path in paths)
-    odd = census.tally(np.array(len(paths) - max(sizes.values())), _SIDES_SHARE / 2)
+    counts = collections.Counter(f"{height} {width}" for height, width in sizes)
+    odd = census.tally(np.array(len(sizes) - max(counts.values())), _SIDES_SHARE / 2)
     if odd.is_clear and odd.counts > _MOST_ODD * census.count:
         return _USUAL_SIDES
-    for size in census.select(sizes, _SIDES_SHARE / 2)[:1]:
+    for size in census.select(counts, _SIDES_SHARE / 2)[:1]:
         height, width = map(int, size.split())
         return (height, width) if max(height, width) <= _LONGEST_SIDE else _USUAL_SIDES
     return None
 
 
-def _only_sides(paths: list[Path]) -> tuple[int, int]:
+def _only_sides(sizes: list[tuple[int, int]]) -> tuple[int, int]:
     """Every image must have the first one's, so that no single image decides them."""
-    sides = _sides_of(paths[0])
-    if max(sides) > _LONGEST_SIDE or any(_sides_of(path) != sides for path in paths):
+    sides = sizes[0]
+    if max(sides) > _LONGEST_SIDE or any(size != sides for size in sizes):
         raise InputError(
             "The images are large or of several sizes, and too few to choose a size privately. "
             f"Give --image_size={_USUAL_SIDES[0]}, or another size."

@@ -12,14 +12,21 @@ import numpy as np
 from jaxdp.data.census import Census, reaches, speakers
 from jaxdp.data.dataset import Dataset, Split
 from jaxdp.data.disk import mapped
-from jaxdp.data.scales import Scale, exact_scale, noisy_scales, precision_for, softly_standardised
+from jaxdp.data.scales import (
+    MOST_OWN_SCALES,
+    POOLED_PRECISION,
+    Scale,
+    exact_scale,
+    noisy_scales,
+    precision_for,
+    softly_standardised,
+)
 
 LEAST_PRECISION = 60  # for the inputs' size alone
 # Of the census's budget: in all, where the data is large enough for scales, and for the size.
 _SHARE, _SIZE_SHARE = 0.5, 0.15
 _POWERS = np.arange(-40, 61)  # of two, for the rows' largest values
 _USUAL_SIZES = 1 / 64, 16
-_MOST_OWN_SCALES, _POOLED_PRECISION = 48, 230
 # A column is in raw units if its spread is outside those sizes, or this far below its centre.
 _FARTHEST_CENTRE = 8
 _POOLED_VALUES, _MOST_VALUES, _VALUES_AT_ONCE = 64, 2**24, 2**20
@@ -28,8 +35,8 @@ _POOLED_VALUES, _MOST_VALUES, _VALUES_AT_ONCE = 64, 2**24, 2**20
 def precision(dataset: Dataset) -> float:
     """What the scales need of the census."""
     if _has_own_scales(dataset):
-        return max(precision_for(dataset.train.inputs.shape[1]), _POOLED_PRECISION)
-    return _POOLED_PRECISION
+        return max(precision_for(dataset.train.inputs.shape[1]), POOLED_PRECISION)
+    return POOLED_PRECISION
 
 
 def share_of(dataset: Dataset, census: Census) -> float:
@@ -85,7 +92,7 @@ def rescaled(inputs: np.ndarray, scales: Sequence[Scale | None]) -> np.ndarray:
 
 def _has_own_scales(dataset: Dataset) -> bool:
     shape = dataset.train.inputs.shape
-    return len(shape) == 2 and shape[1] <= _MOST_OWN_SCALES
+    return len(shape) == 2 and shape[1] <= MOST_OWN_SCALES
 
 
 def _sample(dataset: Dataset) -> np.ndarray:

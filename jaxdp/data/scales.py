@@ -19,6 +19,8 @@ _SURE = 3.2
 _NORMAL_RANGE = 1.35  # between a normal law's quartiles, in standard deviations
 _SKEWED, _FAR = 2, 20  # ratios of the two quartiles' distances from the median
 _LEAST_GAP = 9  # before a code. Noise can leave a small count's quartiles lopsided too.
+# More columns than this may share one scale, which needs this of the census. No scale needs less.
+MOST_OWN_SCALES, POOLED_PRECISION = 48, 230
 _PRECISION = 170  # that one column needs of the census
 
 

@@ -90,7 +90,7 @@ def load(
         arrays = dataclasses.replace(
             _load_arrays(data, path, users), options=options, census=census
         )
-        dataset = _with_facts(f"--data={data}", arrays, bool(options.scale_inputs))
+        dataset = _with_facts(f"--data={data}", arrays)
     else:
         dataset = load_images(path, options, census)
     dataset = dataset.without_duplicates() if options.drop_duplicates else dataset
@@ -106,10 +106,10 @@ def is_public(data: str) -> bool:
     return data == "digits" or data.startswith("tfds:")
 
 
-def _with_facts(source: str, dataset: Dataset, scales_inputs: bool) -> Dataset:
+def _with_facts(source: str, dataset: Dataset) -> Dataset:
     """The classes of arrays, and the units of their inputs."""
     census, declared = dataset.census, dataset.options.num_classes
-    scales_inputs = scales_inputs and dataset.has_floats
+    scales_inputs = dataset.options.scale_inputs and dataset.has_floats
     if census:
         for_classes = classes.PRECISION if declared is None else 0
         units = int(dataset.units().max()) + 1

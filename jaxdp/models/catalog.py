@@ -6,9 +6,9 @@ from typing import Any
 from jaxdp.errors import InputError
 from jaxdp.models.model import Model
 from jaxdp.models.pretrained import files
-from jaxdp.models.pretrained.families import DTYPES
+from jaxdp.models.pretrained.families import dtype_named
 from jaxdp.models.pretrained.vocabularies import read_tokenizer
-from jaxdp.models.pretrained_spec import HUB_PREFIX, PRETRAINED, kind_of
+from jaxdp.models.pretrained_spec import HUB_PREFIX, PRETRAINED, check_kind
 from jaxdp.models.registry import MODELS
 from jaxdp.models.row_specs import CUSTOM
 from jaxdp.models.spec import ModelSpec, Request, Tuning
@@ -37,11 +37,7 @@ def tokenizer_for(name: str, public: list[Record]) -> Tokenizer:
     if spec.reads_words:
         return commonest_words(public)
     if spec.is_pretrained:
-        if kind_of(name) != "tokens":
-            raise InputError(
-                f"--model={name} classifies, and this data has no labels. "
-                "Give a table with --text=COLUMN and --label=COLUMN, or images."
-            )
+        check_kind(name, has_tokens=True)
         return read_tokenizer(files.locate(name.removeprefix(HUB_PREFIX), weights=False))
     return BYTES
 
@@ -76,8 +72,7 @@ def build(
     """
     if not isinstance(task, Task):
         raise InputError(f"task={task!r} is no task. Give one such as jaxdp.tasks.Regression().")
-    if dtype not in DTYPES:
-        raise InputError(f"dtype={dtype} is unknown. Use one of: {', '.join(DTYPES)}.")
+    narrow = dtype_named(dtype)
     spec, has_tokens = spec_of(name), task.label_kind == "tokens"
     if spec.takes == "tokens" and not has_tokens:
         raise InputError(
@@ -101,8 +96,6 @@ def build(
             f"and these examples have shape {shape}. Use --model=mlp."
         )
     model = spec.build(
-        Request(
-            name, shape, num_classes, task, DTYPES[dtype], Tuning(lora_rank, **tuning), scan, remat
-        )
+        Request(name, shape, num_classes, task, narrow, Tuning(lora_rank, **tuning), scan, remat)
     )
     return dataclasses.replace(model, task=task)

@@ -197,5 +197,5 @@ def preprocess(images: jax.Array, kind: Patches) -> jax.Array:
 
 
 def _gelu(x: jax.Array) -> jax.Array:
-    """The exact one. jax's own goes through erfc, which a CPU computes far more slowly."""
+    """The exact one. jax's own goes through erfc, which a CPU computes a little more slowly."""
     return x * (1 + jax.lax.erf(x * 0.5**0.5)) / 2

@@ -43,25 +43,33 @@ def _recipes(tuning: Tuning, is_language: bool) -> tuple[Recipe, Recipe]:
     return _LANGUAGE[way] if is_language else _CLASSIFIER["frozen" if tuning.freeze else way]
 
 
-def _build(request: Request) -> Model:
-    tuning, kind = request.tuning, kind_of(request.name)
-    if (kind == "tokens") != (request.task.label_kind == "tokens"):
+def check_kind(name: str, has_tokens: bool) -> None:
+    """Only a language model learns from data whose labels are tokens."""
+    is_language = kind_of(name) == "tokens"
+    if is_language and not has_tokens:
         raise InputError(
-            f"--model={request.name} needs text, or rows of tokens with the next as labels. "
+            f"--model={name} needs text, or rows of tokens with the next as labels. "
             "To classify, use an encoder such as hf:distilbert/distilbert-base-uncased."
-            if kind == "tokens"
-            else f"--model={request.name} classifies, and this data has no labels. "
+        )
+    if has_tokens and not is_language:
+        raise InputError(
+            f"--model={name} classifies, and this data has no labels. "
             "Give a table with --text=COLUMN and --label=COLUMN, or images."
         )
+
+
+def _build(request: Request) -> Model:
+    tuning, has_tokens = request.tuning, request.task.label_kind == "tokens"
+    check_kind(request.name, has_tokens)
     options: dict[str, Any] = {
         "lora_rank": tuning.lora_rank,
-        "lora_layers": None if tuning.lora_layers is None else tuning.lora_layers.split(","),
+        "lora_layers": tuning.lora_layers,
         "biases_only": tuning.biases_only,
         "dtype": jnp.dtype(request.dtype or "float32").name,
         "scan": request.scan,
         "remat": request.remat,
     }
-    if kind == "tokens":
+    if has_tokens:
         return _language_model(request, options)
     model = load_classifier(
         request.name.removeprefix(HUB_PREFIX),

@@ -48,7 +48,7 @@ class Tokenizer:
         encode, decode: from a text to its tokens, and back.
         size: the number of tokens.
         start, end: the tokens that enclose each record.
-        ends_of: where each of a text's tokens ends in it, if tokens can span a line break.
+        encode_with_ends: also gives where each token ends, if tokens can span a line break.
         template: makes its chat template, if it has one.
         other_ends: more tokens that end a reply.
 
@@ -63,7 +63,7 @@ class Tokenizer:
     size: int
     start: int
     end: int
-    ends_of: Callable[[str], list[int]] | None = None
+    encode_with_ends: Callable[[str], tuple[list[int], list[int]]] | None = None
     template: Callable[[], Template] | None = None
     other_ends: tuple[int, ...] = ()
 
@@ -109,16 +109,15 @@ class Tokenizer:
             tokens, given = self.encode(record), 0
         elif is_chat(record):
             return self._chat().record(_checked(record), length + _MOST_TRAILING + 1)
-        elif self.ends_of:
+        elif self.encode_with_ends:
             prompt = f"{record[0]}\n"
-            tokens = self.encode(f"{prompt}{record[1]}")
-            given = sum(end <= len(prompt) for end in self.ends_of(f"{prompt}{record[1]}"))
+            tokens, ends = self.encode_with_ends(f"{prompt}{record[1]}")
+            given = sum(end <= len(prompt) for end in ends)
         else:
             tokens = self.encode(f"{record[0]}\n")
             tokens, given = tokens + self.encode(str(record[1])), len(tokens)
-        return [self.start, *tokens, self.end], [False] * (given + 1) + [True] * (
-            len(tokens) - given + 1
-        )
+        tokens = [self.start, *tokens, self.end]
+        return tokens, [place > given for place in range(len(tokens))]
 
     def _chat(self) -> Template:
         if self.template is None:

@@ -124,7 +124,7 @@ def _for_model(
 def _tokenizer(model: str, encoding: int, public: list[Record]) -> Tokenizer:
     """Runs of formats 1 and 2 encoded a prompt and its response apart."""
     tokenizer = tokenizer_for(model, public)
-    return dataclasses.replace(tokenizer, ends_of=None) if encoding == 1 else tokenizer
+    return dataclasses.replace(tokenizer, encode_with_ends=None) if encoding == 1 else tokenizer
 
 
 def _check_other_data(source: str, data: str) -> None:

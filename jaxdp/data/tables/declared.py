@@ -14,6 +14,7 @@ from jaxdp.data.tables.groups import with_rest
 from jaxdp.data.tables.labels import describe_label
 from jaxdp.data.tables.schema import Field, Schema
 from jaxdp.data.tables.sheet import Sheet
+from jaxdp.data.tables.texts import text_places
 from jaxdp.errors import InputError
 from jaxdp.tasks.registry import TASKS
 
@@ -57,7 +58,7 @@ class Declared:
             sheet.find(f"'{field.name}' in --schema={options.schema}", field.name): field
             for field in listed
         }
-        texts = [sheet.find(f"'{name}' in --text", name) for name in options.text_columns]
+        texts = text_places(sheet, options)
         if {label, owner} & {*texts}:
             raise InputError(
                 f"--text={options.text} is also the label or the user. Name another column."

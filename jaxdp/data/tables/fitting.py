@@ -9,7 +9,14 @@ import numpy as np
 
 from jaxdp.data.census import Census
 from jaxdp.data.identity import fold
-from jaxdp.data.scales import Scale, exact_scale, noisy_scales, precision_for
+from jaxdp.data.scales import (
+    MOST_OWN_SCALES,
+    POOLED_PRECISION,
+    Scale,
+    exact_scale,
+    noisy_scales,
+    precision_for,
+)
 from jaxdp.data.tables.digests import of_cells
 from jaxdp.data.tables.encoding import is_wide
 from jaxdp.data.tables.schema import Field, Schema
@@ -17,7 +24,6 @@ from jaxdp.data.tables.sheet import Sheet
 
 SHARE = 0.5  # of the census's budget, where the table is large enough
 _IDENTIFIERS_SHARE = 0.1  # of that
-_LEAST_PRECISION, _MOST_OWN_SCALES = 230, 48
 _IDENTIFIER = re.compile(
     r"(user|person|patient|customer|client|subject|participant|member|student|employee|account"
     r"|encounter|record|row)[ _-]?(id|name|no|nbr|num|number)|[ug]?u?id|mrn|ssn"
@@ -30,9 +36,9 @@ _MOST_REPEATS, _NEARLY_ALL = 30, 0.9
 
 def precisions(columns: int, for_votes: float) -> tuple[float, ...]:
     """What so many undeclared columns need of the census. A wide table can make do with less."""
-    least = max(for_votes / math.sqrt(1 - SHARE), _LEAST_PRECISION)
+    least = max(for_votes / math.sqrt(1 - SHARE), POOLED_PRECISION)
     own = max(precision_for(columns), least)
-    return (own, least) if columns > _MOST_OWN_SCALES else (own,)
+    return (own, least) if columns > MOST_OWN_SCALES else (own,)
 
 
 def needs_scale(field: Field) -> bool:

@@ -178,12 +178,10 @@ def _with_test_rows(whole: Whole, test: Sheet, reader: Reader | None) -> Dataset
         raise InputError(f"{test.path} holds the training rows. Give other rows.")
     kept, users, notes = np.arange(len(labels)), None, tuple[str, ...]()
     if dataset.census and declared.owner is not None:
-        owner, trained = (
-            test.place_of(sheet, declared.owner),
-            digests.owners_of(sheet, declared.owner),
-        )
+        owner = test.place_of(sheet, declared.owner)
         if owner is not None:
             tested = digests.owners_of(test, owner)
+            trained = digests.owners_of(sheet, declared.owner)
             kept, notes = other_users(test.path, tested, trained)
             users = tested[kept]
     groups = dataset.groups

@@ -117,10 +117,14 @@ class ChatTemplate:
         return marked.replace(_BREAK, "")
 
     def _encode(self, text: str) -> tuple[list[int], list[int]]:
-        """The tokens, and where each ends in the text."""
-        found = self._tokenizer.encode(text, add_special_tokens=False)
-        tokens = [self._unmarked.get(token, token) for token in found.ids]
-        return tokens, [end for _, end in found.offsets]
+        tokens, ends = encode_with_ends(self._tokenizer, text)
+        return [self._unmarked.get(token, token) for token in tokens], ends
+
+
+def encode_with_ends(tokenizer: tokenizers.Tokenizer, text: str) -> tuple[list[int], list[int]]:
+    """The tokens, and where each ends in the text."""
+    found = tokenizer.encode(text, add_special_tokens=False)
+    return found.ids, [end for _, end in found.offsets]
 
 
 def template_in(config: Mapping[str, Any]) -> str | None:

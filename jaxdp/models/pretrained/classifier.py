@@ -13,7 +13,6 @@ import numpy as np
 
 from jaxdp.errors import InputError, require_count, spelt
 from jaxdp.models.encoder import Encoder, Patches, Tokens
-from jaxdp.models.model import as_floats
 from jaxdp.models.pretrained import export, families, files, images, layout, weights
 from jaxdp.models.pretrained.encoders import ENCODERS
 from jaxdp.models.pretrained.texts import TextReader
@@ -65,7 +64,7 @@ class Classifier(Pretrained):
         return dataclasses.replace(self, module=module, weights=self.weights | layers)
 
     def _prepare(self, inputs: jax.Array) -> jax.Array:
-        return inputs if self.reader else super()._prepare(as_floats(inputs))
+        return inputs if self.reader else super()._prepare(inputs)
 
     def _is_always_trained(self, path: tuple[str, ...]) -> bool:
         return path[0] in HEAD_LAYERS

@@ -70,10 +70,10 @@ class TextReader:
         rows = np.full((len(columns[0]), max_length), self.padding, np.int32)
         is_cut = np.zeros(len(rows), bool)
         for start in range(0, len(rows), _TEXTS_AT_ONCE):
+            part, most = slice(start, start + _TEXTS_AT_ONCE), _LETTERS_PER_TOKEN * max_length
             encoded = [
-                self._encode([lead + text[: _LETTERS_PER_TOKEN * max_length] for text in texts])
+                self._encode([lead + text[:most] for text in column[part]])
                 for lead, column in zip(leads, columns, strict=True)
-                for texts in [column[start : start + _TEXTS_AT_ONCE]]
             ]
             for row, texts in enumerate(zip(*encoded, strict=True), start):
                 parts = zip(frame, [*_fitted(texts, room), []], strict=True)

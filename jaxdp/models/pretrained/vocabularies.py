@@ -8,7 +8,7 @@ import tokenizers
 
 from jaxdp.errors import InputError
 from jaxdp.models.pretrained import files
-from jaxdp.models.pretrained.chat import ChatTemplate, template_in
+from jaxdp.models.pretrained.chat import ChatTemplate, encode_with_ends, template_in
 from jaxdp.models.tokenizer import Tokenizer
 
 
@@ -42,7 +42,7 @@ def read_tokenizer(folder: Path) -> Tokenizer:
         size,
         start,
         end,
-        lambda text: [end for _, end in found.encode(text, add_special_tokens=False).offsets],
+        functools.partial(encode_with_ends, found),
         _read_template(folder, found),
         tuple(token for token in other_ends if isinstance(token, int)),
     )
